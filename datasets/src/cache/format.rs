@@ -1,0 +1,134 @@
+//! The cache file: a header, then each array on an 8-byte boundary, in this machine's byte order.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use memmap2::Mmap;
+
+use crate::Dataset;
+use crate::column::{Column, Lists};
+use crate::ids::IdList;
+
+/// Raise this when the layout changes, or when the same file would parse or split differently.
+pub(super) const VERSION: u64 = 1;
+const MAGIC: [u8; 8] = *b"SPMLDATA";
+const SECTIONS: usize = 11;
+const ALIGNMENT: usize = 8;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    /// CRC-32 of all that follows this field.
+    checksum: u64,
+    magic: [u8; 8],
+    version: u64,
+    /// Of the entry's name, so that a file copied over another entry is not believed.
+    name_checksum: u64,
+    fingerprint: u64,
+    section_bytes: [u64; SECTIONS],
+}
+
+const CHECKED_FROM: usize = size_of::<u64>();
+
+pub(super) fn write(data: &Dataset, name: &str, out: &mut impl Write) -> io::Result<()> {
+    let summary = serde_json::to_vec(&data.summary)?;
+    let sections: [&[u8]; SECTIONS] = [
+        &summary,
+        data.user_ids.text.as_bytes(),
+        data.user_ids.offsets.as_bytes(),
+        data.item_ids.text.as_bytes(),
+        data.item_ids.offsets.as_bytes(),
+        data.train.offsets.as_bytes(),
+        data.train.items.as_bytes(),
+        data.negatives.offsets.as_bytes(),
+        data.negatives.items.as_bytes(),
+        data.held_out.as_bytes(),
+        data.item_counts.as_bytes(),
+    ];
+    let mut header = Header {
+        checksum: 0,
+        magic: MAGIC,
+        version: VERSION,
+        name_checksum: crc32fast::hash(name.as_bytes()).into(),
+        fingerprint: data.fingerprint,
+        section_bytes: sections.map(|section| section.len() as u64),
+    };
+    let mut body = sections.into_iter().flat_map(|section| [section, padding(section.len())]);
+    let mut checksum = crc32fast::Hasher::new();
+    checksum.update(&bytemuck::bytes_of(&header)[CHECKED_FROM..]);
+    body.clone().for_each(|part| checksum.update(part));
+    header.checksum = checksum.finalize().into();
+    out.write_all(bytemuck::bytes_of(&header))?;
+    body.try_for_each(|part| out.write_all(part))
+}
+
+fn padding(length: usize) -> &'static [u8] {
+    &[0; ALIGNMENT][..length.next_multiple_of(ALIGNMENT) - length]
+}
+
+/// `None` unless the entry is there, whole, and of this version.
+pub(super) fn load(folder: &Path, name: &str) -> Option<Dataset> {
+    let map = Arc::new(map_file(&folder.join(name))?);
+    let header: Header = bytemuck::pod_read_unaligned(map.get(..size_of::<Header>())?);
+    let sound = (header.magic, header.version) == (MAGIC, VERSION)
+        && header.name_checksum == u64::from(crc32fast::hash(name.as_bytes()))
+        && header.checksum == u64::from(crc32fast::hash(&map[CHECKED_FROM..]));
+    if !sound {
+        return None;
+    }
+    let lengths = header.section_bytes.into_iter();
+    let mut sections = Sections { map, lengths, start: size_of::<Header>() };
+    // Fields are evaluated as written, which is the order of `write`.
+    Some(Dataset {
+        summary: serde_json::from_slice(&sections.column::<u8>()?).ok()?,
+        user_ids: sections.ids()?,
+        item_ids: sections.ids()?,
+        train: sections.lists()?,
+        negatives: sections.lists()?,
+        held_out: sections.column()?,
+        item_counts: sections.column()?,
+        fingerprint: header.fingerprint,
+    })
+}
+
+#[allow(unsafe_code)]
+fn map_file(path: &Path) -> Option<Mmap> {
+    let file = path.is_file().then(|| File::open(path))?.ok()?;
+    // SAFETY: the file must not change while it is mapped. An entry is written under another
+    // name and renamed into place; after that it is only ever replaced or unlinked, and neither
+    // touches the pages of an existing map.
+    unsafe { Mmap::map(&file) }.ok()
+}
+
+struct Sections {
+    map: Arc<Mmap>,
+    lengths: std::array::IntoIter<u64, SECTIONS>,
+    start: usize,
+}
+
+impl Sections {
+    fn next_range(&mut self) -> Option<Range<usize>> {
+        let length = usize::try_from(self.lengths.next()?).ok()?;
+        let range = self.start..self.start.checked_add(length)?;
+        self.start = range.end.checked_next_multiple_of(ALIGNMENT)?;
+        Some(range)
+    }
+
+    fn column<T: Pod>(&mut self) -> Option<Column<T>> {
+        let range = self.next_range()?;
+        Column::mapped(&self.map, range)
+    }
+
+    fn ids(&mut self) -> Option<IdList> {
+        let text = String::from_utf8(self.column::<u8>()?.to_vec()).ok()?;
+        Some(IdList { text, offsets: self.column()? })
+    }
+
+    fn lists(&mut self) -> Option<Lists> {
+        Some(Lists { offsets: self.column()?, items: self.column()? })
+    }
+}

@@ -1,0 +1,76 @@
+//! Names a cache entry after all that its content depends on.
+
+use std::fs::{self, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use sha2::{Digest, Sha256};
+use sparsemill_core::settings::DataSettings;
+
+use super::format::VERSION;
+use crate::DataError;
+use crate::archive::hex;
+
+/// Longer than a tick of the clock that stamps files.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+#[derive(PartialEq)]
+pub(super) struct Key {
+    /// Which files are read.
+    pub source: String,
+    /// Which state of those files, and which version of this code.
+    state: String,
+    settings: String,
+}
+
+impl Key {
+    /// `checked_sum` keeps a zip that was checked apart from the same zip passed as a path.
+    pub fn new(
+        files: &[PathBuf],
+        checked_sum: Option<&str>,
+        settings: &DataSettings,
+    ) -> Result<Self, DataError> {
+        let mut state = format!("{VERSION} {}", env!("CARGO_PKG_VERSION"));
+        for path in files {
+            let meta = fs::metadata(path).map_err(|cause| DataError::unreadable(path, &cause))?;
+            outwait_clock_tick(&meta);
+            let times = [meta.mtime(), meta.mtime_nsec(), meta.ctime(), meta.ctime_nsec()];
+            state += &format!(" {} {} {times:?}", meta.size(), meta.ino());
+        }
+        // Spelled out so that a new setting does not compile until it is placed.
+        let DataSettings { source: _, negatives: _, min_rating, holdout, seed, on_bad_row } =
+            settings;
+        Ok(Self {
+            source: digest(&format!("{files:?}")),
+            state: digest(&state),
+            settings: digest(&format!(
+                "{:?}",
+                (min_rating, holdout, seed, on_bad_row, checked_sum)
+            )),
+        })
+    }
+
+    pub fn entry_name(&self) -> String {
+        format!("{}-{}-{}.bin", self.source, self.state, self.settings)
+    }
+
+    /// Whether `name` is an entry for the same files in another state.
+    pub fn supersedes(&self, name: &str) -> bool {
+        let rest = name.strip_prefix(&self.source).and_then(|rest| rest.strip_prefix('-'));
+        rest.is_some_and(|rest| !rest.starts_with(&self.state))
+    }
+}
+
+/// A file written twice in one tick has the same times after both writes. Once the tick is over,
+/// any further write shows in the key.
+fn outwait_clock_tick(meta: &Metadata) {
+    let changed = Duration::new(meta.ctime().unsigned_abs(), meta.ctime_nsec() as u32);
+    if let Some(Ok(age)) = UNIX_EPOCH.checked_add(changed).map(|time| time.elapsed()) {
+        std::thread::sleep(CLOCK_TICK.saturating_sub(age));
+    }
+}
+
+fn digest(text: &str) -> String {
+    hex(&Sha256::digest(text)[..8])
+}

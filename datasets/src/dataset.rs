@@ -1,0 +1,130 @@
+//! Interactions after the split, in the form that training and evaluation read.
+
+use std::fmt;
+
+use sparsemill_core::random::mix;
+use sparsemill_core::settings::Holdout;
+
+use crate::column::{Column, Lists};
+use crate::ids::IdList;
+use crate::split::{Interactions, Split};
+use crate::summary::Summary;
+
+/// In `held_out`, marks a user who is not evaluated.
+pub(crate) const NO_ITEM: u32 = u32::MAX;
+
+/// Users and items are numbered from 0 in sorted order of their original ids. An accessor
+/// panics on a number outside that range, as indexing does.
+#[derive(Clone)]
+pub struct Dataset {
+    pub(crate) user_ids: IdList,
+    pub(crate) item_ids: IdList,
+    pub(crate) train: Lists,
+    pub(crate) held_out: Column<u32>,
+    pub(crate) negatives: Lists,
+    pub(crate) item_counts: Column<u32>,
+    pub(crate) fingerprint: u64,
+    pub(crate) summary: Summary,
+}
+
+impl Dataset {
+    /// For tests. The ids are the numbers in decimal, and a pair's position is its time.
+    pub fn from_pairs(pairs: &[(u32, u32)], holdout: Holdout) -> Self {
+        let summary = Summary::generated("pairs");
+        Interactions::from_pairs(pairs).into_dataset(Split::of(holdout, 0), summary)
+    }
+
+    #[inline]
+    pub fn users(&self) -> u32 {
+        self.summary.users
+    }
+
+    #[inline]
+    pub fn items(&self) -> u32 {
+        self.summary.items
+    }
+
+    /// Where each user's items start in [`Self::train_items`], and then where the last one's end.
+    #[inline]
+    pub fn train_offsets(&self) -> &[u64] {
+        &self.train.offsets
+    }
+
+    /// Every user's training items, user after user.
+    #[inline]
+    pub fn train_items(&self) -> &[u32] {
+        &self.train.items
+    }
+
+    /// Ascending and distinct. Empty only for a user whom a given split tests but never trains.
+    #[inline]
+    pub fn train_items_of(&self, user: u32) -> &[u32] {
+        self.train.get(user)
+    }
+
+    #[inline]
+    pub fn held_out(&self, user: u32) -> Option<u32> {
+        Some(self.held_out[user as usize]).filter(|&item| item != NO_ITEM)
+    }
+
+    /// As in the file, so the list may hold repeats or the held-out item.
+    #[inline]
+    pub fn given_negatives(&self, user: u32) -> &[u32] {
+        self.negatives.get(user)
+    }
+
+    /// The length of the longest given list, if the split came with negatives.
+    #[inline]
+    pub fn given_negative_count(&self) -> Option<u32> {
+        self.summary.given_negatives
+    }
+
+    /// Training interactions per item.
+    #[inline]
+    pub fn item_counts(&self) -> &[u32] {
+        &self.item_counts
+    }
+
+    #[inline]
+    pub fn user_id(&self, user: u32) -> &str {
+        self.user_ids.get(user)
+    }
+
+    #[inline]
+    pub fn item_id(&self, item: u32) -> &str {
+        self.item_ids.get(item)
+    }
+
+    /// A hash of the ids and the split, whatever the host, the file's format or its row order.
+    #[inline]
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    #[inline]
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    pub(crate) fn hash_content(&self) -> u64 {
+        let mut hash = 0;
+        for ids in [&self.user_ids, &self.item_ids] {
+            hash = absorb(absorb(hash, &ids.offsets), ids.text.as_bytes());
+        }
+        for lists in [&self.train, &self.negatives] {
+            hash = absorb(absorb(hash, &lists.offsets), &lists.items);
+        }
+        absorb(hash, &self.held_out)
+    }
+}
+
+fn absorb<T: Copy + Into<u64>>(hash: u64, values: &[T]) -> u64 {
+    let start = mix(hash ^ !(values.len() as u64));
+    values.iter().fold(start, |hash, &value| mix(hash ^ value.into()))
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dataset").field("summary", &self.summary).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,84 @@
+//! What can go wrong with data. Each message names the cause and the fix.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum DataError {
+    #[error("{name:?} is not a known {kind}; choose from {choices}")]
+    UnknownName { kind: &'static str, name: String, choices: String },
+
+    /// A file or folder that cannot be used as a whole.
+    #[error("{place}: {problem}")]
+    Unusable { place: String, problem: String },
+
+    #[error("{place}, line {line}: {problem}; correct the row, or set data.on_bad_row to skip")]
+    BadRow { place: String, line: u64, problem: String },
+
+    /// A fault that skipping a row would not mend.
+    #[error("{place}, line {line}: {problem}")]
+    BadLine { place: String, line: u64, problem: String },
+
+    #[error(
+        "cannot download {url}: {cause}. Try again, or download it elsewhere and save it as {}",
+        path.display()
+    )]
+    Download { url: String, path: PathBuf, cause: String },
+
+    #[error(
+        "the download from {url} has sha256 {found}, not {expected}, and was discarded. Try \
+         again. GroupLens may have replaced the archive, as it does ml-latest-small: if so, \
+         download the zip yourself and pass its path as the data source"
+    )]
+    WrongDownload { url: String, expected: &'static str, found: String },
+
+    #[error(
+        "{} has sha256 {found}, not {expected}. Delete it to download it again. GroupLens may \
+         have replaced the archive, as it does ml-latest-small: to use this zip as it is, pass \
+         its path as the data source",
+        path.display()
+    )]
+    WrongArchive { path: PathBuf, expected: &'static str, found: String },
+
+    #[error("cannot write {}: {cause}; {fix}", path.display())]
+    Write { path: PathBuf, cause: io::Error, fix: &'static str },
+
+    #[error("there is no folder to download into; set SPARSEMILL_CACHE to one")]
+    NoCacheFolder,
+}
+
+impl DataError {
+    /// Whether the fault is in what the user gave, and not in the machine or the network.
+    pub fn is_bad_input(&self) -> bool {
+        match self {
+            Self::UnknownName { .. }
+            | Self::Unusable { .. }
+            | Self::BadRow { .. }
+            | Self::BadLine { .. }
+            | Self::WrongArchive { .. } => true,
+            Self::Download { .. }
+            | Self::WrongDownload { .. }
+            | Self::Write { .. }
+            | Self::NoCacheFolder => false,
+        }
+    }
+
+    pub(crate) fn unusable(place: impl ToString, problem: impl Into<String>) -> Self {
+        Self::Unusable { place: place.to_string(), problem: problem.into() }
+    }
+
+    pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Self {
+        let problem = match cause.kind() {
+            io::ErrorKind::NotFound => "no such file or folder; check the path".into(),
+            _ => format!("cannot be read: {cause}; check the path and its permissions"),
+        };
+        Self::unusable(path.display(), problem)
+    }
+}
+
+/// Part of a file as it may appear in a message: short, quoted, and free of control characters.
+pub(crate) fn shown(bytes: &[u8]) -> String {
+    const MAX_BYTES: usize = 60;
+    let ellipsis = if bytes.len() > MAX_BYTES { "..." } else { "" };
+    format!("{:?}{ellipsis}", String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]))
+}

@@ -1,0 +1,138 @@
+//! Original ids: checked, kept exactly, and numbered in sorted order.
+
+use std::collections::HashMap;
+
+use crate::column::{Column, span};
+
+const MAX_ID_BYTES: usize = 1024;
+/// Plain decimals of up to this many digits index a table, at 4 bytes a value, with no hashing.
+const MAX_SMALL_DIGITS: usize = 7;
+const UNSEEN: u32 = u32::MAX;
+
+/// An id that is fit to keep.
+#[derive(Clone, Copy)]
+pub(crate) enum Id<'a> {
+    /// Stands for its own decimal form.
+    Small(u32),
+    Text(&'a str),
+}
+
+impl<'a> Id<'a> {
+    /// The error completes the sentence "the id ...".
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, String> {
+        match small_decimal(bytes) {
+            Some(value) => Ok(Self::Small(value)),
+            None => checked_text(bytes).map(Self::Text),
+        }
+    }
+}
+
+#[inline]
+fn small_decimal(bytes: &[u8]) -> Option<u32> {
+    if bytes.len() > MAX_SMALL_DIGITS || matches!(bytes, [] | [b'0', _, ..]) {
+        return None;
+    }
+    bytes.iter().try_fold(0, |value, &byte| {
+        byte.is_ascii_digit().then(|| value * 10 + u32::from(byte - b'0'))
+    })
+}
+
+fn checked_text(bytes: &[u8]) -> Result<&str, String> {
+    if bytes.len() > MAX_ID_BYTES {
+        return Err(format!("is longer than {MAX_ID_BYTES} bytes"));
+    }
+    match str::from_utf8(bytes) {
+        Err(_) => Err("is not UTF-8".into()),
+        Ok(text) if text.trim().is_empty() => Err("is empty".into()),
+        Ok(text) if text.contains(char::is_control) => Err("holds a control character".into()),
+        Ok(text) => Ok(text),
+    }
+}
+
+/// Gives each id a code in order of first appearance.
+#[derive(Default)]
+pub(crate) struct Interner {
+    small: Vec<u32>,
+    text: HashMap<Box<str>, u32>,
+    names: Vec<Box<str>>,
+}
+
+impl Interner {
+    #[inline]
+    pub fn code(&mut self, id: Id<'_>) -> u32 {
+        let known = match id {
+            Id::Small(value) => self.small.get(value as usize).filter(|&&code| code != UNSEEN),
+            Id::Text(text) => self.text.get(text),
+        };
+        known.copied().unwrap_or_else(|| self.add(id))
+    }
+
+    #[cold]
+    fn add(&mut self, id: Id<'_>) -> u32 {
+        let code = self.names.len() as u32;
+        match id {
+            Id::Small(value) => {
+                self.small.resize(self.small.len().max(value as usize + 1), UNSEEN);
+                self.small[value as usize] = code;
+                self.names.push(value.to_string().into());
+            }
+            Id::Text(text) => {
+                self.text.insert(text.into(), code);
+                self.names.push(text.into());
+            }
+        }
+        code
+    }
+
+    pub fn code_of_number(&mut self, number: u32) -> u32 {
+        let text = number.to_string();
+        self.code(small_decimal(text.as_bytes()).map_or(Id::Text(&text), Id::Small))
+    }
+
+    pub fn name(&self, code: u32) -> &str {
+        &self.names[code as usize]
+    }
+
+    /// The ids in sorted order, and for each code its place in that order.
+    pub fn into_sorted(self) -> (IdList, Vec<u32>) {
+        let mut codes: Vec<u32> = (0..self.names.len() as u32).collect();
+        if self.names.iter().all(|name| name.bytes().all(|byte| byte.is_ascii_digit())) {
+            codes.sort_unstable_by_key(|&code| numeric_key(self.name(code)));
+        } else {
+            codes.sort_unstable_by_key(|&code| self.name(code));
+        }
+        let mut numbers = vec![0; codes.len()];
+        let (mut text, mut offsets) = (String::new(), vec![0]);
+        for (number, &code) in (0..).zip(&codes) {
+            numbers[code as usize] = number;
+            text.push_str(self.name(code));
+            offsets.push(text.len() as u64);
+        }
+        (IdList { text, offsets: offsets.into() }, numbers)
+    }
+}
+
+/// Orders digits of any length by value, and equal values bytewise.
+fn numeric_key(digits: &str) -> (usize, &str, &str) {
+    let significant = digits.trim_start_matches('0');
+    (significant.len(), significant, digits)
+}
+
+/// Original ids by number, stored end to end.
+#[derive(Clone)]
+pub(crate) struct IdList {
+    pub text: String,
+    pub offsets: Column<u64>,
+}
+
+impl IdList {
+    #[inline]
+    pub fn get(&self, number: u32) -> &str {
+        &self.text[span(&self.offsets, number)]
+    }
+
+    pub fn count(&self) -> u32 {
+        (self.offsets.len() - 1) as u32
+    }
+}

@@ -1,0 +1,26 @@
+//! Files to batches: fetch, parse, split and sample interactions.
+#![doc(hidden)]
+
+mod archive;
+mod cache;
+mod claim;
+mod column;
+mod dataset;
+mod demo;
+mod download;
+mod error;
+mod ids;
+mod library;
+mod read;
+pub mod sample;
+mod split;
+mod summary;
+mod synth;
+#[cfg(test)]
+mod tests;
+
+pub use dataset::Dataset;
+pub use error::DataError;
+pub use library::{Library, Observer};
+pub use summary::Summary;
+pub use synth::synthesize;

@@ -1,0 +1,166 @@
+//! Turns a data source into a dataset, by way of the cache folder.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use sparsemill_core::settings::{DataSettings, Source};
+
+use crate::archive::{Archive, CREDIT};
+use crate::cache::Request;
+use crate::claim::Claim;
+use crate::download::{Download, Limits};
+use crate::read::{self, Input};
+use crate::{DataError, Dataset, demo};
+
+const GROUPLENS_URL: &str = "https://files.grouplens.org/datasets/movielens";
+
+/// Hears of progress; this crate prints nothing.
+pub trait Observer {
+    fn note(&self, text: &str);
+    fn downloading(&self, done_bytes: u64, total_bytes: Option<u64>);
+}
+
+#[derive(Clone, Debug)]
+pub struct Library {
+    /// `None` for a user with no home folder.
+    pub(crate) folder: Option<PathBuf>,
+    pub(crate) base_url: String,
+    pub(crate) limits: Limits,
+}
+
+impl Library {
+    pub fn from_env() -> Self {
+        Self::from_variables(|name| env::var_os(name), env::home_dir())
+    }
+
+    pub(crate) fn from_variables(
+        lookup: impl Fn(&str) -> Option<OsString>,
+        home: Option<PathBuf>,
+    ) -> Self {
+        let variable = |name| lookup(name).filter(|value| !value.is_empty());
+        let folder = (variable("SPARSEMILL_CACHE").map(PathBuf::from))
+            .or_else(|| Some(Path::new(&variable("XDG_CACHE_HOME")?).join("sparsemill")))
+            .or_else(|| Some(home?.join(".cache/sparsemill")));
+        let base_url = variable("SPARSEMILL_MOVIELENS_URL").unwrap_or(GROUPLENS_URL.into());
+        let base_url = base_url.to_string_lossy().trim_end_matches('/').into();
+        Self { folder, base_url, limits: Limits::default() }
+    }
+
+    pub fn open(
+        &self,
+        settings: &DataSettings,
+        observer: &dyn Observer,
+    ) -> Result<Dataset, DataError> {
+        match &settings.source {
+            Source::Demo => demo::generate(settings),
+            Source::Archive(name) => self.open_archive(Archive::named(name)?, settings, observer),
+            Source::Path(path) => self.open_path(path, None, settings, observer),
+        }
+    }
+
+    /// Downloads an archive unless it is there already, checks it, and returns the zip's path.
+    pub fn fetch(&self, name: &str, observer: &dyn Observer) -> Result<PathBuf, DataError> {
+        self.fetch_archive(Archive::named(name)?, observer)
+    }
+
+    pub(crate) fn fetch_archive(
+        &self,
+        archive: Archive,
+        observer: &dyn Observer,
+    ) -> Result<PathBuf, DataError> {
+        let path = self.download_if_missing(archive, observer)?;
+        // Refuses anything but a regular file before it is read.
+        Input::locate(&path)?;
+        archive.verify(&path)?;
+        observer.note(&archive.terms());
+        Ok(path)
+    }
+
+    pub(crate) fn open_archive(
+        &self,
+        archive: Archive,
+        settings: &DataSettings,
+        observer: &dyn Observer,
+    ) -> Result<Dataset, DataError> {
+        let path = self.download_if_missing(archive, observer)?;
+        let mut dataset = self.open_path(&path, Some(archive), settings, observer)?;
+        dataset.summary.credit = Some(CREDIT.into());
+        Ok(dataset)
+    }
+
+    fn open_path(
+        &self,
+        path: &Path,
+        archive: Option<Archive>,
+        settings: &DataSettings,
+        observer: &dyn Observer,
+    ) -> Result<Dataset, DataError> {
+        let input = Input::locate(path)?;
+        let parse = || {
+            // Only on a cache miss: an entry exists only for a zip that has passed.
+            if let Some(archive) = archive {
+                archive.verify(path)?;
+                observer.note(&archive.terms());
+            }
+            observer.note(&format!("Reading {}", path.display()));
+            read::parse(&input, settings)
+        };
+        let mut dataset = if let Some(folder) = &self.folder {
+            let checked_sum = archive.map(|archive| archive.sha256);
+            let request = Request { files: input.files(), checked_sum, settings };
+            request.load_or_parse(&folder.join("parsed"), observer, parse)?
+        } else {
+            observer.note("There is no cache folder; set SPARSEMILL_CACHE to parse only once.");
+            parse()?
+        };
+        dataset.summary.source = settings.source.to_string();
+        Ok(dataset)
+    }
+
+    fn download_if_missing(
+        &self,
+        archive: Archive,
+        observer: &dyn Observer,
+    ) -> Result<PathBuf, DataError> {
+        let folder = self.folder.as_ref().ok_or(DataError::NoCacheFolder)?;
+        let name = format!("{}.zip", archive.name);
+        let (path, url) = (folder.join(&name), format!("{}/{name}", self.base_url));
+        if path.exists() {
+            return Ok(path);
+        }
+        let download = Download { url: &url, path: &path, limits: self.limits };
+        let claim =
+            Claim::take(folder, &name, self.limits.total, observer).map_err(|cause| match cause
+                .kind()
+            {
+                ErrorKind::TimedOut => download.failed(cause),
+                _ => download.unwritable(cause),
+            })?;
+        // Another process may have finished it while this one waited.
+        if !path.exists() {
+            observer.note(&format!("Downloading {url}"));
+            save(&download, archive, &claim, observer)?;
+        }
+        Ok(path)
+    }
+}
+
+fn save(
+    download: &Download<'_>,
+    archive: Archive,
+    claim: &Claim,
+    observer: &dyn Observer,
+) -> Result<(), DataError> {
+    let unwritable = |cause| download.unwritable(cause);
+    let mut draft = claim.draft().map_err(unwritable)?;
+    let found = download.run(&mut draft, observer)?;
+    if found != archive.sha256 {
+        let url = download.url.into();
+        return Err(DataError::WrongDownload { url, expected: archive.sha256, found });
+    }
+    draft.as_file().sync_all().map_err(unwritable)?;
+    draft.persist(download.path).map_err(|failure| unwritable(failure.error))?;
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! The three-file split of He et al. (2017), "Neural Collaborative Filtering".
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use sparsemill_core::settings::{DataSettings, Holdout};
+
+use super::locate::file_name;
+use super::records::Records;
+use super::table::{self, Values, parse_id, with_rows};
+use super::text::with_text;
+use crate::error::shown;
+use crate::split::{Interactions, Row, Split, TestCase};
+use crate::{DataError, Dataset};
+
+type Cases = BTreeMap<u32, TestCase>;
+
+const SAME_SPLIT: &str = "take both test files from the same split";
+
+pub(super) fn parse(files: &[PathBuf; 3], settings: &DataSettings) -> Result<Dataset, DataError> {
+    let [train, test, negatives] = files;
+    if settings.min_rating.is_some() {
+        let problem = "is part of a split, which is used as given; remove data.min_rating";
+        return Err(DataError::unusable(train.display(), problem));
+    }
+    let mut all = Interactions::default();
+    let summary = table::read(train, settings, &mut all)?;
+    let mut cases = read_test_pairs(test, &mut all)?;
+    read_negatives(negatives, &file_name(test), &mut all, &mut cases)?;
+    let split = match settings.holdout {
+        Holdout::Last => Split::Given(cases),
+        Holdout::None => {
+            all.rows.extend(cases.iter().map(|(&user, case)| Row {
+                user,
+                item: case.item,
+                time: 0,
+            }));
+            Split::None
+        }
+    };
+    Ok(all.into_dataset(split, summary))
+}
+
+/// A bad row here is never skipped, since that would quietly change the test.
+fn read_test_pairs(path: &Path, all: &mut Interactions) -> Result<Cases, DataError> {
+    with_rows(path, |rows, layout, _| {
+        let mut cases = Cases::new();
+        while rows.advance()? {
+            let values = Values::parse(rows, layout)
+                .map_err(|problem| rows.fault(format!("{problem}; correct the row")))?;
+            let Row { user, item, .. } = values.coded(all);
+            if cases.insert(user, TestCase { item, negatives: Vec::new() }).is_some() {
+                let user = all.users.name(user);
+                return Err(rows.fault(format!("user {user:?} has a second test item; keep one")));
+            }
+        }
+        Ok(cases)
+    })
+}
+
+fn read_negatives(
+    path: &Path,
+    test_name: &str,
+    all: &mut Interactions,
+    cases: &mut Cases,
+) -> Result<(), DataError> {
+    with_text(path, |text| {
+        let mut rows = text.into_records("\t");
+        while rows.advance()? {
+            let (user, listed) = parse_list(&rows, all)
+                .map_err(|problem| rows.fault(format!("{problem}; correct the row")))?;
+            let fault = |problem| rows.fault(format!("{} {problem}", shown(rows.field(0))));
+            match cases.get_mut(&user).filter(|case| case.item == listed.item) {
+                Some(case) if case.negatives.is_empty() => *case = listed,
+                Some(_) => return Err(fault("has a second list; keep one".into())),
+                None => return Err(fault(format!("is not a pair in {test_name}; {SAME_SPLIT}"))),
+            }
+        }
+        Ok(())
+    })?;
+    let Some((&user, _)) = cases.iter().find(|(_, case)| case.negatives.is_empty()) else {
+        return Ok(());
+    };
+    let user = all.users.name(user);
+    let problem = format!("has no list for user {user:?} of {test_name}; {SAME_SPLIT}");
+    Err(DataError::unusable(path.display(), problem))
+}
+
+/// A row is `(user,item)` and then the negatives.
+fn parse_list(row: &Records<impl Read>, all: &mut Interactions) -> Result<(u32, TestCase), String> {
+    let malformed = || {
+        format!("expected (user,item) and negatives with tabs between, found {}", shown(row.raw()))
+    };
+    let pair = str::from_utf8(row.field(0)).ok();
+    let (user, item) = pair
+        .and_then(|pair| pair.strip_prefix('(')?.strip_suffix(')')?.split_once(','))
+        .ok_or_else(malformed)?;
+    let user = all.users.code(parse_id("user", user.as_bytes())?);
+    let mut code = |field: &[u8]| Ok(all.items.code(parse_id("item", field)?));
+    // Python prints a pair with a space in it, and some scripts end the line with a tab.
+    let item = code(item.trim_start().as_bytes())?;
+    let listed = row.fields().skip(1).filter(|field| !field.is_empty());
+    let negatives = listed.map(code).collect::<Result<Vec<u32>, String>>()?;
+    if negatives.is_empty() || row.is_misquoted() {
+        return Err(malformed());
+    }
+    Ok((user, TestCase { item, negatives }))
+}

@@ -1,0 +1,121 @@
+//! The cache saves work and never changes the result.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use sparsemill_core::settings::{Holdout, OnBadRow};
+
+use super::*;
+use crate::claim::Claim;
+
+const TEXT: &str = "ann,1,4,1\nann,2,4,2\nbob,2,4,1\n";
+const EXPECTED: [&str; 2] = ["ann: 1 | 2", "bob: 2"];
+
+fn prepared() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("r.csv", TEXT);
+    sandbox
+}
+
+fn entries(sandbox: &Sandbox) -> Vec<PathBuf> {
+    files_ending(&sandbox.path("cache/parsed"), ".bin")
+}
+
+#[test]
+fn openers_that_start_together_parse_once() {
+    let sandbox = prepared();
+    let parsed = sandbox.read(TEXT).unwrap();
+    std::thread::scope(|scope| {
+        for opener in [(); 6].map(|()| scope.spawn(|| sandbox.open("r.csv").unwrap())) {
+            let data = opener.join().unwrap();
+            assert_eq!(listing(&data), EXPECTED);
+            assert_eq!([data.fingerprint(), data.hash_content()], [parsed.fingerprint(); 2]);
+            assert_eq!(data.item_counts(), parsed.item_counts());
+        }
+    });
+    assert_eq!(sandbox.log.count("Reading"), 1);
+}
+
+#[test]
+fn a_changed_source_replaces_its_entry_and_leaves_open_data_intact() {
+    let sandbox = prepared();
+    sandbox.write("other.csv", TEXT);
+    sandbox.open("other.csv").unwrap();
+    let before = sandbox.open("r.csv").unwrap();
+    sandbox.write("r.csv", TEXT.replace("bob", "cyd"));
+    assert_eq!(listing(&sandbox.open("r.csv").unwrap()), ["ann: 1 | 2", "cyd: 2"]);
+    assert_eq!(listing(&before), EXPECTED);
+    assert_eq!(entries(&sandbox).len(), 2);
+}
+
+#[test]
+fn only_settings_that_change_the_data_have_entries_of_their_own() {
+    let mut sandbox = prepared();
+    let base = DataSettings::default;
+    for (settings, parses) in [
+        (base(), 1),
+        (DataSettings { negatives: 9, ..base() }, 1),
+        (DataSettings { seed: 1, ..base() }, 2),
+        (DataSettings { min_rating: Some(1.0), ..base() }, 3),
+        (DataSettings { holdout: Holdout::None, ..base() }, 4),
+        (DataSettings { on_bad_row: OnBadRow::Skip, ..base() }, 5),
+        (base(), 5),
+    ] {
+        sandbox.settings = settings;
+        sandbox.open("r.csv").unwrap();
+        assert_eq!(sandbox.log.count("Reading"), parses);
+    }
+}
+
+#[test]
+fn a_damaged_entry_is_rebuilt() {
+    let sandbox = prepared();
+    sandbox.open("r.csv").unwrap();
+    let entry = entries(&sandbox).remove(0);
+    let sound = fs::read(&entry).unwrap();
+    let mut damaged = vec![Vec::new(), sound[..20].to_vec(), sound[..sound.len() - 8].to_vec()];
+    for at in (0..sound.len()).step_by(7) {
+        damaged.push(sound.clone());
+        damaged.last_mut().unwrap()[at] ^= 1;
+    }
+    for bytes in damaged {
+        fs::write(&entry, bytes).unwrap();
+        assert_eq!(listing(&sandbox.open("r.csv").unwrap()), EXPECTED);
+        assert_eq!(fs::read(&entry).unwrap(), sound);
+    }
+}
+
+#[test]
+fn without_a_usable_cache_the_data_stays_in_memory() {
+    let mut sandbox = prepared();
+    sandbox.write("cache", "a file where the folder should be");
+    assert_eq!(listing(&sandbox.open("r.csv").unwrap()), EXPECTED);
+    sandbox.library.folder = None;
+    assert_eq!(listing(&sandbox.open("r.csv").unwrap()), EXPECTED);
+    assert_eq!(sandbox.log.count("SPARSEMILL_CACHE"), 2);
+}
+
+#[test]
+fn a_claim_is_waited_for_only_until_the_deadline() {
+    let sandbox = Sandbox::new();
+    let take = |patience| Claim::take(&sandbox.path("cache"), "x", patience, &sandbox.log);
+    let held = take(Duration::ZERO).unwrap();
+    assert_eq!(take(Duration::from_millis(50)).err().unwrap().kind(), ErrorKind::TimedOut);
+    drop(held);
+    assert!(take(Duration::from_secs(10)).is_ok());
+}
+
+#[test]
+fn the_cache_folder_follows_the_environment() {
+    let folder = |own: &str, xdg: &str| {
+        let lookup = |name: &str| match name {
+            "SPARSEMILL_CACHE" => Some(own.into()),
+            "XDG_CACHE_HOME" => Some(xdg.into()),
+            _ => None,
+        };
+        Library::from_variables(lookup, Some("/h".into())).folder.unwrap()
+    };
+    assert_eq!(folder("/a", "/b"), Path::new("/a"));
+    assert_eq!(folder("", "/b"), Path::new("/b/sparsemill"));
+    assert_eq!(folder("", ""), Path::new("/h/.cache/sparsemill"));
+}

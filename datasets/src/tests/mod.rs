@@ -1,0 +1,119 @@
+//! Tests through the crate's front door, on small files of their own making.
+
+mod bad_input;
+mod cache;
+mod download;
+mod formats;
+mod given;
+mod split;
+
+use std::fs;
+use std::io::{Cursor, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use sparsemill_core::settings::{DataSettings, Source};
+use tempfile::TempDir;
+
+use crate::download::Limits;
+use crate::{DataError, Dataset, Library, Observer};
+
+#[derive(Default)]
+struct Log {
+    notes: Mutex<Vec<String>>,
+    progress: Mutex<Vec<(u64, Option<u64>)>>,
+}
+
+impl Observer for Log {
+    fn note(&self, text: &str) {
+        self.notes.lock().unwrap().push(text.into());
+    }
+
+    fn downloading(&self, done_bytes: u64, total_bytes: Option<u64>) {
+        self.progress.lock().unwrap().push((done_bytes, total_bytes));
+    }
+}
+
+impl Log {
+    fn count(&self, phrase: &str) -> usize {
+        self.notes.lock().unwrap().iter().filter(|note| note.contains(phrase)).count()
+    }
+}
+
+/// A folder for input files, and a library with a cache of its own and no server.
+struct Sandbox {
+    root: TempDir,
+    library: Library,
+    settings: DataSettings,
+    log: Log,
+}
+
+impl Sandbox {
+    fn new() -> Self {
+        Self::with(DataSettings::default())
+    }
+
+    fn with(settings: DataSettings) -> Self {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Some(root.path().join("cache"));
+        let library = Library { folder, base_url: String::new(), limits: Limits::default() };
+        Self { root, library, settings, log: Log::default() }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    fn open(&self, name: &str) -> Result<Dataset, DataError> {
+        let source = Source::Path(self.path(name));
+        self.library.open(&DataSettings { source, ..self.settings.clone() }, &self.log)
+    }
+
+    /// Reads `content` as a file, without the cache.
+    fn read(&self, content: impl AsRef<[u8]>) -> Result<Dataset, DataError> {
+        self.write("input.txt", content);
+        crate::read::parse(&crate::read::Input::Table(self.path("input.txt")), &self.settings)
+    }
+}
+
+/// Each user as `user: training items | held-out item`, in original ids.
+fn listing(data: &Dataset) -> Vec<String> {
+    let line = |user| {
+        let train: Vec<&str> = data.train_items_of(user).iter().map(|&i| data.item_id(i)).collect();
+        let held_out = data.held_out(user).map(|item| format!(" | {}", data.item_id(item)));
+        format!("{}: {}{}", data.user_id(user), train.join(" "), held_out.unwrap_or_default())
+    };
+    (0..data.users()).map(line).collect()
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, DataError>, phrase: &str) {
+    let error = result.unwrap_err();
+    assert!(error.is_bad_input(), "{error}");
+    assert!(error.to_string().contains(phrase), "{phrase:?} is not in: {error}");
+}
+
+fn files_ending(folder: &Path, ending: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.to_string_lossy().ends_with(ending)).collect()
+}
+
+fn gzip(content: &str) -> Vec<u8> {
+    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packer.write_all(content.as_bytes()).unwrap();
+    packer.finish().unwrap()
+}
+
+fn zip(entries: &[(&str, &str)]) -> Vec<u8> {
+    let mut packer = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, content) in entries {
+        packer.start_file(*name, zip::write::SimpleFileOptions::default()).unwrap();
+        packer.write_all(content.as_bytes()).unwrap();
+    }
+    packer.finish().unwrap().into_inner()
+}
