@@ -61,9 +61,8 @@ fn ratings_entry(mut names: Vec<String>, place: &str) -> Result<String, DataErro
     }
     let count = if names.is_empty() { "no" } else { "more than one" };
     let [only] = <[String; 1]>::try_from(names).map_err(|_| {
-        let problem = format!(
-            "holds {count} ratings.csv, ratings.dat or u.data; unpack it and pass what you want read"
-        );
+        let problem =
+            format!("holds {count} ratings.csv, ratings.dat or u.data; unpack it and pass a path");
         DataError::unusable(place, problem)
     })?;
     Ok(only)

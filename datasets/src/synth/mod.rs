@@ -2,11 +2,10 @@
 //! no tastes in it, so it says nothing about quality.
 
 mod deal;
+mod new_file;
 mod shape;
 
-use std::fs::{self, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use sparsemill_core::random::Stream;
@@ -34,14 +33,7 @@ pub fn synthesize(shape: &str, out: &Path) -> Result<u64, DataError> {
 }
 
 fn write_file(shape: &Shape, out: &Path) -> io::Result<u64> {
-    let folder = out.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    fs::create_dir_all(folder)?;
-    // The mode of an ordinary file, less the umask; a temporary one would be private.
-    let mut draft =
-        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-    let rows = write_rows(shape, BufWriter::with_capacity(1 << 20, &mut draft))?;
-    draft.persist_noclobber(out)?;
-    Ok(rows)
+    new_file::create(out, |file| write_rows(shape, BufWriter::with_capacity(1 << 20, file)))
 }
 
 fn write_rows(shape: &Shape, mut out: impl Write) -> io::Result<u64> {
@@ -76,7 +68,7 @@ fn write_rows(shape: &Shape, mut out: impl Write) -> io::Result<u64> {
 fn item_ids(shape: &Shape, stream: Stream) -> Vec<u64> {
     let last = u64::from(shape.items.count - 1);
     let unused = shape.largest_item_id - 1 - last;
-    let id = |place: u64| 1 + place + unused * place.pow(3) / last.pow(3);
+    let id = |place: u64| 1 + place + unused * place.pow(2) / last.pow(2);
     shuffled(shape.items.count, stream).into_iter().map(|place| id(place.into())).collect()
 }
 
@@ -89,6 +81,7 @@ fn shuffled(count: u32, stream: Stream) -> Vec<u32> {
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
+    use std::fs;
 
     use super::shape::{QUANTILES, Spread};
     use super::*;
@@ -112,6 +105,12 @@ mod tests {
                 assert!(count.abs_diff(knot) <= knot / 100, "{count} for {knot}");
             }
         }
+    }
+
+    #[test]
+    fn item_ids_are_distinct_at_full_size() {
+        let ids: HashSet<u64> = item_ids(&ML_25M, Stream::new(0, "test")).into_iter().collect();
+        assert_eq!((ids.len(), ids.iter().max()), (59_047, Some(&209_171)));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Repeats, the held-out item and ties.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -48,6 +48,10 @@ fn rows() -> impl Strategy<Value = Rows> {
     prop::collection::vec((0..12u32, 0..12u32, 0..4u32), 1..80)
 }
 
+fn rows_in_two_orders() -> impl Strategy<Value = (Rows, Rows)> {
+    rows().prop_flat_map(|rows| (Just(rows.clone()), Just(rows).prop_shuffle()))
+}
+
 fn table(rows: &Rows, separator: &str) -> String {
     let line = |(user, item, time): &(_, _, _)| format!("{user},{item},3,{time}\n");
     rows.iter().map(line).collect::<String>().replace(',', separator)
@@ -63,7 +67,7 @@ proptest! {
 
     #[test]
     fn row_order_and_separator_do_not_change_the_fingerprint(
-        (rows, shuffled) in rows().prop_flat_map(|rows| (Just(rows.clone()), Just(rows).prop_shuffle())),
+        (rows, shuffled) in rows_in_two_orders(),
         separator in prop::sample::select(vec!["\t", "::", ";"]),
     ) {
         let fingerprint = |text: String| Sandbox::new().read(text).unwrap().fingerprint();
@@ -87,7 +91,7 @@ proptest! {
             let held_out = data.held_out(user).map(original);
             let latest = times.values().max().filter(|_| times.len() > 1);
             prop_assert_eq!(held_out.map(|item| &times[&item]), latest);
-            let rest: BTreeSet<u32> = times.keys().copied().filter(|&i| Some(i) != held_out).collect();
+            let rest = times.keys().copied().filter(|&item| Some(item) != held_out);
             prop_assert!(data.train_items_of(user).iter().map(|&item| original(item)).eq(rest));
         }
     }
