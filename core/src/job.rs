@@ -1,0 +1,132 @@
+//! The roles of a job, and what its workers report when they meet.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Scheduler,
+    Server,
+    Worker,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Scheduler => "scheduler",
+            Self::Server => "server",
+            Self::Worker => "worker",
+        })
+    }
+}
+
+/// One process of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Seat {
+    pub role: Role,
+    pub rank: u32,
+}
+
+impl Seat {
+    pub const SCHEDULER: Self = Self { role: Role::Scheduler, rank: 0 };
+}
+
+impl fmt::Display for Seat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.role {
+            Role::Scheduler => f.write_str("the scheduler"),
+            role => write!(f, "{role} {}", self.rank),
+        }
+    }
+}
+
+/// How held-out items ranked. Counts, unlike means, add up to the same bits however the users
+/// are divided.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankCounts {
+    pub users: u64,
+    /// Users by rank, for the ranks below k.
+    pub hits: Vec<u64>,
+}
+
+impl RankCounts {
+    pub fn record(&mut self, rank: usize, k: usize) {
+        self.users += 1;
+        if rank < k {
+            self.hits.resize(self.hits.len().max(rank + 1), 0);
+            self.hits[rank] += 1;
+        }
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.users += other.users;
+        self.hits.resize(self.hits.len().max(other.hits.len()), 0);
+        self.hits.iter_mut().zip(&other.hits).for_each(|(sum, count)| *sum += count);
+    }
+
+    pub fn hit_rate(&self) -> f64 {
+        self.hits.iter().sum::<u64>() as f64 / self.users as f64
+    }
+
+    pub fn ndcg(&self) -> f64 {
+        let gains = self.hits.iter().zip(2u32..).map(|(&n, at)| n as f64 / f64::from(at).log2());
+        gains.fold(0.0, |sum, gain| sum + gain) / self.users as f64
+    }
+}
+
+/// The model's ranks and the popularity baseline's, on the same candidates.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Evaluation {
+    pub k: u32,
+    pub negatives: u32,
+    pub model: RankCounts,
+    pub popularity: RankCounts,
+}
+
+impl Evaluation {
+    pub fn absorb(&mut self, other: &Self) {
+        (self.k, self.negatives) = (other.k, other.negatives);
+        self.model.absorb(&other.model);
+        self.popularity.absorb(&other.popularity);
+    }
+}
+
+/// What one worker did in one epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EpochWork {
+    pub loss_sum: f64,
+    pub samples: u64,
+    pub network_bytes: u64,
+}
+
+/// What a worker brings to a barrier. All workers pass the same barriers in the same order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Report {
+    /// The data is loaded and the tables exist. `samples` is this worker's share of an epoch.
+    Ready {
+        data_fingerprint: u64,
+        samples: u64,
+    },
+    /// Every update of this epoch has been applied.
+    Trained(EpochWork),
+    Evaluated(Evaluation),
+    /// Worker 0 has written the model.
+    Finished,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_follow_the_ranks_below_k() {
+        let (mut first, mut second) = (RankCounts::default(), RankCounts::default());
+        [0, 10].into_iter().for_each(|rank| first.record(rank, 10));
+        [2, 99].into_iter().for_each(|rank| second.record(rank, 10));
+        first.absorb(&second);
+        assert_eq!(first.hit_rate(), 0.5);
+        assert_eq!(first.ndcg(), (1.0 + 0.5) / 4.0);
+    }
+}

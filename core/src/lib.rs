@@ -1,0 +1,12 @@
+//! What every other crate agrees on. Knows no tokio, tonic or CUDA.
+#![doc(hidden)]
+
+mod failure;
+pub mod job;
+pub mod random;
+pub mod schedule;
+pub mod settings;
+pub mod shape;
+pub mod sharding;
+
+pub use failure::{Failure, FailureKind};

@@ -1,0 +1,119 @@
+//! A job's settings: gathered from a file and flags as [`RawSettings`], then checked once into
+//! [`Settings`].
+
+mod cluster;
+mod data;
+mod eval;
+mod line;
+mod model;
+mod raw;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod train;
+
+use serde_yaml::{Mapping, Value};
+
+pub use self::cluster::{ClusterSettings, Consistency, check_address};
+pub use self::data::{ARCHIVE_NAMES, DataSettings, Holdout, OnBadRow, Source};
+pub use self::eval::EvalSettings;
+pub use self::model::ModelSettings;
+pub use self::raw::RawSettings;
+use self::reader::Reader;
+pub use self::train::{Optimizer, TrainSettings};
+use crate::Failure;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub data: DataSettings,
+    pub model: ModelSettings,
+    pub train: TrainSettings,
+    pub eval: EvalSettings,
+    /// `None` in local mode.
+    pub cluster: Option<ClusterSettings>,
+    /// Every key that applies to the job, with the value in force.
+    resolved: Vec<(&'static str, Value)>,
+}
+
+impl RawSettings {
+    pub fn resolve(&self) -> Result<Settings, Failure> {
+        let mut reader = Reader::new(self);
+        let data = DataSettings::read(&mut reader)?;
+        Ok(Settings {
+            model: ModelSettings::read(&mut reader)?,
+            train: TrainSettings::read(&mut reader)?,
+            eval: EvalSettings::read(&mut reader, data.holdout)?,
+            cluster: ClusterSettings::read(&mut reader)?,
+            data,
+            resolved: reader.finish(),
+        })
+    }
+}
+
+const MIN_SAMPLES_PER_THREAD: u32 = 64;
+
+/// Keys that may differ between the processes of one job.
+const PER_PROCESS_KEYS: [&str; 4] =
+    ["data.source", "train.threads", "train.device", "cluster.scheduler"];
+
+impl Settings {
+    pub fn workers(&self) -> u32 {
+        self.cluster.as_ref().map_or(1, |cluster| cluster.workers)
+    }
+
+    /// Positives per worker per step: the batch size rounded down to whole groups.
+    pub fn groups_per_step(&self) -> usize {
+        (self.train.batch_size / (1 + self.data.negatives)).max(1) as usize
+    }
+
+    /// Threads for one of `workers_here` workers that share this machine. `auto` starts none that
+    /// would have too few samples of a step to be worth waiting for.
+    pub fn training_threads(&self, workers_here: usize) -> usize {
+        let useful = self.train.batch_size.div_ceil(MIN_SAMPLES_PER_THREAD) as usize;
+        self.train.threads.unwrap_or(self.train.threads_among(workers_here).min(useful))
+    }
+
+    pub fn evaluates_after(&self, epoch: u32) -> bool {
+        self.eval.every != 0
+            && (epoch.is_multiple_of(self.eval.every) || epoch == self.train.epochs)
+    }
+
+    /// Makes the length of a split's own lists of negatives the default of `eval.negatives`.
+    pub fn adopt_given_negatives(&mut self, given: Option<u32>) {
+        let Some(count) = given.filter(|_| !self.eval.negatives_chosen) else { return };
+        self.eval.negatives = count;
+        for (_, value) in self.resolved.iter_mut().filter(|(key, _)| *key == "eval.negatives") {
+            *value = count.into();
+        }
+    }
+
+    /// The resolved settings by section, as a job file has them.
+    pub fn to_mapping(&self) -> Mapping {
+        let mut root = Mapping::new();
+        for (key, value) in &self.resolved {
+            insert_dotted(&mut root, key, value.clone());
+        }
+        root
+    }
+
+    pub fn to_yaml(&self) -> Result<String, Failure> {
+        serde_yaml::to_string(&self.to_mapping()).map_err(Failure::run)
+    }
+
+    /// The keys on which all processes of a job must agree, with their values as text.
+    pub fn shared(&self) -> Vec<(String, String)> {
+        let shared = self.resolved.iter().filter(|(key, _)| !PER_PROCESS_KEYS.contains(key));
+        shared.map(|(key, value)| ((*key).to_owned(), raw::show(value))).collect()
+    }
+}
+
+fn insert_dotted(mapping: &mut Mapping, key: &str, value: Value) {
+    let Some((section, rest)) = key.split_once('.') else {
+        mapping.insert(key.into(), value);
+        return;
+    };
+    let inner = mapping.entry(section.into()).or_insert_with(|| Mapping::new().into());
+    if let Value::Mapping(inner) = inner {
+        insert_dotted(inner, rest, value);
+    }
+}

@@ -1,0 +1,198 @@
+//! Settings as the user gave them: dotted keys, unchecked values, and where each came from.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_yaml::Value;
+
+use super::line::line_of;
+use crate::Failure;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub(super) const KEYS: &[&str] = &[
+    "data.source",
+    "data.negatives",
+    "data.min_rating",
+    "data.holdout",
+    "data.seed",
+    "data.on_bad_row",
+    "model.kind",
+    "model.factors",
+    "model.layers",
+    "model.bias",
+    "model.dropout",
+    "model.init_std",
+    "train.epochs",
+    "train.batch_size",
+    "train.optimizer",
+    "train.lr",
+    "train.betas",
+    "train.eps",
+    "train.momentum",
+    "train.schedule",
+    "train.weight_decay",
+    "train.embedding_l2",
+    "train.seed",
+    "train.device",
+    "train.threads",
+    "eval.k",
+    "eval.negatives",
+    "eval.every",
+    "cluster.mode",
+    "cluster.servers",
+    "cluster.workers",
+    "cluster.consistency",
+    "cluster.scheduler",
+    "cluster.timeout",
+];
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub value: Value,
+    /// `job.yaml, line 3` or `--set`, to start a message with.
+    pub origin: String,
+    /// What a relative path in `value` is relative to.
+    pub folder: PathBuf,
+}
+
+/// Later sources replace earlier ones key by key, and `null` restores a key's default.
+#[derive(Clone, Debug, Default)]
+pub struct RawSettings {
+    pub(super) entries: BTreeMap<&'static str, Entry>,
+}
+
+impl RawSettings {
+    pub fn read_file(&mut self, path: &Path) -> Result<(), Failure> {
+        let mut text = String::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+            .map_err(|cause| Failure::reading(path, cause))?;
+        if text.len() as u64 > MAX_FILE_BYTES {
+            return Err(Failure::reading(path, "a job file is at most 1 MiB; data goes to --data"));
+        }
+        self.read_text(text.trim_start_matches('\u{feff}'), path)
+    }
+
+    /// Takes in sections that were stored in the file at `path`.
+    pub fn read_saved(&mut self, sections: &impl Serialize, path: &Path) -> Result<(), Failure> {
+        let root = serde_yaml::to_value(sections).map_err(|cause| Failure::reading(path, cause))?;
+        self.insert("", root, &|_| path.display().to_string(), path.parent().unwrap_or(path))
+    }
+
+    /// Takes in YAML that came from the file at `path`.
+    pub fn read_text(&mut self, text: &str, path: &Path) -> Result<(), Failure> {
+        let name = path.display();
+        let root: Value = serde_yaml::from_str(text)
+            .map_err(|cause| Failure::input(format!("{name} is not valid YAML: {cause}")))?;
+        let origin = |key: &str| match line_of(text, key).filter(|_| !key.is_empty()) {
+            Some(line) => format!("{name}, line {line}"),
+            None => name.to_string(),
+        };
+        self.insert("", root, &origin, path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// Takes in the `KEY=VALUE` of a `--set` flag.
+    pub fn set(&mut self, assignment: &str) -> Result<(), Failure> {
+        let complain = |problem: String| Failure::input(format!("--set {assignment}: {problem}"));
+        let (key, value) = assignment
+            .split_once('=')
+            .filter(|(key, value)| !key.trim().is_empty() && !value.trim().is_empty())
+            .ok_or_else(|| complain("write it as KEY=VALUE, such as train.lr=0.01".into()))?;
+        let value = match serde_yaml::from_str(value) {
+            Ok(value) => value,
+            // An IPv6 address starts like a YAML list.
+            Err(_) if key == "cluster.scheduler" => value.into(),
+            Err(cause) => return Err(complain(format!("the value is not valid YAML: {cause}"))),
+        };
+        self.insert(key.trim(), value, &|_| "--set".into(), Path::new(""))
+    }
+
+    /// Takes in the `--data` flag, whose value is never YAML.
+    pub fn set_source(&mut self, source: &str) {
+        let entry = Entry { value: source.into(), origin: "--data".into(), folder: PathBuf::new() };
+        self.entries.insert("data.source", entry);
+    }
+
+    /// Refuses every key that `applies` does not accept, for commands that use only a few.
+    pub fn restrict(&self, command: &str, applies: fn(&str) -> bool) -> Result<(), Failure> {
+        let Some((key, entry)) = self.entries.iter().find(|(key, _)| !applies(key)) else {
+            return Ok(());
+        };
+        let valid: Vec<&str> = KEYS.iter().copied().filter(|key| applies(key)).collect();
+        Err(Failure::input(format!(
+            "{}: {key} does not apply to `{command}`, which takes {}",
+            entry.origin,
+            valid.join(", ")
+        )))
+    }
+
+    fn insert(
+        &mut self,
+        key: &str,
+        value: Value,
+        origin: &dyn Fn(&str) -> String,
+        folder: &Path,
+    ) -> Result<(), Failure> {
+        if let Some(known) = KEYS.iter().find(|known| **known == key) {
+            match value {
+                Value::Null => self.entries.remove(known),
+                value => {
+                    let entry = Entry { value, origin: origin(key), folder: folder.to_owned() };
+                    self.entries.insert(known, entry)
+                }
+            };
+            return Ok(());
+        }
+        let complain = |problem: String| Failure::input(format!("{}: {problem}", origin(key)));
+        let prefix = if key.is_empty() { String::new() } else { format!("{key}.") };
+        let Some(example) = KEYS.iter().find(|known| known.starts_with(&prefix)) else {
+            let nearest = nearest_key(key, value.is_mapping());
+            return Err(complain(format!("unknown setting {key}; the nearest is {nearest}")));
+        };
+        match value {
+            Value::Null => self.entries.retain(|known, _| !known.starts_with(&prefix)),
+            Value::Mapping(section) => {
+                for (name, value) in section {
+                    self.insert(&format!("{prefix}{}", show(&name)), value, origin, folder)?;
+                }
+            }
+            _ => return Err(complain(format!("expected `key: value` settings such as {example}"))),
+        }
+        Ok(())
+    }
+}
+
+/// Prefers a key of the same name in another section, since that slip is common.
+fn nearest_key(key: &str, is_section: bool) -> &'static str {
+    let leaf = |key: &'_ str| key.rsplit('.').next().unwrap_or_default().to_owned();
+    let sections = KEYS.iter().filter_map(|known| Some(known.rsplit_once('.')?.0));
+    let distance = |known: &&str| {
+        let whole = strsim::damerau_levenshtein(key, known);
+        let alike = strsim::normalized_damerau_levenshtein(&leaf(key), &leaf(known));
+        let contained = leaf(key).len() > 2 && leaf(known).contains(&leaf(key));
+        (alike < 0.7 && !contained, whole)
+    };
+    let keys = KEYS.iter().copied().filter(|_| !is_section || key.contains('.'));
+    keys.chain(sections.filter(|_| is_section)).min_by_key(distance).unwrap_or_default()
+}
+
+/// A value on one line, as the user might have typed it.
+pub(super) fn show(value: &Value) -> String {
+    let list = |parts: Vec<String>| parts.join(", ");
+    match value {
+        Value::Null => "null".into(),
+        Value::Bool(flag) => flag.to_string(),
+        Value::Number(number) => number.to_string(),
+        Value::String(text) => text.clone(),
+        Value::Sequence(items) => format!("[{}]", list(items.iter().map(show).collect())),
+        Value::Mapping(pairs) => {
+            let pairs = pairs.iter().map(|(key, value)| format!("{}: {}", show(key), show(value)));
+            format!("{{{}}}", list(pairs.collect()))
+        }
+        Value::Tagged(tagged) => format!("{} {}", tagged.tag, show(&tagged.value)),
+    }
+}

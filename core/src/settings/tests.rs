@@ -1,0 +1,111 @@
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn resolve(yaml: &str, flags: &[&str]) -> Result<Settings, Failure> {
+    let mut raw = RawSettings::default();
+    raw.read_text(yaml, Path::new("/jobs/job.yaml"))?;
+    flags.iter().try_for_each(|flag| raw.set(flag))?;
+    raw.resolve()
+}
+
+#[test]
+fn an_empty_file_gives_the_defaults() {
+    let settings = resolve("# nothing\n", &[]).unwrap();
+    assert_eq!(settings.data, DataSettings::default());
+    assert_eq!(settings.cluster, None);
+    assert_eq!(settings.train.optimizer, Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-8 });
+    assert_eq!((settings.train.epochs, settings.train.lr), (7, 0.001));
+    assert_eq!(settings.groups_per_step(), 204);
+    assert_eq!((settings.model.shape.row_width(), settings.model.shape.dense_len()), (40, 2761));
+}
+
+#[test]
+fn errors_name_the_line_and_the_nearest_choice() {
+    let cases = [
+        (
+            "train:\n  lr: 1\n  epocs: 3",
+            "line 3: unknown setting train.epocs; the nearest is train.epochs",
+        ),
+        ("model:\n  lr: 1", "line 2: unknown setting model.lr; the nearest is train.lr"),
+        ("\ntrian:\n  lr: 1", "line 2: unknown setting trian; the nearest is train"),
+        ("epochs: 3", "line 1: unknown setting epochs; the nearest is train.epochs"),
+        ("train:\n  optimizer: adamw", "one of adam, sgd, momentum, adagrad; the nearest is adam"),
+        (
+            "eval: {k: 1}\ntrain: {lr: .nan}",
+            "line 2: train.lr is .nan, but it must be a number above",
+        ),
+        (
+            "train:\n  momentum: 0.5",
+            "line 2: train.momentum is 0.5, but it does not apply to train",
+        ),
+        (
+            "model:\n  kind: gmf\n  layers: [8]",
+            "line 3: model.layers is [8], but it does not apply",
+        ),
+        ("model:\n  layers: [7, 4]", "whose first is even"),
+        ("cluster:\n  consistency: bsp", "does not apply in local mode"),
+        ("cluster:\n  workers: 0", "a whole number from 1 to"),
+        ("cluster: {mode: ps, scheduler: localhost}", "a host and a port"),
+        ("data: {holdout: none}\neval: {k: 5}", "line 2: eval.k is 5, but it does not apply"),
+        ("\ndata: demo", "line 2: expected `key: value` settings such as data.source"),
+        ("train:\n  lr: 1\n  lr: 2", "duplicate"),
+        ("train: [", "not valid YAML"),
+    ];
+    for (yaml, expected) in cases {
+        let message = resolve(yaml, &[]).unwrap_err().message;
+        assert!(message.starts_with("/jobs/job.yaml") && message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn flags_override_the_file_and_null_restores_a_default() {
+    let yaml = "train: {epochs: 2, lr: 0.5}\ncluster: {workers: 3}";
+    let flags = ["train.epochs=9", "train.lr=null", "cluster.scheduler=[::1]:80"];
+    let settings = resolve(yaml, &flags).unwrap();
+    assert_eq!((settings.train.epochs, settings.train.lr, settings.workers()), (9, 0.001, 3));
+    assert_eq!(settings.cluster.unwrap().scheduler, "[::1]:80");
+    assert_eq!(resolve(yaml, &["cluster=null"]).unwrap().cluster, None);
+}
+
+#[test]
+fn paths_in_a_file_are_relative_to_it() {
+    let source = |text| resolve(&format!("data: {{source: {text}}}"), &[]).unwrap().data.source;
+    assert_eq!(source("in/r.csv"), Source::Path("/jobs/in/r.csv".into()));
+    assert_eq!(source("ml-1m"), Source::Archive("ml-1m"));
+    assert_eq!(source("./ml-1m"), Source::Path("/jobs/ml-1m".into()));
+}
+
+#[test]
+fn the_last_epoch_is_evaluated_unless_never() {
+    let evaluated = |every: &str| -> Vec<u32> {
+        let settings = resolve("", &[every]).unwrap();
+        (1..=7).filter(|&epoch| settings.evaluates_after(epoch)).collect()
+    };
+    assert_eq!(evaluated("eval.every=3"), [3, 6, 7]);
+    assert!(evaluated("eval.every=0").is_empty());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn whatever_resolves_reads_back_the_same(
+        picks in prop::collection::vec((prop::sample::select(raw::KEYS), prop::sample::select(&[
+            "0", "1", "2", "0.5", "-1", "1e-8", "1e99", "[4, 2]", "[0.5, 0.5]", "true", "none",
+            "gmf", "mlp", "mf", "sgd", "momentum", "adagrad", "ps", "bsp", "5s", "a:1", "{a: 1}",
+        ][..])), 0..4)
+    ) {
+        let flags: Vec<String> = picks.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        match resolve("", &flags.iter().map(String::as_str).collect::<Vec<_>>()) {
+            Ok(settings) => {
+                let again = resolve(&settings.to_yaml().unwrap(), &[]).unwrap();
+                prop_assert_eq!(again.resolved, settings.resolved);
+            }
+            Err(failure) => prop_assert!(failure.message.starts_with("--set: "), "{}", failure),
+        }
+    }
+}

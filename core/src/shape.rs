@@ -1,0 +1,86 @@
+//! The sizes of a model's tensors, and where each dense one lies in the flat parameter vector.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ModelKind {
+    NeuMf,
+    Gmf,
+    Mlp,
+    Mf,
+}
+
+impl ModelKind {
+    pub fn has_product(self) -> bool {
+        self != Self::Mlp
+    }
+
+    pub fn has_tower(self) -> bool {
+        matches!(self, Self::NeuMf | Self::Mlp)
+    }
+}
+
+/// The two embedding tables, in the order in which arrays of them are kept.
+pub const TABLE_NAMES: [&str; 2] = ["user", "item"];
+pub const USERS: usize = 0;
+pub const ITEMS: usize = 1;
+
+/// A fully connected layer. Its weights are `outputs` × `inputs`, as in `torch.nn.Linear`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Linear {
+    pub inputs: usize,
+    pub outputs: usize,
+    /// Empty for the head of `mf`, which only adds up.
+    pub weights: Range<usize>,
+    /// Empty if the model has no biases.
+    pub bias: Range<usize>,
+}
+
+/// A row is `factors` columns for the product, then `tower_columns` for the tower, then a bias
+/// if `row_bias`. The dense vector is each layer's weights and bias in turn, and last the head's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub factors: usize,
+    pub tower_columns: usize,
+    pub row_bias: bool,
+    pub layers: Vec<Linear>,
+    pub head: Linear,
+}
+
+impl Shape {
+    /// `factors` and `widths` are passed over where `kind` has no use for them.
+    pub fn new(kind: ModelKind, factors: usize, widths: &[usize], bias: bool) -> Self {
+        let factors = if kind.has_product() { factors } else { 0 };
+        let widths = if kind.has_tower() { widths } else { &[] };
+        let mut end = 0;
+        let mut linear = |inputs: usize, outputs: usize| {
+            let start = end;
+            let middle = start + if kind == ModelKind::Mf { 0 } else { inputs * outputs };
+            end = middle + if bias { outputs } else { 0 };
+            Linear { inputs, outputs, weights: start..middle, bias: middle..end }
+        };
+        Self {
+            factors,
+            tower_columns: widths.first().map_or(0, |width| width / 2),
+            row_bias: bias && kind == ModelKind::Mf,
+            layers: widths.windows(2).map(|pair| linear(pair[0], pair[1])).collect(),
+            head: linear(factors + widths.last().unwrap_or(&0), 1),
+        }
+    }
+
+    /// The columns of a row without its bias.
+    pub fn embedding_width(&self) -> usize {
+        self.factors + self.tower_columns
+    }
+
+    pub fn row_width(&self) -> usize {
+        self.embedding_width() + usize::from(self.row_bias)
+    }
+
+    pub fn dense_len(&self) -> usize {
+        self.head.bias.end
+    }
+}

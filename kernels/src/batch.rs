@@ -1,0 +1,36 @@
+//! Training samples, in groups of one positive and its negatives.
+
+/// A group shares its user, so the user's row is read and multiplied once for all of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Batch {
+    /// Samples in a group: one more than the negatives per positive.
+    pub group_len: usize,
+    /// One for each group.
+    pub users: Vec<u32>,
+    /// `group_len` for each group, the positive first.
+    pub items: Vec<u32>,
+    /// Each group's position among all interactions, which fixes its dropout.
+    pub serials: Vec<u64>,
+    /// The groups, ascending, whose user has seen every item. Only their positive counts; the
+    /// places of their negatives repeat it.
+    pub lone_positives: Vec<u32>,
+}
+
+impl Batch {
+    pub fn clear(&mut self, group_len: usize) {
+        self.group_len = group_len;
+        self.users.clear();
+        self.items.clear();
+        self.serials.clear();
+        self.lone_positives.clear();
+    }
+
+    pub fn samples(&self) -> u64 {
+        (self.items.len() - self.lone_positives.len() * self.group_len.saturating_sub(1)) as u64
+    }
+
+    /// How many samples of a group count.
+    pub fn samples_in(&self, group: usize) -> usize {
+        if self.lone_positives.binary_search(&(group as u32)).is_ok() { 1 } else { self.group_len }
+    }
+}

@@ -1,0 +1,161 @@
+//! The last layer: from the rows' product and the tower's output to the logit.
+
+use fearless_simd::prelude::*;
+use sparsemill_core::shape::{Linear, Shape};
+
+use super::Tile;
+use super::embedding::Side;
+use super::tower::Tower;
+use crate::matmul::Matrix;
+use crate::simd::{Vector, load};
+
+const WEIGHTS: usize = 0;
+const GRADIENTS: usize = 1;
+
+pub struct Head {
+    layout: Linear,
+    factors: usize,
+    /// Each has a row of weights and a row of their gradients.
+    over_product: Matrix,
+    over_tower: Matrix,
+    bias: f32,
+    bias_gradient: f32,
+}
+
+impl Head {
+    pub fn new(shape: &Shape) -> Self {
+        let mut over_product = Matrix::zeros(2, shape.factors);
+        // What `mf` keeps, having no weights here.
+        over_product.row_mut(WEIGHTS).as_flattened_mut().fill(1.0);
+        Self {
+            layout: shape.head.clone(),
+            factors: shape.factors,
+            over_product,
+            over_tower: Matrix::zeros(2, shape.head.inputs - shape.factors),
+            bias: 0.0,
+            bias_gradient: 0.0,
+        }
+    }
+
+    pub fn load(&mut self, dense: &[f32]) {
+        if let Some((product, tower)) =
+            dense[self.layout.weights.clone()].split_at_checked(self.factors)
+        {
+            self.over_product.set_row(WEIGHTS, product);
+            self.over_tower.set_row(WEIGHTS, tower);
+        }
+        self.bias = dense[self.layout.bias.clone()].first().copied().unwrap_or(0.0);
+    }
+
+    pub fn take_gradients(&mut self, dense: &mut [f32]) {
+        let weights = &mut dense[self.layout.weights.clone()];
+        let (product, tower) = weights.split_at_mut(self.factors.min(weights.len()));
+        self.over_product.take_row(GRADIENTS, product);
+        self.over_tower.take_row(GRADIENTS, tower);
+        dense[self.layout.bias.clone()].fill(std::mem::take(&mut self.bias_gradient));
+    }
+
+    #[inline(always)]
+    pub fn forward<S: Simd>(
+        &self,
+        simd: S,
+        tile: Tile,
+        [users, items]: &[Side; 2],
+        tower: Option<&Tower>,
+        logits: &mut [f32],
+    ) {
+        let (users, items) = (&users.values, &items.values);
+        let (over_product, over_tower) =
+            (self.over_product.row(WEIGHTS), self.over_tower.row(WEIGHTS));
+        let output = tower.map(Tower::output);
+        for group in 0..tile.groups {
+            let user = users.product.row(group);
+            let bias = self.bias + users.bias.get(group).unwrap_or(&0.0);
+            for sample in tile.samples_of(group) {
+                let mut sum = Vector::splat(simd, 0.0);
+                for ((weights, user), item) in
+                    over_product.iter().zip(user).zip(items.product.row(sample))
+                {
+                    sum = (load(simd, user) * load(simd, item)).mul_add(load(simd, weights), sum);
+                }
+                if let Some(output) = output {
+                    for (weights, output) in over_tower.iter().zip(output.row(sample)) {
+                        sum = load(simd, output).mul_add(load(simd, weights), sum);
+                    }
+                }
+                logits[sample] = sum.reduce_sum() + (bias + items.bias.get(sample).unwrap_or(&0.0));
+            }
+        }
+    }
+
+    /// `errors` are the loss's gradients with respect to the logits.
+    #[inline(always)]
+    pub fn backward<S: Simd>(
+        &mut self,
+        simd: S,
+        tile: Tile,
+        errors: &[f32],
+        sides: &mut [Side; 2],
+        tower: Option<&mut Tower>,
+    ) {
+        let errors = &errors[..tile.samples()];
+        self.back_to_product(simd, tile, errors, sides);
+        if let Some(tower) = tower {
+            self.back_to_tower(simd, errors, tower);
+        }
+        let [users, items] = sides;
+        for (group, errors) in errors.chunks_exact(tile.group_len).enumerate() {
+            let sum: f32 = errors.iter().sum();
+            self.bias_gradient += sum;
+            if let Some(bias) = users.gradients.bias.get_mut(group) {
+                *bias = sum;
+                items.gradients.bias[tile.samples_of(group)].copy_from_slice(errors);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn back_to_product<S: Simd>(
+        &mut self,
+        simd: S,
+        tile: Tile,
+        errors: &[f32],
+        [users, items]: &mut [Side; 2],
+    ) {
+        for chunk in 0..self.over_product.row(WEIGHTS).len() {
+            let weights = load(simd, &self.over_product.row(WEIGHTS)[chunk]);
+            let mut gradient = load(simd, &self.over_product.row(GRADIENTS)[chunk]);
+            for group in 0..tile.groups {
+                let user = load(simd, &users.values.product.row(group)[chunk]);
+                let mut weighted_items = Vector::splat(simd, 0.0);
+                for sample in tile.samples_of(group) {
+                    let item = load(simd, &items.values.product.row(sample)[chunk]);
+                    weighted_items = item.mul_add(errors[sample], weighted_items);
+                    (user * weights * errors[sample])
+                        .store_array(&mut items.gradients.product.row_mut(sample)[chunk]);
+                }
+                (weighted_items * weights)
+                    .store_array(&mut users.gradients.product.row_mut(group)[chunk]);
+                gradient = weighted_items.mul_add(user, gradient);
+            }
+            gradient.store_array(&mut self.over_product.row_mut(GRADIENTS)[chunk]);
+        }
+    }
+
+    #[inline(always)]
+    fn back_to_tower<S: Simd>(&mut self, simd: S, errors: &[f32], tower: &mut Tower) {
+        let (floor, zero) = (tower.floor(), Vector::splat(simd, 0.0));
+        let (output, deltas) = tower.output_and_deltas();
+        for chunk in 0..self.over_tower.row(WEIGHTS).len() {
+            let weights = load(simd, &self.over_tower.row(WEIGHTS)[chunk]);
+            let mut gradient = load(simd, &self.over_tower.row(GRADIENTS)[chunk]);
+            for (sample, &error) in errors.iter().enumerate() {
+                let output = load(simd, &output.row(sample)[chunk]);
+                gradient = output.mul_add(error, gradient);
+                let delta = output.simd_gt(floor).select(weights * error, zero);
+                delta.store_array(&mut deltas.row_mut(sample)[chunk]);
+            }
+            gradient.store_array(&mut self.over_tower.row_mut(GRADIENTS)[chunk]);
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! The MLP. The first layer is split into the user's half, computed once for each group, and the
+//! item's half, which adds to it.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+use sparsemill_core::shape::{Linear, Shape};
+
+use super::Tile;
+use super::embedding::Side;
+use crate::matmul::{AccumulateTransposed, Activate, Assign, Fused, Matrix, Product, WhereActive};
+use crate::prefetch::PrefetchQueue;
+use crate::simd::{Vector, load};
+
+/// Some input columns of a layer.
+struct Weights {
+    layout: Linear,
+    columns: Range<usize>,
+    by_output: Matrix,
+    by_input: Matrix,
+    gradient: Matrix,
+}
+
+impl Weights {
+    fn new(layout: &Linear, columns: Range<usize>) -> Self {
+        let mut by_output = Matrix::zeros(layout.outputs, columns.len());
+        if layout.weights.is_empty() {
+            for (column, output) in columns.clone().enumerate() {
+                by_output.row_mut(output).as_flattened_mut()[column] = 1.0;
+            }
+        }
+        Self {
+            by_input: Matrix::zeros(columns.len(), layout.outputs),
+            gradient: Matrix::zeros(layout.outputs, columns.len()),
+            layout: layout.clone(),
+            by_output,
+            columns,
+        }
+    }
+
+    fn load(&mut self, dense: &[f32]) {
+        let rows = dense[self.layout.weights.clone()].chunks(self.layout.inputs);
+        for (output, row) in rows.enumerate() {
+            self.by_output.set_row(output, &row[self.columns.clone()]);
+        }
+        self.by_input.transpose_from(&self.by_output, self.layout.outputs);
+    }
+
+    fn take_gradient(&mut self, dense: &mut [f32]) {
+        let rows = dense[self.layout.weights.clone()].chunks_mut(self.layout.inputs);
+        for (output, row) in rows.enumerate() {
+            self.gradient.take_row(output, &mut row[self.columns.clone()]);
+        }
+    }
+
+    #[inline(always)]
+    fn forward<'a>(&'a self, input: &'a Matrix, rows: usize) -> Product<'a> {
+        Product { left: input, right: &self.by_input, rows, inner: self.columns.len() }
+    }
+
+    /// Adds to the weights' gradient, and writes the input's as `fused` says.
+    #[inline(always)]
+    fn backward<S: Simd>(
+        &mut self,
+        simd: S,
+        (input, deltas, rows): (&Matrix, &Matrix, usize),
+        (fused, input_deltas): (impl Fused, &mut Matrix),
+        queue: &mut PrefetchQueue,
+    ) {
+        let outputs = self.layout.outputs;
+        let to_weights = Product { left: deltas, right: input, rows: outputs, inner: rows };
+        to_weights.compute(simd, AccumulateTransposed, &mut self.gradient, queue);
+        let to_input = Product { left: deltas, right: &self.by_output, rows, inner: outputs };
+        to_input.compute(simd, fused, input_deltas, queue);
+    }
+}
+
+struct Layer {
+    weights: Weights,
+    bias: Matrix,
+    bias_gradient: Matrix,
+    output: Matrix,
+    /// The loss's gradient with respect to the output before its ReLU.
+    deltas: Matrix,
+}
+
+impl Layer {
+    fn new(layout: &Linear, columns: Range<usize>, rows: usize) -> Self {
+        Self {
+            weights: Weights::new(layout, columns),
+            bias: Matrix::zeros(1, layout.outputs),
+            bias_gradient: Matrix::zeros(1, layout.outputs),
+            output: Matrix::zeros(rows, layout.outputs),
+            deltas: Matrix::zeros(rows, layout.outputs),
+        }
+    }
+
+    /// `zeros` picks the one row of biases for every row.
+    #[inline(always)]
+    fn forward<S: Simd>(
+        &mut self,
+        simd: S,
+        (input, rows): (&Matrix, usize),
+        (zeros, floor): (&[u32], f32),
+        queue: &mut PrefetchQueue,
+    ) {
+        let activate = Activate { offsets: &self.bias, offset_rows: zeros, floor };
+        self.weights.forward(input, rows).compute(simd, activate, &mut self.output, queue);
+    }
+
+    #[inline(always)]
+    fn add_bias_gradient<S: Simd>(&mut self, simd: S, rows: usize) {
+        for (chunk, sums) in self.bias_gradient.row_mut(0).iter_mut().enumerate() {
+            (load(simd, sums) + column_sum(simd, &self.deltas, 0..rows, chunk)).store_array(sums);
+        }
+    }
+}
+
+pub struct Tower {
+    /// With the first layer's bias, and no ReLU.
+    user_half: Layer,
+    /// The first is the item's half.
+    layers: Vec<Layer>,
+    /// Below this an output is cut off.
+    floor: f32,
+    zeros: Vec<u32>,
+    group_of_sample: Vec<u32>,
+}
+
+impl Tower {
+    pub fn new(shape: &Shape, groups: usize, samples: usize) -> Self {
+        let half = shape.tower_columns;
+        // With no layers the embeddings go straight to the head, through a fixed identity.
+        let identity = Linear { inputs: 2 * half, outputs: 2 * half, weights: 0..0, bias: 0..0 };
+        let first = shape.layers.first().unwrap_or(&identity);
+        let item_half =
+            Layer::new(&Linear { bias: 0..0, ..first.clone() }, half..2 * half, samples);
+        let later = shape.layers.iter().skip(1).map(|l| Layer::new(l, 0..l.inputs, samples));
+        Self {
+            user_half: Layer::new(first, 0..half, groups),
+            layers: std::iter::once(item_half).chain(later).collect(),
+            floor: if shape.layers.is_empty() { f32::NEG_INFINITY } else { 0.0 },
+            zeros: vec![0; samples],
+            group_of_sample: vec![0; samples],
+        }
+    }
+
+    fn all_layers(&mut self) -> impl Iterator<Item = &mut Layer> {
+        std::iter::once(&mut self.user_half).chain(&mut self.layers)
+    }
+
+    pub fn load(&mut self, dense: &[f32]) {
+        for layer in self.all_layers() {
+            layer.weights.load(dense);
+            layer.bias.set_row(0, &dense[layer.weights.layout.bias.clone()]);
+        }
+    }
+
+    pub fn take_gradients(&mut self, dense: &mut [f32]) {
+        for layer in self.all_layers() {
+            layer.weights.take_gradient(dense);
+            layer.bias_gradient.take_row(0, &mut dense[layer.weights.layout.bias.clone()]);
+        }
+    }
+
+    pub fn floor(&self) -> f32 {
+        self.floor
+    }
+
+    #[inline(always)]
+    pub fn output(&self) -> &Matrix {
+        &self.layers[self.layers.len() - 1].output
+    }
+
+    #[inline(always)]
+    pub fn output_and_deltas(&mut self) -> (&Matrix, &mut Matrix) {
+        let last = self.layers.len() - 1;
+        let Layer { output, deltas, .. } = &mut self.layers[last];
+        (output, deltas)
+    }
+
+    #[inline(always)]
+    pub fn forward<S: Simd>(
+        &mut self,
+        simd: S,
+        tile: Tile,
+        [users, items]: &mut [Side; 2],
+        queue: &mut PrefetchQueue,
+    ) {
+        let (users, items) = (&mut users.values.tower, &mut items.values.tower);
+        drop_users(simd, tile, users);
+        drop_samples(simd, tile, 0, items);
+        self.user_half.forward(simd, (users, tile.groups), (&self.zeros, f32::NEG_INFINITY), queue);
+        for group in 0..tile.groups {
+            self.group_of_sample[tile.samples_of(group)].fill(group as u32);
+        }
+        let (offsets, offset_rows) = (&self.user_half.output, &self.group_of_sample[..]);
+        let Layer { weights, output, .. } = &mut self.layers[0];
+        let activate = Activate { offsets, offset_rows, floor: self.floor };
+        weights.forward(items, tile.samples()).compute(simd, activate, output, queue);
+        for index in 1..self.layers.len() {
+            let (earlier, later) = self.layers.split_at_mut(index);
+            let input = &mut earlier[index - 1].output;
+            drop_samples(simd, tile, index, input);
+            later[0].forward(simd, (input, tile.samples()), (&self.zeros, self.floor), queue);
+        }
+    }
+
+    /// Starts from the last layer's deltas.
+    #[inline(always)]
+    pub fn backward<S: Simd>(
+        &mut self,
+        simd: S,
+        tile: Tile,
+        [users, items]: &mut [Side; 2],
+        queue: &mut PrefetchQueue,
+    ) {
+        let samples = tile.samples();
+        for index in (1..self.layers.len()).rev() {
+            let (earlier, later) = self.layers.split_at_mut(index);
+            let (Layer { output: input, deltas: input_deltas, .. }, layer) =
+                (&mut earlier[index - 1], &mut later[0]);
+            layer.add_bias_gradient(simd, samples);
+            let to_input = (WhereActive { activations: input }, &mut *input_deltas);
+            layer.weights.backward(simd, (input, &layer.deltas, samples), to_input, queue);
+            drop_samples(simd, tile, index, input_deltas);
+        }
+        let (user_half, item_half) = (&mut self.user_half, &mut self.layers[0]);
+        for group in 0..tile.groups {
+            for (chunk, sums) in user_half.deltas.row_mut(group).iter_mut().enumerate() {
+                column_sum(simd, &item_half.deltas, tile.samples_of(group), chunk)
+                    .store_array(sums);
+            }
+        }
+        user_half.add_bias_gradient(simd, tile.groups);
+        for (half, side, rows) in
+            [(user_half, &mut *users, tile.groups), (item_half, &mut *items, samples)]
+        {
+            let to_input = (Assign, &mut side.gradients.tower);
+            half.weights.backward(simd, (&side.values.tower, &half.deltas, rows), to_input, queue);
+        }
+        drop_users(simd, tile, &mut users.gradients.tower);
+        drop_samples(simd, tile, 0, &mut items.gradients.tower);
+    }
+}
+
+#[inline(always)]
+fn column_sum<S: Simd>(simd: S, matrix: &Matrix, rows: Range<usize>, chunk: usize) -> Vector<S> {
+    let mut sum = Vector::splat(simd, 0.0);
+    for row in rows {
+        sum += load(simd, &matrix.row(row)[chunk]);
+    }
+    sum
+}
+
+#[inline(always)]
+fn drop_users<S: Simd>(simd: S, tile: Tile, matrix: &mut Matrix) {
+    let Some((dropout, serials)) = tile.dropout else { return };
+    for (group, &serial) in serials.iter().enumerate() {
+        dropout.of_user(serial).apply(simd, matrix.row_mut(group));
+    }
+}
+
+#[inline(always)]
+fn drop_samples<S: Simd>(simd: S, tile: Tile, layer: usize, matrix: &mut Matrix) {
+    let Some((dropout, serials)) = tile.dropout else { return };
+    for (group, &serial) in serials.iter().enumerate() {
+        for (member, sample) in tile.samples_of(group).enumerate() {
+            dropout.of_sample(serial, member, layer).apply(simd, matrix.row_mut(sample));
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Asks for memory before it is needed.
+
+use crate::Rows;
+
+const LINE_BYTES: usize = 64;
+
+/// Starts loading the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes no register or memory.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}
+
+#[inline(always)]
+pub fn prefetch_bytes(address: usize, len: usize) {
+    let mut line = address & !(LINE_BYTES - 1);
+    while line < address + len {
+        prefetch(line as *const u8);
+        line += LINE_BYTES;
+    }
+}
+
+/// Rows to fetch a few at a time between blocks of arithmetic. A CPU tracks only a couple of
+/// dozen misses, so asking for a tile's rows all at once would stall it.
+#[derive(Default)]
+pub struct PrefetchQueue {
+    /// Addresses and lengths in bytes.
+    spans: Vec<(usize, usize)>,
+    next: usize,
+}
+
+impl PrefetchQueue {
+    /// Queues a row with its optimizer state, which the update is going to need.
+    #[inline(always)]
+    pub fn push(&mut self, rows: Rows, slot: u32) {
+        self.spans.push((rows.address(slot), rows.stride() * size_of::<f32>()));
+    }
+
+    #[inline(always)]
+    pub fn fetch_one(&mut self) {
+        if let Some(&(address, len)) = self.spans.get(self.next) {
+            self.next += 1;
+            prefetch_bytes(address, len);
+        }
+    }
+
+    #[inline(always)]
+    pub fn fetch_rest(&mut self) {
+        while self.next < self.spans.len() {
+            self.fetch_one();
+        }
+        self.spans.clear();
+        self.next = 0;
+    }
+}

@@ -1,0 +1,147 @@
+//! The choice of instruction set, and the few vector helpers that all kernels share.
+
+use std::fmt;
+
+use fearless_simd::{Level, f32x8, prelude::*};
+use sparsemill_core::Failure;
+
+/// Row-wise loops move this many floats at a time, and matrices are padded to a multiple of it.
+pub const LANES: usize = 8;
+
+pub type Vector<S> = f32x8<S>;
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub struct SimdLevel {
+    name: &'static str,
+    pub(crate) level: Level,
+}
+
+impl SimdLevel {
+    /// Every level that this CPU runs, the fastest first.
+    pub fn available() -> Vec<Self> {
+        let best = Level::new();
+        #[cfg(target_arch = "x86_64")]
+        let levels = [
+            ("avx512", best.as_avx512().map(Level::Avx512)),
+            ("avx2", best.as_avx2().map(Level::Avx2)),
+            ("portable", Some(Level::baseline())),
+        ];
+        #[cfg(target_arch = "aarch64")]
+        let levels = [("neon", Some(best))];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let levels = [("portable", Some(best))];
+        levels.into_iter().filter_map(|(name, level)| Some(Self { name, level: level? })).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    /// The level that `SPARSEMILL_SIMD` names, or else the best.
+    pub fn from_env() -> Result<Self, Failure> {
+        let Some(name) = std::env::var_os("SPARSEMILL_SIMD").filter(|name| !name.is_empty()) else {
+            return Ok(Self::best());
+        };
+        let available = Self::available();
+        available.iter().copied().find(|level| level.name == name).ok_or_else(|| {
+            let names: Vec<&str> = available.iter().map(|level| level.name).collect();
+            Failure::input(format!(
+                "SPARSEMILL_SIMD is {}, but this CPU offers only {}; unset it to get the best",
+                name.display(),
+                names.join(", ")
+            ))
+        })
+    }
+}
+
+impl fmt::Display for SimdLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// Runs `$body` compiled for `$level`, with denormals flushed to zero.
+macro_rules! with_simd {
+    ($level:expr, $simd:ident => $body:expr) => {{
+        let _flush = $crate::simd::FlushDenormals::begin();
+        fearless_simd::dispatch!($level.level, $simd => $body)
+    }};
+}
+pub(crate) use with_simd;
+
+/// Decaying optimizer state drifts into denormals, which cost x86 CPUs up to a hundred cycles
+/// each. Other architectures take them at full speed.
+pub struct FlushDenormals {
+    #[cfg(target_arch = "x86_64")]
+    saved: u32,
+}
+
+impl FlushDenormals {
+    #[cfg(target_arch = "x86_64")]
+    pub fn begin() -> Self {
+        const FLUSH_RESULTS_AND_INPUTS: u32 = 0x8040;
+        let mut saved = 0u32;
+        // SAFETY: stores this thread's SSE control word into a live `u32`.
+        unsafe { std::arch::asm!("stmxcsr [{}]", in(reg) &raw mut saved, options(nostack)) };
+        Self::set(saved | FLUSH_RESULTS_AND_INPUTS);
+        Self { saved }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn begin() -> Self {
+        Self {}
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn set(control: u32) {
+        // SAFETY: `control` is the CPU's own word, at most with the two flush bits added. The
+        // compiler assumes that they are clear, so it may fold a denormal differently from the
+        // CPU; no kernel derives an address or a length from a float, and `drop` restores them.
+        unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &raw const control, options(nostack)) };
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Drop for FlushDenormals {
+    fn drop(&mut self) {
+        Self::set(self.saved);
+    }
+}
+
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, lanes: &[f32; LANES]) -> Vector<S> {
+    Vector::load_array_ref(simd, lanes)
+}
+
+/// Loads fewer than [`LANES`] floats, with zeros after them.
+#[inline(always)]
+pub fn load_short<S: Simd>(simd: S, floats: &[f32]) -> Vector<S> {
+    Vector::load_array(simd, std::array::from_fn(|lane| floats.get(lane).copied().unwrap_or(0.0)))
+}
+
+/// Copies `source` to the start of a padded row.
+#[inline(always)]
+pub fn copy_into<S: Simd>(simd: S, padded: &mut [[f32; LANES]], source: &[f32]) {
+    let (whole, rest) = source.as_chunks();
+    for (to, from) in padded.iter_mut().zip(whole) {
+        // Adding zero keeps the compiler from calling `memcpy` for a few vectors.
+        (load(simd, from) + 0.0).store_array(to);
+    }
+    if !rest.is_empty() {
+        load_short(simd, rest).store_array(&mut padded[whole.len()]);
+    }
+}
+
+/// Adds `scale` times the start of `source` to `sums`.
+#[inline(always)]
+pub fn add_scaled<S: Simd>(simd: S, sums: &mut [f32], source: &[f32], scale: f32) {
+    let (from_whole, from_rest) = source[..sums.len()].as_chunks();
+    let (whole, rest) = sums.as_chunks_mut();
+    for (sum, from) in whole.iter_mut().zip(from_whole) {
+        load(simd, from).mul_add(scale, load(simd, sum)).store_array(sum);
+    }
+    for (sum, from) in rest.iter_mut().zip(from_rest) {
+        *sum += scale * from;
+    }
+}
