@@ -1,0 +1,57 @@
+//! The model folder: plain files that other tools read, and may edit.
+
+mod read;
+mod stream;
+mod write;
+
+use std::ops::Range;
+
+use sparsemill_core::shape::{Shape, TABLE_NAMES};
+
+pub use self::read::SavedModel;
+pub use self::write::{ReadRows, write};
+use crate::DENSE;
+
+/// The model folder's name within a run folder.
+pub const FOLDER: &str = "model";
+
+const FORMAT_VERSION: u64 = 1;
+const DESCRIPTION_FILE: &str = "model.json";
+const WEIGHTS_FILE: &str = "model.safetensors";
+const SEEN_FILE: &str = "seen.safetensors";
+const ID_FILES: [&str; 2] = ["users.json", "items.json"];
+/// The sections of the settings that evaluating the model takes up again.
+const SAVED_SECTIONS: [&str; 3] = ["model", "data", "eval"];
+
+/// A tensor of the weights file, as some columns of a table. The dense vector is one long row.
+struct Tensor {
+    name: String,
+    dimensions: Vec<usize>,
+    table: usize,
+    columns: Range<usize>,
+}
+
+fn tensors(shape: &Shape, rows: [usize; 2]) -> Vec<Tensor> {
+    let mut tensors = Vec::new();
+    let mut add = |name: String, dimensions: &[usize], table, columns: &Range<usize>| {
+        if !columns.is_empty() {
+            tensors.push(Tensor {
+                name,
+                dimensions: dimensions.into(),
+                table,
+                columns: columns.clone(),
+            });
+        }
+    };
+    let width = shape.embedding_width();
+    for (table, name) in TABLE_NAMES.iter().enumerate() {
+        add(format!("{name}.weight"), &[rows[table], width], table, &(0..width));
+        add(format!("{name}.bias"), &[rows[table]], table, &(width..shape.row_width()));
+    }
+    let layers = shape.layers.iter().enumerate().map(|(n, layer)| (format!("mlp.{n}"), layer));
+    for (name, layer) in layers.chain([("head".into(), &shape.head)]) {
+        add(format!("{name}.weight"), &[layer.outputs, layer.inputs], DENSE, &layer.weights);
+        add(format!("{name}.bias"), &[layer.outputs], DENSE, &layer.bias);
+    }
+    tensors
+}

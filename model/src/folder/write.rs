@@ -1,0 +1,137 @@
+//! Writes a model folder, whole or not at all.
+
+use std::fs;
+use std::ops::Range;
+use std::path::Path;
+
+use safetensors::Dtype;
+use serde_json::{Value, json};
+use sparsemill_core::Failure;
+use sparsemill_core::settings::Settings;
+use sparsemill_core::shape::{ITEMS, Shape, USERS};
+use sparsemill_datasets::Dataset;
+
+use super::stream::Output;
+use super::{
+    DESCRIPTION_FILE, FOLDER, FORMAT_VERSION, ID_FILES, SAVED_SECTIONS, SEEN_FILE, WEIGHTS_FILE,
+    tensors,
+};
+use crate::{DENSE, dense_rows};
+
+const CHUNK_FLOATS: usize = 1 << 20;
+
+/// Wherever the trained weights are.
+pub trait ReadRows {
+    /// The weights of some rows of a table, one after the other.
+    fn read(&mut self, table: usize, ids: Range<u32>) -> Result<Vec<f32>, Failure>;
+}
+
+/// Writes the model folder of the run folder `run`.
+pub fn write(
+    run: &Path,
+    settings: &Settings,
+    data: &Dataset,
+    source: &mut dyn ReadRows,
+) -> Result<(), Failure> {
+    let (partial, complete) = (run.join(format!("{FOLDER}.partial")), run.join(FOLDER));
+    fs::create_dir_all(&partial).map_err(|cause| Failure::writing(&partial, cause))?;
+    let written = write_files(&partial, settings, data, source).and_then(|()| {
+        fs::rename(&partial, &complete).map_err(|cause| Failure::writing(&complete, cause))
+    });
+    if written.is_err() {
+        // The first failure is the one to report.
+        let _ = fs::remove_dir_all(&partial);
+    }
+    written
+}
+
+fn write_files(
+    folder: &Path,
+    settings: &Settings,
+    data: &Dataset,
+    source: &mut dyn ReadRows,
+) -> Result<(), Failure> {
+    let create = |name: &str| Output::create(folder.join(name));
+    write_weights(create(WEIGHTS_FILE)?, &settings.model.shape, data, source)?;
+    write_seen(create(SEEN_FILE)?, data)?;
+    create(ID_FILES[USERS])?.json(&Vec::from_iter((0..data.users()).map(|n| data.user_id(n))))?;
+    create(ID_FILES[ITEMS])?.json(&Vec::from_iter((0..data.items()).map(|n| data.item_id(n))))?;
+    create(DESCRIPTION_FILE)?.json(&describe(settings, data)?)
+}
+
+fn describe(settings: &Settings, data: &Dataset) -> Result<Value, Failure> {
+    let all = serde_json::to_value(settings.to_mapping()).map_err(Failure::run)?;
+    let mut description = json!({
+        "format_version": FORMAT_VERSION,
+        "users": data.users(),
+        "items": data.items(),
+        "synthetic_data": data.summary().synthetic,
+        "split_fingerprint": format!("{:016x}", data.fingerprint()),
+    });
+    for section in SAVED_SECTIONS {
+        description[section] = all[section].clone();
+    }
+    Ok(description)
+}
+
+fn write_weights(
+    mut file: Output,
+    shape: &Shape,
+    data: &Dataset,
+    source: &mut dyn ReadRows,
+) -> Result<(), Failure> {
+    let rows = [data.users(), data.items()];
+    let tensors = tensors(shape, rows.map(|count| count as usize));
+    file.tensor_header(tensors.iter().map(|t| (&*t.name, Dtype::F32, t.dimensions.clone())))?;
+    let dense = source.read(DENSE, 0..dense_rows(shape))?;
+    let chunk_rows = CHUNK_FLOATS.div_ceil(shape.row_width());
+    for tensor in &tensors {
+        let mut write_row = |row: &[f32]| {
+            let values = &row[tensor.columns.clone()];
+            if values.iter().all(|value| value.is_finite()) {
+                return file.write(values);
+            }
+            let name = &tensor.name;
+            Err(Failure::run(format!(
+                "training diverged: {name} holds NaN or infinity; lower train.lr"
+            )))
+        };
+        if tensor.table == DENSE {
+            write_row(&dense)?;
+            continue;
+        }
+        for first in (0..rows[tensor.table]).step_by(chunk_rows) {
+            let ids = first..first.saturating_add(chunk_rows as u32).min(rows[tensor.table]);
+            source
+                .read(tensor.table, ids)?
+                .chunks(shape.row_width())
+                .try_for_each(&mut write_row)?;
+        }
+    }
+    file.finish()
+}
+
+/// Signed integers, since those are what PyTorch indexes with.
+fn write_seen(mut file: Output, data: &Dataset) -> Result<(), Failure> {
+    let mut counts: Vec<i64> = data.item_counts().iter().map(|&count| count.into()).collect();
+    let mut offsets = vec![0];
+    for user in 0..data.users() {
+        let held_out = data.held_out(user).inspect(|&item| counts[item as usize] += 1);
+        let seen = data.train_items_of(user).len() + usize::from(held_out.is_some());
+        offsets.push(offsets[user as usize] + seen as i64);
+    }
+    let tensors = [
+        ("offsets", Dtype::I64, vec![offsets.len()]),
+        ("item_counts", Dtype::I64, vec![counts.len()]),
+        ("items", Dtype::I32, vec![offsets[data.users() as usize] as usize]),
+    ];
+    file.tensor_header(tensors.into_iter())?;
+    file.write(&offsets)?;
+    file.write(&counts)?;
+    for user in 0..data.users() {
+        let (items, held_out) = (data.train_items_of(user), data.held_out(user));
+        let (before, after) = items.split_at(items.partition_point(|&item| Some(item) < held_out));
+        [before, held_out.as_slice(), after].into_iter().try_for_each(|part| file.write(part))?;
+    }
+    file.finish()
+}

@@ -1,0 +1,100 @@
+//! One thread's part of a training step.
+
+use sparsemill_core::shape::{ITEMS, Shape, USERS};
+use sparsemill_kernels::{
+    Batch, Distinct, Embeddings, Floats, Gradients, Network, Regularizers, Rows, SimdLevel,
+};
+
+use crate::tables::{DENSE, DENSE_ROW_WIDTH, TABLES, dense_rows};
+
+/// One thread's samples of a step, and the rows that they touch.
+#[derive(Clone)]
+#[repr(align(128))]
+pub struct Slice {
+    pub batch: Batch,
+    distinct: [Distinct; 2],
+    places: [Vec<u32>; 2],
+    dense_ids: Vec<u32>,
+    /// For each table, where each of its [`ids`](Self::ids) is while it is resident.
+    pub slots: [Vec<u32>; TABLES],
+}
+
+impl Slice {
+    pub fn new(shape: &Shape) -> Self {
+        let (batch, distinct, places, slots) = Default::default();
+        Self { batch, distinct, places, dense_ids: (0..dense_rows(shape)).collect(), slots }
+    }
+
+    /// Finds the distinct rows of a batch that has just been filled.
+    pub fn index(&mut self) {
+        self.distinct[USERS].index(&self.batch.users, &mut self.places[USERS]);
+        self.distinct[ITEMS].index(&self.batch.items, &mut self.places[ITEMS]);
+    }
+
+    /// The distinct rows of `table` that the samples touch.
+    pub fn ids(&self, table: usize) -> &[u32] {
+        match table {
+            DENSE if self.batch.users.is_empty() => &[],
+            DENSE => &self.dense_ids,
+            _ => self.distinct[table].values(),
+        }
+    }
+
+    /// Sets the slots of `table` from its ids.
+    #[inline]
+    pub fn place(&mut self, table: usize, slot_of: impl FnMut(u32) -> u32) {
+        let mut slots = std::mem::take(&mut self.slots[table]);
+        slots.clear();
+        slots.extend(self.ids(table).iter().copied().map(slot_of));
+        self.slots[table] = slots;
+    }
+}
+
+/// One thread's kernels and the gradients that they last gave. Aligned, like [`Slice`], so that
+/// neighbours in an array share no cache line.
+#[repr(align(128))]
+pub struct Lane {
+    network: Network,
+    dense: Vec<f32>,
+    gradients: [Floats; TABLES],
+    /// Summed over the slice.
+    pub loss: f64,
+}
+
+impl Lane {
+    pub fn new(level: SimdLevel, shape: &Shape, group_len: usize) -> Self {
+        let network = Network::new(level, shape, group_len);
+        let dense = Vec::with_capacity(dense_rows(shape) as usize * DENSE_ROW_WIDTH);
+        Self { network, dense, gradients: Default::default(), loss: 0.0 }
+    }
+
+    pub fn compute(&mut self, slice: &Slice, rows: [Rows; TABLES], regularizers: Regularizers) {
+        for ((gradients, slots), rows) in self.gradients.iter_mut().zip(&slice.slots).zip(rows) {
+            gradients.set_len(slots.len() * rows.width());
+        }
+        self.loss = 0.0;
+        if slice.batch.users.is_empty() {
+            return;
+        }
+        self.dense.clear();
+        for &slot in &slice.slots[DENSE] {
+            self.dense.extend_from_slice(rows[DENSE].weights(slot));
+        }
+        self.network.load(&self.dense);
+        let tables = [USERS, ITEMS].map(|table| Embeddings {
+            rows: rows[table],
+            slots: &slice.slots[table],
+            places: &slice.places[table],
+        });
+        let gradients = self.gradients.each_mut().map(|gradients| &mut **gradients);
+        self.loss = self.network.train(&slice.batch, tables, regularizers, gradients);
+    }
+
+    /// The gradients of `table` for the slice that was last computed.
+    pub fn gradients<'a>(&'a self, slice: &'a Slice, table: usize) -> Gradients<'a> {
+        Gradients {
+            slots: &slice.slots[table],
+            values: bytemuck::cast_slice(&self.gradients[table]),
+        }
+    }
+}

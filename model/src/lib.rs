@@ -1,0 +1,12 @@
+//! A model as tables, the work of one thread on a batch, ranking, and the model folder. Knows no
+//! network and no async.
+#![doc(hidden)]
+
+pub mod folder;
+mod lane;
+mod ranking;
+mod tables;
+
+pub use lane::{Lane, Slice};
+pub use ranking::{Scorer, Weights};
+pub use tables::{DENSE, TABLES, dense_rows, initial_dense, table_specs};

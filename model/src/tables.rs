@@ -1,0 +1,52 @@
+//! A model as three tables: users, items, and the dense weights cut into rows. Servers, threads
+//! and optimizers then treat all weights alike.
+
+use sparsemill_core::random::Stream;
+use sparsemill_core::settings::Settings;
+use sparsemill_core::shape::{Shape, TABLE_NAMES};
+use sparsemill_store::{RowInit, TableSpec};
+
+pub const DENSE: usize = 2;
+pub const TABLES: usize = 3;
+
+pub(crate) const DENSE_ROW_WIDTH: usize = 128;
+
+pub fn dense_rows(shape: &Shape) -> u32 {
+    shape.dense_len().div_ceil(DENSE_ROW_WIDTH) as u32
+}
+
+pub fn table_specs(settings: &Settings) -> [TableSpec; TABLES] {
+    let (model, train) = (&settings.model, &settings.train);
+    let [users, items] = TABLE_NAMES.map(|name| TableSpec {
+        name: name.into(),
+        width: model.shape.row_width(),
+        optimizer: train.optimizer.for_rows(),
+        weight_decay: 0.0,
+        init: RowInit {
+            seed: train.seed,
+            std: model.init_std as f32,
+            random_columns: model.shape.embedding_width(),
+        },
+    });
+    let dense = TableSpec {
+        name: "dense".into(),
+        width: DENSE_ROW_WIDTH,
+        optimizer: train.optimizer,
+        weight_decay: train.weight_decay,
+        init: RowInit::default(),
+    };
+    [users, items, dense]
+}
+
+/// Glorot-uniform weights and zero biases, padded to whole rows.
+pub fn initial_dense(shape: &Shape, seed: u64) -> Vec<f32> {
+    let stream = Stream::new(seed, "dense");
+    let mut dense = vec![0.0; dense_rows(shape) as usize * DENSE_ROW_WIDTH];
+    for layer in shape.layers.iter().chain([&shape.head]) {
+        let limit = (6.0 / (layer.inputs + layer.outputs) as f64).sqrt();
+        for at in layer.weights.clone() {
+            dense[at] = ((2.0 * stream.unit(at as u64) - 1.0) * limit) as f32;
+        }
+    }
+    dense
+}

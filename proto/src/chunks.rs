@@ -1,0 +1,95 @@
+//! Cuts large requests and replies into parts that any gRPC client accepts by default.
+
+use bytes::Bytes;
+
+use crate::wire::{ExchangeReply, ExchangeRequest, Pull, Push};
+
+const PART_BYTES: usize = 2 << 20;
+const KEY_BYTES: usize = size_of::<u64>();
+
+impl ExchangeReply {
+    pub fn parts(values: Bytes) -> impl Iterator<Item = Self> {
+        let len = values.len();
+        (0..len.max(1)).step_by(PART_BYTES).map(move |start| {
+            let end = len.min(start + PART_BYTES);
+            Self { values: values.slice(start..end), more: end < len }
+        })
+    }
+}
+
+impl ExchangeRequest {
+    pub fn into_parts(self) -> Vec<Self> {
+        self.split(PART_BYTES)
+    }
+
+    /// Takes in the part that follows this one.
+    pub fn absorb(&mut self, next: Self) {
+        self.pushes.extend(next.pushes);
+        self.pulls.extend(next.pulls);
+        self.step = self.step.or(next.step);
+        self.more = next.more;
+    }
+
+    pub fn payload_bytes(&self) -> usize {
+        let pushed = self.pushes.iter().map(|push| push.keys.len() * KEY_BYTES + push.values.len());
+        pushed.chain(self.pulls.iter().map(|pull| pull.keys.len() * KEY_BYTES)).sum()
+    }
+
+    fn split(self, part_bytes: usize) -> Vec<Self> {
+        if self.payload_bytes() <= part_bytes {
+            return vec![self];
+        }
+        let blank = Self { header: self.header, step: self.step, more: true, ..Self::default() };
+        let mut parts = Vec::new();
+        for Push { table, kind, keys, mut values } in self.pushes {
+            let row_bytes = values.len() / keys.len().max(1);
+            for keys in keys.chunks((part_bytes / (KEY_BYTES + row_bytes)).max(1)) {
+                let values = values.split_to(keys.len() * row_bytes);
+                let push = Push { table: table.clone(), kind, keys: keys.into(), values };
+                parts.push(Self { pushes: vec![push], ..blank.clone() });
+            }
+        }
+        for Pull { table, keys, with_state } in self.pulls {
+            for keys in keys.chunks(part_bytes / KEY_BYTES) {
+                let pull = Pull { table: table.clone(), keys: keys.into(), with_state };
+                parts.push(Self { pulls: vec![pull], ..blank.clone() });
+            }
+        }
+        parts.push(Self { more: false, ..blank });
+        parts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn parts_are_small_and_add_up_to_the_request(rows in 0..60u64, width in 1..9usize) {
+            let keys: Vec<u64> = (0..rows).collect();
+            let values: Bytes = keys.iter().flat_map(|&key| vec![key as u8; 4 * width]).collect();
+            let parts = ExchangeRequest {
+                pushes: vec![Push { keys: keys.clone(), values: values.clone(), ..Push::default() }],
+                pulls: vec![Pull { keys: keys.clone(), ..Pull::default() }],
+                ..ExchangeRequest::default()
+            }
+            .split(100);
+            let mut whole = ExchangeRequest { more: true, ..ExchangeRequest::default() };
+            for part in parts {
+                prop_assert!(whole.more && part.payload_bytes() <= 100);
+                prop_assert!(part.pushes.iter().all(|p| p.values.len() == p.keys.len() * 4 * width));
+                whole.absorb(part);
+            }
+            prop_assert!(!whole.more);
+            prop_assert!(whole.pushes.iter().flat_map(|push| &push.keys).eq(&keys));
+            prop_assert!(whole.pushes.iter().flat_map(|push| &push.values).eq(&values));
+            prop_assert!(whole.pulls.iter().flat_map(|pull| &pull.keys).eq(&keys));
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! The wire format, connection set-up, and a member's link to the scheduler.
+#![doc(hidden)]
+
+mod chunks;
+mod convert;
+mod member;
+pub mod transport;
+
+pub use member::{Application, Member};
+
+/// The messages and services of `sparsemill/v1/*.proto`.
+pub mod wire {
+    #![allow(clippy::all, clippy::unwrap_used)]
+    tonic::include_proto!("sparsemill.v1");
+}
+
+pub const PROTOCOL_VERSION: u32 = 1;

@@ -1,0 +1,97 @@
+//! Sockets, runtimes and HTTP/2, set up the same way for every role.
+
+use std::error::Error;
+use std::io::ErrorKind;
+use std::net::TcpListener;
+use std::time::Duration;
+
+use sparsemill_core::Failure;
+use tokio::runtime::{Builder, Runtime};
+use tokio::time::{Instant, sleep, timeout_at};
+use tonic::Status;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Channel, Endpoint, Server};
+
+/// With the default windows and frames, a step's message would take several round trips.
+const WINDOW_BYTES: u32 = 16 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+pub fn runtime(name: &str, threads: usize) -> Result<Runtime, Failure> {
+    let runtime =
+        Builder::new_multi_thread().worker_threads(threads).thread_name(name).enable_all().build();
+    runtime.map_err(|cause| Failure::run(format!("cannot start the {name} threads: {cause}")))
+}
+
+/// How often a member and the scheduler tell each other that they are alive.
+pub fn heartbeat_interval(timeout: Duration) -> Duration {
+    (timeout / 5).min(Duration::from_millis(250))
+}
+
+/// `setting` names what chose the address, for the message if it cannot be used.
+pub fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure> {
+    TcpListener::bind(address).map_err(|cause| {
+        let fix = match cause.kind() {
+            ErrorKind::AddrInUse => {
+                format!("stop what is using it, or choose another with {setting}")
+            }
+            _ => format!("{setting} must be an address of this machine"),
+        };
+        Failure::run(format!("cannot listen on {address}: {cause}; {fix}"))
+    })
+}
+
+/// Must be called on a runtime.
+pub fn accept(listener: TcpListener) -> Result<TcpIncoming, Failure> {
+    let listener = listener.set_nonblocking(true).and_then(|()| listener.try_into());
+    let listener: tokio::net::TcpListener =
+        listener.map_err(|cause| Failure::run(format!("cannot accept connections: {cause}")))?;
+    Ok(TcpIncoming::from(listener).with_nodelay(Some(true)))
+}
+
+pub fn server() -> Server {
+    Server::builder()
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+}
+
+/// Keeps trying for `timeout`, since processes may start in any order. Once connected, the
+/// channel fails if `peer` leaves a ping unanswered for as long.
+pub async fn connect(peer: &str, address: &str, timeout: Duration) -> Result<Channel, Failure> {
+    let endpoint = Endpoint::from_shared(format!("http://{address}"))
+        .map_err(|cause| Failure::input(format!("{peer} has a bad address, {address}: {cause}")))?
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .http2_keep_alive_interval(timeout / 2)
+        .keep_alive_timeout(timeout);
+    let deadline = Instant::now() + timeout;
+    let (mut pause, mut cause) = (Duration::from_millis(5), None);
+    while Instant::now() < deadline {
+        match timeout_at(deadline, endpoint.connect()).await {
+            Ok(Ok(channel)) => return Ok(channel),
+            Ok(Err(error)) if cause.replace(root_cause(&error)).is_none() => {
+                tracing::info!("waiting for {peer} at {address}");
+            }
+            _ => {}
+        }
+        sleep(pause).await;
+        pause = LONGEST_RETRY_PAUSE.min(pause * 2);
+    }
+    Err(Failure::peer(format!(
+        "cannot reach {peer} at {address} within {} ({}); start it, correct its address, or raise \
+         cluster.timeout",
+        humantime::format_duration(timeout),
+        cause.as_deref().unwrap_or("no answer"),
+    )))
+}
+
+/// What went wrong with a call, without the layers of transport around it.
+pub fn describe(status: &Status) -> String {
+    status.source().map_or_else(|| status.message().to_owned(), root_cause)
+}
+
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}

@@ -1,0 +1,3 @@
+fn main() {
+    sparsemill::main(Some("worker"))
+}

@@ -1,0 +1,141 @@
+//! Commands and flags.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use sparsemill_core::Failure;
+use sparsemill_core::settings::{RawSettings, check_address};
+
+/// Trains recommendation models, in one process or on a parameter-server cluster.
+#[derive(Parser)]
+#[command(name = "sparsemill", bin_name = "sparsemill", version, propagate_version = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+impl Cli {
+    /// Exits on bad usage, and after `--help`.
+    pub fn read(subcommand: Option<&str>) -> Command {
+        let mut words: Vec<OsString> = std::env::args_os().collect();
+        words.splice(words.len().min(1)..words.len().min(1), subcommand.map(OsString::from));
+        Self::parse_from(words).command
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train a model, starting and supervising this machine's processes
+    Train(TrainArgs),
+    /// Score a saved model
+    Eval(EvalArgs),
+    /// Inspect, download or generate data
+    #[command(subcommand)]
+    Data(DataCommand),
+    /// Run a job's scheduler, which keeps its membership and writes its metrics
+    Scheduler(DaemonArgs),
+    /// Run one of a job's servers, which hold the tables
+    Server(DaemonArgs),
+    /// Run one of a job's workers, which compute
+    Worker(DaemonArgs),
+}
+
+impl Command {
+    pub fn is_supervised(&self) -> bool {
+        matches!(self, Self::Scheduler(args) | Self::Server(args) | Self::Worker(args) if args.supervised)
+    }
+}
+
+#[derive(Args)]
+pub struct Overrides {
+    /// Change one setting, such as model.layers=[128,64,32]; may be repeated
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    assignments: Vec<String>,
+}
+
+impl Overrides {
+    pub fn apply(&self, raw: &mut RawSettings) -> Result<(), Failure> {
+        self.assignments.iter().try_for_each(|assignment| raw.set(assignment))
+    }
+}
+
+#[derive(Args)]
+pub struct TrainArgs {
+    /// The job's settings
+    #[arg(short, long, value_name = "JOB.yaml")]
+    pub config: Option<PathBuf>,
+    /// demo, a MovieLens name such as ml-25m, or a ratings file, folder or zip
+    #[arg(long, value_name = "SOURCE")]
+    pub data: Option<String>,
+    /// The run folder [default: a new one under runs/]
+    #[arg(long, value_name = "RUN")]
+    pub out: Option<PathBuf>,
+    #[command(flatten)]
+    pub overrides: Overrides,
+}
+
+#[derive(Args)]
+pub struct EvalArgs {
+    /// A run folder or a model folder
+    pub model: PathBuf,
+    /// The data to evaluate on [default: what the model was trained on]
+    #[arg(long, value_name = "SOURCE")]
+    pub data: Option<String>,
+    #[command(flatten)]
+    pub overrides: Overrides,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum DataCommand {
+    /// Say what a source holds and how it is read
+    Inspect {
+        /// demo, a MovieLens name such as ml-25m, or a ratings file, folder or zip
+        source: String,
+        #[command(flatten)]
+        overrides: Overrides,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Download a MovieLens archive, and print where it is
+    Fetch {
+        /// ml-100k, ml-latest-small, ml-1m, ml-10m, ml-20m, ml-25m or ml-32m
+        name: String,
+    },
+    /// Write synthetic ratings in the shape of a real dataset
+    Synth {
+        /// ml-25m
+        shape: String,
+        /// The CSV file to create
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct DaemonArgs {
+    /// The job's settings, the same for every process
+    #[arg(short, long, value_name = "JOB.yaml")]
+    pub config: PathBuf,
+    /// The run folder
+    #[arg(long, value_name = "RUN")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub overrides: Overrides,
+    /// This server's or worker's rank [default: given on joining]
+    #[arg(long, value_name = "N")]
+    pub rank: Option<u32>,
+    /// Where to listen [default: cluster.scheduler for the scheduler, 127.0.0.1:0 for a server]
+    #[arg(long, value_name = "ADDR", value_parser = check_address)]
+    pub listen: Option<String>,
+    /// Where others reach this process, if not where it listens; port 0 is the port it listens on
+    #[arg(long, value_name = "ADDR", value_parser = check_address)]
+    pub advertise: Option<String>,
+    /// Started by `train`: report to it on stdout, and exit when it closes stdin
+    #[arg(long, hide = true)]
+    pub supervised: bool,
+}

@@ -1,0 +1,43 @@
+//! `sparsemill data`.
+
+use indicatif::HumanCount;
+use sparsemill_core::Failure;
+use sparsemill_core::settings::RawSettings;
+use sparsemill_datasets::{Library, synthesize};
+
+use super::{data_failure, load_data};
+use crate::cli::DataCommand;
+use crate::console::{self, LoadingView};
+
+pub fn run(command: &DataCommand) -> Result<(), Failure> {
+    match command {
+        DataCommand::Inspect { source, overrides, json } => {
+            let mut raw = RawSettings::default();
+            overrides.apply(&mut raw)?;
+            raw.restrict("data inspect", |key| shapes_the_data(key) && key != "data.source")?;
+            raw.set_source(source);
+            let data = load_data(&mut raw.resolve()?)?;
+            if *json {
+                console::result(serde_json::to_string(data.summary()).map_err(Failure::run)?)
+            } else {
+                console::result(data.summary())
+            }
+        }
+        DataCommand::Fetch { name } => {
+            let archive = Library::from_env().fetch(name, &LoadingView::default());
+            console::result(archive.map_err(data_failure)?.display())
+        }
+        DataCommand::Synth { shape, out } => {
+            let rows = HumanCount(synthesize(shape, out).map_err(data_failure)?);
+            console::result(format_args!(
+                "Wrote {rows} synthetic ratings in the shape of {shape} to {}",
+                out.display()
+            ))
+        }
+    }
+}
+
+/// Whether a setting changes what is read, or how it is split.
+pub fn shapes_the_data(key: &str) -> bool {
+    key.starts_with("data.") && key != "data.negatives"
+}

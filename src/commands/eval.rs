@@ -1,0 +1,52 @@
+//! `sparsemill eval`.
+
+use sparsemill_core::Failure;
+use sparsemill_core::settings::RawSettings;
+use sparsemill_kernels::{SimdLevel, Team};
+use sparsemill_model::folder::SavedModel;
+use sparsemill_model::{Scorer, Weights};
+
+use super::data::shapes_the_data;
+use super::load_data;
+use crate::cli::EvalArgs;
+use crate::{console, run_folder};
+
+pub fn run(args: &EvalArgs) -> Result<(), Failure> {
+    let mut changes = RawSettings::default();
+    args.overrides.apply(&mut changes)?;
+    let applies = |key: &str| {
+        shapes_the_data(key) || ["eval.k", "eval.negatives", "train.threads"].contains(&key)
+    };
+    changes.restrict("eval", applies)?;
+
+    let model = SavedModel::open(&args.model)?;
+    let mut raw = model.settings()?;
+    args.data.iter().for_each(|source| raw.set_source(source));
+    args.overrides.apply(&mut raw)?;
+    let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
+    let data = load_data(&mut settings)?;
+    console::note(data.summary());
+    if data.summary().evaluated_users == 0 {
+        return Err(Failure::input(
+            "nothing is held out to evaluate on; that takes data.holdout last, and a user with two interactions",
+        ));
+    }
+    let [users, items, dense] = &model.weights(&settings.model.shape, &data)?;
+    if !model.was_trained_on(&data) {
+        console::note(
+            "warning: this is not the split that the model was trained on; if the model has seen \
+             the held-out items, the figures are too high",
+        );
+    }
+
+    let mut team = Team::new(settings.train.threads_among(1))?;
+    let scorer = Scorer { settings: &settings, data: &data, level };
+    let evaluation = scorer.evaluate(&mut team, 0..data.users(), Weights { users, items, dense });
+    if args.json {
+        let mut object = serde_json::json!({});
+        run_folder::add_evaluation(&mut object, &evaluation);
+        console::result(object)
+    } else {
+        console::result(console::describe_evaluation(&evaluation))
+    }
+}

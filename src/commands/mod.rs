@@ -1,0 +1,24 @@
+//! One module for each command.
+
+pub mod daemons;
+pub mod data;
+pub mod eval;
+pub mod train;
+
+use sparsemill_core::Failure;
+use sparsemill_core::settings::Settings;
+use sparsemill_datasets::{DataError, Dataset, Library};
+
+use crate::console::LoadingView;
+
+/// Loads the data, and lets a given split set the defaults that depend on it.
+fn load_data(settings: &mut Settings) -> Result<Dataset, Failure> {
+    let data =
+        Library::from_env().open(&settings.data, &LoadingView::default()).map_err(data_failure)?;
+    settings.adopt_given_negatives(data.given_negative_count());
+    Ok(data)
+}
+
+fn data_failure(error: DataError) -> Failure {
+    if error.is_bad_input() { Failure::input(error) } else { Failure::run(error) }
+}

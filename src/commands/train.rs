@@ -1,0 +1,112 @@
+//! `sparsemill train`.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use indicatif::HumanCount;
+use sparsemill_core::Failure;
+use sparsemill_core::job::Report;
+use sparsemill_core::settings::{RawSettings, Settings};
+use sparsemill_datasets::Dataset;
+use sparsemill_kernels::SimdLevel;
+use sparsemill_scheduler::{Event, Ledger};
+use sparsemill_worker::{Assignment, Peers, train_alone};
+
+use super::load_data;
+use crate::cli::TrainArgs;
+use crate::console::{self, JobView};
+use crate::ending::Ending;
+use crate::logging;
+use crate::run_folder::{self, Recorder};
+use crate::supervisor::Supervisor;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
+    let mut raw = RawSettings::default();
+    args.config.iter().try_for_each(|file| raw.read_file(file))?;
+    args.data.iter().for_each(|source| raw.set_source(source));
+    args.overrides.apply(&mut raw)?;
+    let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
+    args.out.iter().try_for_each(|run| run_folder::check_free(run))?;
+
+    // Loading here reports bad data before any process starts, and leaves it cached for them.
+    let data = load_data(&mut settings)?;
+    let run = args.out.clone().map_or_else(run_folder::create_new, Ok)?;
+    run_folder::claim(&run, &settings, ending)?;
+    logging::start(Some(logging::open(&logging::path(&run, "train"))?));
+    console::note(data.summary());
+    console::note(describe_plan(&settings));
+    let threads = settings.training_threads(settings.workers() as usize);
+    console::note(format_args!("Device: cpu ({level}); threads per worker: {threads}"));
+
+    let mut view = JobView::new(settings.train.epochs);
+    match &settings.cluster {
+        Some(cluster) => {
+            drop(data);
+            Supervisor::new(&run, ending).run(cluster, &mut view)?;
+        }
+        None => train_here(&settings, &data, (level, threads), &run, view)?,
+    }
+    console::result(format_args!("Model: {}", run.join(sparsemill_model::folder::FOLDER).display()))
+}
+
+pub fn describe_plan(settings: &Settings) -> String {
+    let batch = settings.groups_per_step() as u64 * u64::from(1 + settings.data.negatives);
+    let global_batch = HumanCount(batch * u64::from(settings.workers()));
+    let mode = settings.cluster.as_ref().map_or_else(
+        || "local".into(),
+        |cluster| {
+            format!(
+                "ps ({}); servers: {}; workers: {}",
+                cluster.consistency, cluster.servers, cluster.workers
+            )
+        },
+    );
+    format!("Mode: {mode}; global batch size: {global_batch}")
+}
+
+fn train_here(
+    settings: &Settings,
+    data: &Dataset,
+    (level, threads): (SimdLevel, usize),
+    run: &Path,
+    view: JobView,
+) -> Result<(), Failure> {
+    let now = Instant::now();
+    let (ledger, recorder) = (Ledger::new(settings, now), Recorder::new(run, None)?);
+    let assignment = Assignment { settings, data, level, threads, rank: 0, run_folder: run };
+    train_alone(assignment, &mut NoPeers { ledger, recorder, view, progress_due: now })
+}
+
+/// Does the scheduler's bookkeeping for a worker that is the whole job.
+struct NoPeers<'a> {
+    ledger: Ledger<'a>,
+    recorder: Recorder<'a>,
+    view: JobView,
+    progress_due: Instant,
+}
+
+impl NoPeers<'_> {
+    fn announce(&mut self, event: Option<Event>) -> Result<(), Failure> {
+        let Some(event) = event else { return Ok(()) };
+        self.recorder.record(&event)?;
+        self.view.show(&event)
+    }
+}
+
+impl Peers for NoPeers<'_> {
+    fn meet(&mut self, report: Report) -> Result<(), Failure> {
+        let epoch = self.ledger.pass(&[report], Instant::now())?;
+        self.announce(epoch)
+    }
+
+    fn progress(&mut self, samples: u64) -> Result<(), Failure> {
+        let now = Instant::now();
+        if now < self.progress_due {
+            return Ok(());
+        }
+        self.progress_due = now + PROGRESS_INTERVAL;
+        self.announce(self.ledger.progress(samples))
+    }
+}

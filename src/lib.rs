@@ -1,0 +1,28 @@
+//! The command line, process supervision, progress and the run folder. This library exists to be
+//! shared by the four binaries; it is not an API.
+#![doc(hidden)]
+
+mod cli;
+mod commands;
+mod console;
+mod ending;
+mod logging;
+mod run_folder;
+mod supervisor;
+mod uplink;
+
+use crate::cli::{Cli, Command};
+
+/// Runs the command line, as if it began with `subcommand` if there is one.
+pub fn main(subcommand: Option<&str>) -> ! {
+    let command = Cli::read(subcommand);
+    let is_supervised = command.is_supervised();
+    ending::run(is_supervised, move |ending| match command {
+        Command::Train(args) => commands::train::run(&args, ending),
+        Command::Eval(args) => commands::eval::run(&args),
+        Command::Data(command) => commands::data::run(&command),
+        Command::Scheduler(args) => commands::daemons::scheduler(&args, ending),
+        Command::Server(args) => commands::daemons::server(&args),
+        Command::Worker(args) => commands::daemons::worker(&args, ending),
+    })
+}

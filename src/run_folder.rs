@@ -1,0 +1,154 @@
+//! The run folder: claiming it, and recording a job's events in it.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+use sparsemill_core::Failure;
+use sparsemill_core::job::Evaluation;
+use sparsemill_core::settings::Settings;
+use sparsemill_scheduler::{EpochSummary, Event, Process};
+
+use crate::ending::Ending;
+
+pub const CONFIG_FILE: &str = "config.yaml";
+const METRICS_FILE: &str = "metrics.jsonl";
+const CLUSTER_FILE: &str = "cluster.json";
+
+/// Creates a folder under `runs/`, named for the time in UTC.
+pub fn create_new() -> Result<PathBuf, Failure> {
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "");
+    let mut folder = Path::new("runs").join(&time);
+    fs::create_dir_all("runs").map_err(|cause| unusable(&folder, cause))?;
+    for attempt in 2.. {
+        match fs::create_dir(&folder) {
+            Ok(()) => break,
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
+                folder.set_file_name(format!("{time}-{attempt}"))
+            }
+            Err(cause) => return Err(unusable(&folder, cause)),
+        }
+    }
+    Ok(folder)
+}
+
+/// Refuses a folder that holds anything that a run would replace. A run that failed before its
+/// first epoch ended has left nothing to lose.
+pub fn check_free(run: &Path) -> Result<(), Failure> {
+    let has_results = match fs::metadata(run.join(METRICS_FILE)) {
+        Ok(metrics) => metrics.len() > 0,
+        Err(_) => run.join(CONFIG_FILE).exists(),
+    };
+    if has_results || run.join(sparsemill_model::folder::FOLDER).exists() {
+        return Err(Failure::input(format!(
+            "{} holds an earlier run, which is never overwritten; choose another --out",
+            run.display()
+        )));
+    }
+    Ok(())
+}
+
+/// Takes the folder for this job until the process exits, and writes the settings into it.
+pub fn claim(run: &Path, settings: &Settings, ending: &Ending) -> Result<(), Failure> {
+    check_free(run)?;
+    fs::create_dir_all(run).map_err(|cause| unusable(run, cause))?;
+    let lock = open_metrics(run)?;
+    // Where the file system has no locks, the job goes on without one.
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        return Err(Failure::input(format!(
+            "another job is running in {}; choose another --out",
+            run.display()
+        )));
+    }
+    let (config, cluster) = (run.join(CONFIG_FILE), run.join(CLUSTER_FILE));
+    ending.before_exit(move || {
+        // There is none in local mode.
+        let _ = fs::remove_file(cluster);
+        drop(lock);
+    });
+    fs::write(&config, settings.to_yaml()?).map_err(|cause| Failure::writing(&config, cause))
+}
+
+fn open_metrics(run: &Path) -> Result<File, Failure> {
+    File::options()
+        .create(true)
+        .append(true)
+        .open(run.join(METRICS_FILE))
+        .map_err(|cause| unusable(run, cause))
+}
+
+fn unusable(run: &Path, cause: std::io::Error) -> Failure {
+    Failure::input(format!(
+        "cannot use {} as the run folder: {cause}; choose another --out",
+        run.display()
+    ))
+}
+
+/// Writes `metrics.jsonl` and `cluster.json`.
+pub struct Recorder<'a> {
+    run: &'a Path,
+    metrics: File,
+    /// Listed first in `cluster.json`.
+    scheduler: Option<Process>,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(run: &'a Path, scheduler: Option<Process>) -> Result<Self, Failure> {
+        let recorder = Self { run, metrics: open_metrics(run)?, scheduler };
+        if recorder.scheduler.is_some() {
+            recorder.list_processes(&[])?;
+        }
+        Ok(recorder)
+    }
+
+    pub fn record(&mut self, event: &Event) -> Result<(), Failure> {
+        match event {
+            Event::Assembled(members) => self.list_processes(members),
+            Event::Progress { .. } => Ok(()),
+            Event::Epoch(summary) => {
+                let written =
+                    self.metrics.write_all(format!("{}\n", epoch_json(summary)).as_bytes());
+                written.map_err(|cause| Failure::writing(&self.run.join(METRICS_FILE), cause))
+            }
+        }
+    }
+
+    /// Replaces the file in one move, so that a reader never sees half of it.
+    fn list_processes(&self, members: &[Process]) -> Result<(), Failure> {
+        let list = json!(self.scheduler.iter().chain(members).collect::<Vec<_>>());
+        let path = self.run.join(CLUSTER_FILE);
+        let partial = path.with_extension("partial");
+        let written =
+            fs::write(&partial, format!("{list:#}\n")).and_then(|()| fs::rename(&partial, &path));
+        written.map_err(|cause| Failure::writing(&path, cause))
+    }
+}
+
+fn epoch_json(summary: &EpochSummary) -> Value {
+    let mut line = json!({
+        "epoch": summary.epoch,
+        "loss": summary.loss(),
+        "samples": summary.work.samples,
+        "train_seconds": summary.train_seconds,
+        "samples_per_second": summary.samples_per_second(),
+        "network_bytes": summary.work.network_bytes,
+    });
+    if let Some(evaluation) = &summary.evaluation {
+        add_evaluation(&mut line, evaluation);
+        line["eval_seconds"] = summary.eval_seconds.into();
+    }
+    line
+}
+
+/// The fields that `metrics.jsonl` and `eval --json` share.
+pub fn add_evaluation(object: &mut Value, evaluation: &Evaluation) {
+    object["hr"] = evaluation.model.hit_rate().into();
+    object["ndcg"] = evaluation.model.ndcg().into();
+    object["k"] = evaluation.k.into();
+    object["eval_negatives"] = evaluation.negatives.into();
+    object["users"] = evaluation.model.users.into();
+    object["popularity_hr"] = evaluation.popularity.hit_rate().into();
+    object["popularity_ndcg"] = evaluation.popularity.ndcg().into();
+}

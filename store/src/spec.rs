@@ -1,0 +1,56 @@
+//! What a table is: its width, how its rows start, and how gradients change them.
+
+use sparsemill_core::random::Stream;
+use sparsemill_core::settings::Optimizer;
+use sparsemill_kernels::Rule;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TableSpec {
+    pub name: String,
+    pub width: usize,
+    pub optimizer: Optimizer,
+    pub weight_decay: f64,
+    pub init: RowInit,
+}
+
+/// A new row's first `random_columns` are normal with deviation `std`, and the rest zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RowInit {
+    pub seed: u64,
+    pub std: f32,
+    pub random_columns: usize,
+}
+
+/// What an optimizer needs to know of a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tick {
+    /// From 1.
+    pub step: u64,
+    pub lr: f64,
+    /// How many samples the gradients are summed over.
+    pub samples: u64,
+}
+
+impl TableSpec {
+    /// The floats of a row with its optimizer state.
+    pub fn stride(&self) -> usize {
+        self.width * (1 + self.optimizer.state_len())
+    }
+
+    pub fn rule(&self, tick: Tick) -> Rule {
+        Rule::new(self.optimizer, self.weight_decay, tick.step, tick.lr, tick.samples)
+    }
+
+    /// Gives zeroed rows their first values, which depend only on the seed, the table's name,
+    /// the key and the column.
+    pub fn initializer(&self) -> impl Fn(u64, &mut [f32]) + Sync + use<> {
+        let RowInit { seed, std, random_columns } = self.init;
+        let table = Stream::new(seed, "rows").fork_text(&self.name);
+        move |key, row| {
+            let stream = table.fork(key);
+            for (pair, position) in row[..random_columns].chunks_mut(2).zip(0..) {
+                pair.iter_mut().zip(stream.normal_pair(position)).for_each(|(to, z)| *to = z * std);
+            }
+        }
+    }
+}
