@@ -1,9 +1,13 @@
-//! Lets the tests that need real data report themselves as skipped when there is none.
+//! Lets tests report themselves as skipped when the data or the Python that they need is absent.
 
 fn main() {
-    println!("cargo::rustc-check-cfg=cfg(real_data)");
-    println!("cargo::rerun-if-env-changed=SPARSEMILL_TEST_DATA");
-    if std::env::var_os("SPARSEMILL_TEST_DATA").is_some_and(|folder| !folder.is_empty()) {
-        println!("cargo::rustc-cfg=real_data");
+    for (variable, flag) in
+        [("SPARSEMILL_TEST_DATA", "real_data"), ("SPARSEMILL_TEST_PYTHON", "python")]
+    {
+        println!("cargo::rustc-check-cfg=cfg({flag})");
+        println!("cargo::rerun-if-env-changed={variable}");
+        if std::env::var_os(variable).is_some_and(|value| !value.is_empty()) {
+            println!("cargo::rustc-cfg={flag}");
+        }
     }
 }

@@ -34,16 +34,14 @@ pub fn open(path: &Path) -> Result<File, Failure> {
     })
 }
 
-/// Sends this process's log to `file`, if any, and to stderr.
-pub fn start(file: Option<File>) {
-    let not_shown = filter_fn(|line| line.target() != SHOWN);
-    let to_stderr = layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
-    let to_file = file.map(|file| {
-        layer().with_target(false).with_writer(Arc::new(file)).log_internal_errors(false)
-    });
+/// Sends this process's log to `file`, if any, and to stderr if it is a daemon.
+pub fn start(file: Option<File>, is_daemon: bool) {
+    let not_shown = filter_fn(move |line| is_daemon && line.target() != SHOWN);
+    let plain = || layer().with_target(false).log_internal_errors(false);
+    let to_stderr = plain().with_writer(io::stderr).with_filter(not_shown).boxed();
+    let to_file = file.map(|file| plain().with_writer(Arc::new(file)).boxed());
     tracing_subscriber::registry()
+        .with(Vec::from_iter(to_file.into_iter().chain([to_stderr])))
         .with(Targets::new().with_target("sparsemill", Level::INFO))
-        .with(to_stderr.with_filter(not_shown))
-        .with(to_file)
         .init();
 }

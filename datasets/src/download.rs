@@ -74,9 +74,6 @@ impl Download<'_> {
     }
 
     fn agent(&self) -> Agent {
-        // `ring` builds in a fraction of the default provider's time. This fails only if a
-        // provider is installed already.
-        let _ = rustls::crypto::ring::default_provider().install_default();
         // A proxy cannot reach a mirror on this machine.
         let is_local = |uri: Uri| matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
         let proxy = if self.url.parse().is_ok_and(is_local) { None } else { Proxy::try_from_env() };

@@ -35,6 +35,11 @@ impl Library {
         Self::from_variables(|name| env::var_os(name), env::home_dir())
     }
 
+    /// Keeps downloads and parsed data in `folder`, whatever the environment says.
+    pub fn in_folder(folder: PathBuf) -> Self {
+        Self { folder: Some(folder), ..Self::from_env() }
+    }
+
     pub(crate) fn from_variables(
         lookup: impl Fn(&str) -> Option<OsString>,
         home: Option<PathBuf>,

@@ -61,11 +61,24 @@ impl fmt::Display for SimdLevel {
     }
 }
 
-/// Runs `$body` compiled for `$level`, with denormals flushed to zero.
+/// Runs `$body` compiled for `$level`, with denormals flushed to zero. It names only the levels
+/// that [`SimdLevel`] offers, since each one is another copy of the kernels to build.
 macro_rules! with_simd {
     ($level:expr, $simd:ident => $body:expr) => {{
         let _flush = $crate::simd::FlushDenormals::begin();
-        fearless_simd::dispatch!($level.level, $simd => $body)
+        match $level.level {
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::Avx512($simd) => $simd.vectorize(#[inline(always)] || $body),
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::Avx2($simd) => $simd.vectorize(#[inline(always)] || $body),
+            #[cfg(target_arch = "x86_64")]
+            _ => {
+                let $simd = fearless_simd::Level::baseline().as_sse2().expect("x86-64 has SSE2");
+                $simd.vectorize(#[inline(always)] || $body)
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            level => fearless_simd::dispatch!(level, $simd => $body),
+        }
     }};
 }
 pub(crate) use with_simd;

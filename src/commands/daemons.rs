@@ -30,11 +30,11 @@ pub fn scheduler(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
         None => listen(&cluster.scheduler, "cluster.scheduler", args)?,
     };
     if args.supervised {
-        logging::start(None);
+        logging::start(None, true);
         uplink::send(&Uplink::Listening(address.clone()));
     } else {
         run_folder::claim(&args.out, &settings, ending)?;
-        logging::start(Some(logging::open(&logging::path_of(&args.out, Seat::SCHEDULER))?));
+        logging::start(Some(logging::open(&logging::path_of(&args.out, Seat::SCHEDULER))?), true);
         console::note(describe_plan(&settings));
     }
     tracing::info!("the scheduler listens at {address}");
@@ -156,7 +156,7 @@ fn listen(
 fn join(args: &DaemonArgs, application: Application) -> Result<Member, Failure> {
     let provisional =
         logging::path(&args.out, &format!("{}-pid{}", application.role, std::process::id()));
-    logging::start(if args.supervised { None } else { Some(logging::open(&provisional)?) });
+    logging::start(if args.supervised { None } else { Some(logging::open(&provisional)?) }, true);
     let member = Member::join(application)?;
     let log = logging::path_of(&args.out, member.seat);
     if !args.supervised && !log.exists() {

@@ -34,7 +34,7 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
     let data = load_data(&mut settings)?;
     let run = args.out.clone().map_or_else(run_folder::create_new, Ok)?;
     run_folder::claim(&run, &settings, ending)?;
-    logging::start(Some(logging::open(&logging::path(&run, "train"))?));
+    logging::start(Some(logging::open(&logging::path(&run, "train"))?), false);
     console::note(data.summary());
     console::note(describe_plan(&settings));
     let threads = settings.training_threads(settings.workers() as usize);

@@ -52,6 +52,8 @@ impl<'a, H: Home> Trainer<'a, H> {
 
     pub fn run(mut self, peers: &mut dyn Peers) -> Result<(), Failure> {
         let Assignment { settings, data, rank, run_folder, .. } = self.assignment;
+        let batches = self.sampler.groups().div_ceil(settings.groups_per_step() as u64);
+        tracing::info!("training {} users, in {batches} batches an epoch", self.users.len());
         peers.meet(Report::Ready {
             data_fingerprint: data.fingerprint(),
             samples: self.sampler.samples(),
@@ -96,6 +98,9 @@ impl<'a, H: Home> Trainer<'a, H> {
             let tick = self.tick(epoch, step);
             let computed = Computed { slices: &self.current, lanes: &self.lanes, tick };
             self.home.release(&mut self.team, computed, &mut self.next)?;
+            if tick.step == 1 {
+                tracing::info!("the first step is done");
+            }
             work.loss_sum += loss;
             work.samples += tick.samples;
             peers.progress(work.samples)?;

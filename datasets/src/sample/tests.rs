@@ -75,12 +75,14 @@ fn negatives_are_fresh_and_uniform_also_when_few_items_are_unseen() {
     let seen = (0..500).filter(|item| !unseen.contains(item)).map(|item| (0, item));
     let pairs: Vec<_> = seen.chain(unseen.map(|item| (1, item))).collect();
     let data = Dataset::from_pairs(&pairs, Holdout::None);
-    let batch = epoch(&data, 0..1, 40, 1, 1);
-    for item in unseen {
-        let drawn = batch.items.iter().filter(|&&drawn| drawn == item).count();
-        assert!((4750..5170).contains(&drawn), "item {item} was drawn {drawn} times, not 4960");
-    }
-    assert_ne!(batch.serials, epoch(&data, 0..1, 40, 2, 1).serials);
+    let excess = |batch: &Batch, item| {
+        batch.items.iter().filter(|&&drawn| drawn == item).count() as f64 - 4960.0
+    };
+    let batches: Vec<Batch> = (1..=100).map(|number| epoch(&data, 0..1, 40, number, 1)).collect();
+    let squares = batches.iter().flat_map(|batch| unseen.map(|item| excess(batch, item).powi(2)));
+    let chi_squared = squares.sum::<f64>() / 4960.0;
+    assert!((225.0..375.0).contains(&chi_squared), "{chi_squared} is far from 300");
+    assert_ne!(batches[0].serials, batches[1].serials);
     let negatives = |number| BTreeSet::from_iter(epoch(&data, 1..2, 4, number, 1).items);
     assert_ne!(negatives(1), negatives(2));
 }

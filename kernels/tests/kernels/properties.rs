@@ -1,0 +1,204 @@
+//! The SIMD kernels against the reference, on odd sizes and repeated rows.
+
+use ndarray::Array2;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use sparsemill_core::random::Stream;
+use sparsemill_core::settings::Optimizer;
+use sparsemill_core::shape::{ModelKind, Shape};
+use sparsemill_kernels::reference::{Model, direction};
+use sparsemill_kernels::{
+    Batch, Dropout, Gradients, Regularizers, RowsMut, Rule, SimdLevel, Team, Updater,
+};
+
+use crate::assert_close;
+use crate::fast_model::FastModel;
+
+const ROWS: u32 = 11;
+
+fn shape() -> impl Strategy<Value = Shape> {
+    let kind = prop::sample::select(
+        &[ModelKind::NeuMf, ModelKind::Gmf, ModelKind::Mlp, ModelKind::Mf][..],
+    );
+    let widths = (1..36usize, prop::collection::vec(1..42usize, 0..4));
+    (kind, 1..35usize, widths, any::<bool>()).prop_map(|(kind, factors, (half, rest), bias)| {
+        Shape::new(kind, factors, &[vec![2 * half], rest].concat(), bias)
+    })
+}
+
+fn optimizer() -> impl Strategy<Value = Optimizer> {
+    prop::sample::select(vec![
+        Optimizer::Sgd,
+        Optimizer::Momentum { momentum: 0.9 },
+        Optimizer::Adagrad { eps: 1e-3 },
+        Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-3 },
+        Optimizer::SparseAdam { betas: [0.9, 0.999], eps: 1e-3 },
+    ])
+}
+
+fn random_model(shape: &Shape, stream: Stream) -> Model {
+    let fan_in = shape.layers.iter().map(|layer| layer.inputs).max().unwrap_or(1) as f32;
+    let sizes = [
+        (ROWS as usize, shape.row_width()),
+        (ROWS as usize, shape.row_width()),
+        (1, shape.dense_len()),
+    ];
+    let weights = [0, 1, 2].map(|table| {
+        let std = if table == 2 { 1.5 / fan_in.sqrt() } else { 0.5 };
+        let draw = |(row, column)| {
+            stream.fork(table as u64).fork(row as u64).normal_pair(column as u64)[0]
+        };
+        Array2::from_shape_fn(sizes[table], |at| f64::from(draw(at) * std))
+    });
+    Model::new(shape.clone(), weights)
+}
+
+fn random_batch(groups: usize, group_len: usize, stream: Stream) -> Batch {
+    let ids = |label, count: usize| {
+        (0..count as u64).map(|n| stream.fork(label).below(n, ROWS)).collect()
+    };
+    Batch {
+        group_len,
+        users: ids(10, groups),
+        items: ids(11, groups * group_len),
+        serials: (0..groups as u64).map(|group| stream.bits(group)).collect(),
+        lone_positives: (0..groups as u32)
+            .filter(|&group| stream.fork(12).below(group.into(), 9) == 0)
+            .collect(),
+    }
+}
+
+/// Runs a second, shorter batch through the same buffers, so that leftovers would show.
+fn check_kernels(
+    shape: &Shape,
+    groups: usize,
+    group_len: usize,
+    regularizers: Regularizers,
+    seed: u64,
+) {
+    let stream = Stream::new(seed, "kernels");
+    let reference = random_model(shape, stream);
+    let batches = [groups, groups / 3]
+        .map(|groups| random_batch(groups, group_len, stream.fork(groups as u64)));
+    let expected = batches.each_ref().map(|batch| reference.gradients(batch, regularizers));
+    let logits: Vec<f64> = batches[0].items.iter().map(|&item| reference.logit(3, item)).collect();
+    for level in SimdLevel::available() {
+        let mut fast = FastModel::new(level, shape, group_len, &reference.weights);
+        for (batch, (expected_loss, expected)) in batches.iter().zip(&expected) {
+            let (loss, gradients) = fast.gradients(batch, regularizers);
+            assert_close([&loss], [expected_loss], 1e-5, &format!("{level} loss"));
+            for table in 0..3 {
+                assert_close(
+                    &gradients[table],
+                    &expected[table],
+                    2e-5,
+                    &format!("{level} table {table}"),
+                );
+            }
+        }
+        assert_close(&fast.score(3, &batches[0].items), &logits, 1e-5, &format!("{level} logits"));
+    }
+}
+
+#[test]
+fn wide_towers_match_the_reference() {
+    let regularizers = Regularizers { dropout: Dropout::new(0.1, 1, 1), embedding_l2: 0.01 };
+    check_kernels(
+        &Shape::new(ModelKind::NeuMf, 64, &[256, 256, 128, 64], true),
+        53,
+        5,
+        regularizers,
+        1,
+    );
+    check_kernels(
+        &Shape::new(ModelKind::Mlp, 0, &[270, 129, 67], true),
+        131,
+        2,
+        Regularizers::default(),
+        2,
+    );
+}
+
+#[test]
+fn a_nan_anywhere_reaches_the_loss() {
+    let shape = Shape::new(ModelKind::NeuMf, 3, &[6, 5, 4], true);
+    let batch = Batch {
+        group_len: 2,
+        users: vec![0],
+        items: vec![0, 1],
+        serials: vec![0],
+        lone_positives: vec![],
+    };
+    for level in SimdLevel::available() {
+        for (table, columns) in
+            [shape.row_width(), shape.row_width(), shape.dense_len()].into_iter().enumerate()
+        {
+            for column in 0..columns {
+                let mut weights = random_model(&shape, Stream::new(0, "nan")).weights;
+                weights[table][(0, column)] = f64::NAN;
+                let (loss, _) = FastModel::new(level, &shape, 2, &weights)
+                    .gradients(&batch, Regularizers::default());
+                assert!(loss.is_nan(), "{level}: table {table}, column {column}");
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn loss_gradients_and_scores_match_the_reference(
+        shape in shape(),
+        groups in 1..40usize,
+        group_len in 1..9usize,
+        dropout in prop::sample::select(&[0.0, 0.3][..]),
+        embedding_l2 in prop::sample::select(&[0.0, 0.02][..]),
+        seed: u64,
+    ) {
+        let dropout = Dropout::new(dropout, seed, 1).filter(|_| !shape.layers.is_empty());
+        check_kernels(&shape, groups, group_len, Regularizers { dropout, embedding_l2 }, seed);
+    }
+
+    #[test]
+    fn updates_sum_their_sources_and_have_the_same_bits_on_any_number_of_threads(
+        optimizer in optimizer(),
+        width in 1..28usize,
+        sources in prop::collection::vec(prop::collection::vec(0..ROWS, 0..15), 1..4),
+        threads in 2..5usize,
+        seed: u64,
+    ) {
+        let stride = width * (1 + optimizer.state_len());
+        let floats = |label: usize, len: usize| -> Vec<f32> {
+            (0..len as u64).map(|n| Stream::new(seed, "update").fork(label as u64).unit(n) as f32).collect()
+        };
+        let start = floats(9, ROWS as usize * stride);
+        let values: Vec<_> = sources.iter().enumerate().map(|(n, slots)| floats(n, slots.len() * width)).collect();
+        let gradients = sources.iter().zip(&values).map(|(slots, v)| Gradients { slots, values: bytemuck::cast_slice(v) });
+
+        let mut expected: Vec<f64> = start.iter().map(|&value| value.into()).collect();
+        for (slot, column) in (0..ROWS).flat_map(|slot| (0..width).map(move |column| (slot, column))) {
+            let rows = sources.iter().zip(&values).flat_map(|(slots, v)| slots.iter().zip(v.chunks(width)));
+            let terms = rows.filter(|row| *row.0 == slot).map(|row| f64::from(row.1[column]));
+            let Some(sum) = terms.reduce(|sum, term| sum + term) else { continue };
+            let places: Vec<usize> = (column..stride).step_by(width).map(|at| slot as usize * stride + at).collect();
+            let mut row = [0, 1, 2].map(|run| places.get(run).map_or(0.0, |&at| expected[at]));
+            let [weight, first, second] = &mut row;
+            *weight -= 0.1 * direction(optimizer, 3, sum / 7.0 + 0.01 * *weight, [first, second]);
+            places.into_iter().zip(row).for_each(|(at, value)| expected[at] = value);
+        }
+
+        for level in SimdLevel::available() {
+            let [alone, shared] = [1, threads].map(|threads| {
+                let (mut slab, mut updaters) = (start.clone(), Vec::from_iter((0..threads).map(|_| Updater::new(level))));
+                let (rule, rows) = (Rule::new(optimizer, 0.01, 3, 0.1, 7), RowsMut::new(&mut slab, width, stride));
+                Team::new(threads).unwrap().each_sharing(&mut updaters, rows, |_, updater, mut rows| {
+                    updater.apply(&mut rows, &rule, gradients.clone());
+                });
+                slab.into_iter().map(f64::from).collect::<Vec<_>>()
+            });
+            assert_close(&alone, &expected, 1e-6, "rows");
+            prop_assert_eq!(alone, shared);
+        }
+    }
+}

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Checks the format of all code, lints it, and type-checks the Python that is not a test.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/setup.sh
+cargo fmt --all --check
+cargo clippy --workspace --all-targets --locked -- -D warnings
+"$venv/bin/ruff" check
+"$venv/bin/ruff" format --check
+"$venv/bin/mypy"

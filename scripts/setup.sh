@@ -1,0 +1,24 @@
+# Sourced by the other scripts, in the project's root. Installs only what is missing, and sets $venv.
+
+missing=()
+command -v cc >/dev/null || missing+=(build-essential)
+python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+[ -d "$HOME/.cargo/bin" ] && PATH=$PATH:$HOME/.cargo/bin
+command -v cargo >/dev/null || missing+=(ca-certificates curl)
+if [ ${#missing[@]} -gt 0 ]; then
+    as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+    $as_root apt-get update
+    $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y "${missing[@]}"
+fi
+
+if ! command -v cargo >/dev/null; then
+    curl --proto '=https' -fsS https://sh.rustup.rs | sh -s -- -y --no-modify-path
+    PATH=$PATH:$HOME/.cargo/bin
+fi
+
+venv=$PWD/target/venv
+if ! cmp -s scripts/requirements.txt "$venv/requirements.txt"; then
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check -r scripts/requirements.txt
+    cp scripts/requirements.txt "$venv/"
+fi

@@ -1,0 +1,208 @@
+//! Runs that must agree, to the bit or within rounding.
+
+use std::path::Path;
+
+use ndarray::Array2;
+use sparsemill_core::settings::{RawSettings, Settings};
+use sparsemill_datasets::sample::{Sampler, share_of};
+use sparsemill_datasets::{Dataset, Library, Observer};
+use sparsemill_kernels::reference::Model;
+use sparsemill_kernels::{Batch, Dropout, Regularizers, Team};
+use sparsemill_model::{initial_dense, table_specs};
+
+use crate::harness::{Sandbox, number};
+
+const BSP: &str = "cluster.consistency=bsp";
+const JOB: [&str; 7] = [
+    "train.epochs=2",
+    "train.batch_size=85",
+    "train.schedule=cosine",
+    "train.weight_decay=0.01",
+    "train.embedding_l2=0.01",
+    "model.dropout=0.2",
+    "model.init_std=0.1",
+];
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write_ratings(&Vec::from_iter((0..30).map(|user| 2 + user * user % 37).chain([70])), 90);
+    sandbox
+}
+
+/// The weights file, and the figures that do not depend on the clock.
+fn results(sandbox: &Sandbox, run: &str, settings: &[&str]) -> (Vec<u8>, Vec<[f64; 4]>) {
+    let metrics = sandbox.train(run, "ratings.csv", &[&JOB, settings].concat());
+    let figures = metrics
+        .iter()
+        .map(|epoch| ["loss", "samples", "hr", "ndcg"].map(|field| number(&epoch[field])));
+    (sandbox.weights_file(run), figures.collect())
+}
+
+#[test]
+fn local_runs_repeat_bit_for_bit() {
+    let sandbox = sandbox();
+    let first = results(&sandbox, "first", &["train.threads=3"]);
+    assert!(first == results(&sandbox, "second", &["train.threads=3"]));
+    assert!(first.0 != results(&sandbox, "reseeded", &["train.threads=3", "train.seed=1"]).0);
+    sandbox.run(&["train", "-c", "first/config.yaml", "--out", "from-config"], &[]).succeeded();
+    assert!(first.0 == sandbox.weights_file("from-config"));
+}
+
+#[test]
+fn bsp_gives_the_same_bits_on_any_number_of_servers() {
+    let sandbox = sandbox();
+    let [one, two, five] = ["1", "2", "5"].map(|servers| {
+        results(
+            &sandbox,
+            servers,
+            &[BSP, "cluster.workers=3", "train.threads=2", &format!("cluster.servers={servers}")],
+        )
+    });
+    assert!(one == two && one == five);
+}
+
+#[test]
+fn a_cluster_of_one_worker_gives_the_bits_of_local_mode() {
+    let sandbox = sandbox();
+    let local = results(&sandbox, "local", &["train.threads=2"]);
+    assert!(local == results(&sandbox, "ps", &["train.threads=2", "cluster.servers=3", BSP]));
+}
+
+#[test]
+fn messages_larger_than_grpcs_limit_are_sent_in_parts() {
+    let sandbox = sandbox();
+    let wide = [
+        "model.kind=mf",
+        "model.factors=16000",
+        "train.batch_size=5000",
+        "train.epochs=2",
+        "train.threads=1",
+    ];
+    sandbox.train("local", "ratings.csv", &wide);
+    let metrics =
+        sandbox.train("ps", "ratings.csv", &[&wide[..], &["cluster.servers=1", BSP]].concat());
+    assert!(number(&metrics[0]["network_bytes"]) > 2.0 * f64::from(4 << 20), "one step, each way");
+    assert!(sandbox.weights_file("local") == sandbox.weights_file("ps"));
+}
+
+#[test]
+fn the_test_depends_on_the_data_seed_only() {
+    let sandbox = sandbox();
+    let baseline = |run, settings: &[&str]| {
+        let metrics = sandbox.train(
+            run,
+            "ratings.csv",
+            &[&["train.epochs=1", "eval.negatives=20"], settings].concat(),
+        );
+        number(&metrics[0]["popularity_ndcg"])
+    };
+    let local = baseline("local", &[]);
+    assert_eq!(local, baseline("cluster", &["cluster.workers=3", "train.seed=9"]));
+    assert_ne!(local, baseline("reseeded", &["data.seed=9"]));
+}
+
+#[test]
+fn a_bsp_cluster_matches_one_process_replaying_its_batches() {
+    let sandbox = sandbox();
+    for (run, optimizer) in [
+        ("adam", ["train.optimizer=adam", "train.eps=1e-4"]),
+        ("momentum", ["train.optimizer=momentum", "train.lr=0.05"]),
+    ] {
+        let cluster = [BSP, "cluster.workers=3", "cluster.servers=2", "train.threads=2"];
+        let (_, figures) = results(&sandbox, run, &[&cluster[..], &optimizer].concat());
+        let (model, losses) = replay(&sandbox.path(run));
+        for (figures, loss) in figures.iter().zip(losses) {
+            assert!((figures[0] - loss).abs() < 1e-6, "{run}: loss {}, not {loss}", figures[0]);
+        }
+        let tensors = sandbox.tensors(run);
+        let layers = ["mlp.0", "mlp.1", "mlp.2", "head"]
+            .map(|layer| [format!("{layer}.weight"), format!("{layer}.bias")]);
+        let names = ["user.weight", "item.weight"]
+            .into_iter()
+            .chain(layers.iter().flatten().map(String::as_str));
+        let saved: Vec<f32> = names.flat_map(|name| tensors[name].1.clone()).collect();
+        let replayed: Vec<&f64> = model.weights.iter().flatten().collect();
+        assert_eq!(saved.len(), replayed.len());
+        for (saved, replayed) in saved.into_iter().zip(replayed) {
+            assert!((f64::from(saved) - replayed).abs() < 2e-6, "{run}: {saved}, not {replayed}");
+        }
+    }
+}
+
+struct Quiet;
+
+impl Observer for Quiet {
+    fn note(&self, _: &str) {}
+    fn downloading(&self, _: u64, _: Option<u64>) {}
+}
+
+fn starting_model(settings: &Settings, data: &Dataset) -> Model {
+    let (shape, specs) = (&settings.model.shape, table_specs(settings));
+    let [users, items] = [(0, data.users()), (1, data.items())].map(|(table, rows)| {
+        let mut weights = Array2::<f32>::zeros((rows as usize, shape.row_width()));
+        for (key, mut row) in (0..).zip(weights.rows_mut()) {
+            specs[table].initializer()(key, row.as_slice_mut().unwrap());
+        }
+        weights.mapv(f64::from)
+    });
+    let dense = initial_dense(shape, settings.train.seed);
+    Model::new(
+        shape.clone(),
+        [users, items, Array2::from_shape_fn((1, shape.dense_len()), |(_, at)| dense[at].into())],
+    )
+}
+
+/// Trains the float64 reference on all workers' batches of each step together.
+fn replay(run: &Path) -> (Model, Vec<f64>) {
+    let mut raw = RawSettings::default();
+    raw.read_file(&run.join("config.yaml")).unwrap();
+    let settings = raw.resolve().unwrap();
+    let data = Library::in_folder(run.join("replay-cache")).open(&settings.data, &Quiet).unwrap();
+    let (train, workers, per_step) =
+        (&settings.train, settings.workers() as usize, settings.groups_per_step() as u64);
+    let sampler = |worker| {
+        let users = share_of(&data, &(0..data.users()), worker, workers);
+        Sampler::new(&data, users, settings.data.negatives, train.seed).unwrap()
+    };
+    let mut samplers: Vec<Sampler> = (0..workers).map(sampler).collect();
+    let steps: Vec<u64> =
+        samplers.iter().map(|sampler| sampler.groups().div_ceil(per_step)).collect();
+    assert_ne!(
+        steps.iter().min(),
+        steps.iter().max(),
+        "some worker should run out of batches early"
+    );
+    let steps = steps.into_iter().max().unwrap();
+
+    let (mut model, mut losses) = (starting_model(&settings, &data), Vec::new());
+    for epoch in 1..=train.epochs {
+        samplers
+            .iter_mut()
+            .for_each(|sampler| sampler.begin_epoch(epoch, &mut Team::new(1).unwrap()));
+        let dropout = Dropout::new(settings.model.dropout, train.seed, epoch);
+        let regularizers = Regularizers { dropout, embedding_l2: train.embedding_l2 as f32 };
+        let mut loss = 0.0;
+        for step in 0..steps {
+            let (mut batch, mut part) = (Batch::default(), Batch::default());
+            for sampler in &samplers {
+                sampler
+                    .fill(step * per_step..sampler.groups().min((step + 1) * per_step), &mut part);
+                batch.group_len = part.group_len;
+                batch.users.extend(&part.users);
+                batch.items.extend(&part.items);
+                batch.serials.extend(&part.serials);
+            }
+            let done = u64::from(epoch - 1) * steps + step;
+            let lr = train.lr * train.schedule.factor(done, u64::from(train.epochs) * steps);
+            loss += model.train(
+                &batch,
+                regularizers,
+                (train.optimizer, train.weight_decay),
+                (done + 1, lr),
+            );
+        }
+        losses.push(loss / samplers.iter().map(Sampler::samples).sum::<u64>() as f64);
+    }
+    (model, losses)
+}

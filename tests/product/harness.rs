@@ -1,0 +1,234 @@
+//! Runs the programs in a scratch folder, with a deadline on everything.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
+use safetensors::SafeTensors;
+use serde_json::Value;
+use sparsemill_core::random::Stream;
+use tempfile::TempDir;
+
+/// Only a hang takes this long.
+const DEADLINE: Duration = Duration::from_secs(300);
+
+pub const CLUSTER: [&str; 2] = ["cluster.servers=2", "cluster.workers=2"];
+pub const ENDLESS: &str = "train.epochs=1000000";
+
+pub struct Sandbox {
+    folder: TempDir,
+    started: AtomicU32,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self { folder: TempDir::new().unwrap(), started: AtomicU32::new(0) }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// Writes `ratings.csv`, in which user `n` has `counts[n]` of `items` items.
+    pub fn write_ratings(&self, counts: &[u32], items: u32) {
+        let mut text = String::from("userId,movieId,rating,timestamp\n");
+        for (user, &count) in counts.iter().enumerate() {
+            let mut chosen: Vec<u32> = (0..items).collect();
+            chosen.sort_by_key(|&item| Stream::new(user as u64, "ratings").bits(item.into()));
+            for (time, item) in chosen[..count as usize].iter().enumerate() {
+                writeln!(text, "{},{},4.0,{time}", user + 1, item * 3 + 1).unwrap();
+            }
+        }
+        self.write("ratings.csv", text);
+    }
+
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(self.folder.path()).stdin(Stdio::null());
+        command.env("SPARSEMILL_CACHE", self.path("cache")).env_remove("SPARSEMILL_SIMD");
+        // No test may reach the real download site.
+        command.env("SPARSEMILL_MOVIELENS_URL", format!("http://127.0.0.1:{}", free_port()));
+        command
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Running {
+        let number = self.started.fetch_add(1, Ordering::Relaxed);
+        let outputs = ["out", "err"].map(|stream| self.path(&format!(".{number}.{stream}")));
+        let [stdout, stderr] = outputs.each_ref().map(|path| File::create(path).unwrap());
+        Running { child: command.stdout(stdout).stderr(stderr).spawn().unwrap(), outputs }
+    }
+
+    /// Starts `sparsemill` with `args`, and `--set` before each of `settings`.
+    pub fn start(&self, args: &[&str], settings: &[&str]) -> Running {
+        let mut command = self.command(env!("CARGO_BIN_EXE_sparsemill"));
+        self.spawn(command.args(args).args(settings.iter().flat_map(|setting| ["--set", setting])))
+    }
+
+    pub fn run(&self, args: &[&str], settings: &[&str]) -> Outcome {
+        self.start(args, settings).finish()
+    }
+
+    /// Trains into the folder `run`, and returns its metrics.
+    #[track_caller]
+    pub fn train(&self, run: &str, data: &str, settings: &[&str]) -> Vec<Value> {
+        self.run(&["train", "--data", data, "--out", run], settings).succeeded();
+        self.metrics(run)
+    }
+
+    pub fn metrics(&self, run: &str) -> Vec<Value> {
+        let text = fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
+    /// Waits until the cluster in `run` has finished an epoch, and lists its processes.
+    pub fn training_cluster(&self, run: &str) -> BTreeMap<String, u32> {
+        wait_for("the first epoch", || self.metrics(run).pop());
+        let entry = |process: &Value| {
+            (
+                format!("{} {}", process["role"].as_str().unwrap(), process["rank"]),
+                number(&process["pid"]) as u32,
+            )
+        };
+        self.json(&format!("{run}/cluster.json")).as_array().unwrap().iter().map(entry).collect()
+    }
+
+    pub fn weights_file(&self, run: &str) -> Vec<u8> {
+        fs::read(self.path(run).join("model/model.safetensors")).unwrap()
+    }
+
+    /// Each tensor's dimensions and values.
+    pub fn tensors(&self, run: &str) -> BTreeMap<String, (Vec<usize>, Vec<f32>)> {
+        let bytes = self.weights_file(run);
+        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+        tensors
+            .map(|(name, view)| {
+                (name, (view.shape().into(), values(view.data(), f32::from_le_bytes)))
+            })
+            .collect()
+    }
+}
+
+pub fn values<T, const N: usize>(bytes: &[u8], read: fn([u8; N]) -> T) -> Vec<T> {
+    bytes.as_chunks().0.iter().copied().map(read).collect()
+}
+
+/// A process that is killed if the test ends first.
+pub struct Running {
+    child: Child,
+    outputs: [PathBuf; 2],
+}
+
+impl Running {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(&self.outputs[1]).unwrap()
+    }
+
+    pub fn finish(mut self) -> Outcome {
+        let status = wait_for("a process to exit", || self.child.try_wait().unwrap());
+        Outcome {
+            status: status.code(),
+            stdout: fs::read_to_string(&self.outputs[0]).unwrap(),
+            stderr: self.stderr(),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.status, Some(0), "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.succeeded().stdout).unwrap()
+    }
+
+    /// Exactly one error was printed, and it has each of `phrases`.
+    #[track_caller]
+    pub fn failed(&self, status: i32, phrases: &[&str]) {
+        let errors: Vec<&str> = self.stderr.split("error: ").skip(1).collect();
+        let lines = self.stderr.lines().filter(|line| line.starts_with("error: ")).count();
+        assert_eq!((self.status, lines), (Some(status), 1), "{self:#?}");
+        assert!(!self.stderr.contains("panicked"), "{self:#?}");
+        assert!(
+            phrases.iter().all(|phrase| errors.concat().contains(phrase)),
+            "{phrases:?} in {self:#?}"
+        );
+    }
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = poll() {
+            return found;
+        }
+        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// An orphan that has exited but has not been collected does not count.
+pub fn is_alive(pid: u32) -> bool {
+    let is_zombie =
+        fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") Z "));
+    test_kill_process(Pid::from_raw(pid as i32).unwrap()).is_ok() && !is_zombie
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+pub fn project_file(name: &str) -> String {
+    format!("{}/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// Runs one of the project's scripts with the Python that has the test requirements.
+pub fn python(sandbox: &Sandbox, script: &str, args: &[&str]) -> Outcome {
+    let mut command = sandbox.command(std::env::var_os("SPARSEMILL_TEST_PYTHON").unwrap());
+    sandbox.spawn(command.arg(project_file(script)).args(args)).finish()
+}

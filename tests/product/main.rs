@@ -1,0 +1,11 @@
+//! Drives the real programs, over real sockets.
+#![allow(clippy::unwrap_used)]
+
+mod daemons;
+mod data;
+mod equivalence;
+mod failures;
+mod harness;
+mod model_folder;
+mod real_data;
+mod training;

@@ -1,0 +1,68 @@
+//! On real MovieLens files, in the folder that `SPARSEMILL_TEST_DATA` names.
+
+use serde_json::Value;
+
+use crate::harness::{CLUSTER, Sandbox, number, python};
+
+fn real(name: &str) -> String {
+    let folder = std::path::absolute(std::env::var_os("SPARSEMILL_TEST_DATA").unwrap()).unwrap();
+    folder.join(name).display().to_string()
+}
+
+/// Trains for 20 epochs on He et al.'s split of MovieLens-1M, and returns the last one's figures.
+#[track_caller]
+fn reaches_the_mark(sandbox: &Sandbox, settings: &[&str]) -> Value {
+    let settings = [settings, &["train.epochs=20", "eval.every=20"]].concat();
+    let last = sandbox.train("run", &real("ncf-ml-1m"), &settings).pop().unwrap();
+    assert!(number(&last["hr"]) >= 0.665 && number(&last["ndcg"]) >= 0.39, "{last}");
+    assert!(last["samples"] == 994_169 * 5 && last["users"] == 6040, "{last}");
+    assert!((number(&last["popularity_hr"]) - 0.453).abs() < 0.001, "{last}");
+    last
+}
+
+#[test]
+#[cfg_attr(
+    not(all(real_data, python)),
+    ignore = "SPARSEMILL_TEST_DATA or SPARSEMILL_TEST_PYTHON is not set"
+)]
+fn ml_1m_locally_and_again_in_numpy() {
+    let sandbox = Sandbox::new();
+    let ours = reaches_the_mark(&sandbox, &["train.threads=1"]);
+    let theirs = python(
+        &sandbox,
+        "tests/numpy_eval.py",
+        &["run/model", &real("ncf-ml-1m/ml-1m.test.negative")],
+    )
+    .json();
+    for field in ["hr", "ndcg"] {
+        // Room for one user whose scores tie in float32 and not in float64.
+        assert!((number(&ours[field]) - number(&theirs[field])).abs() < 2e-4, "{ours} {theirs}");
+    }
+}
+
+#[test]
+#[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
+fn ml_1m_under_asp() {
+    reaches_the_mark(&Sandbox::new(), &CLUSTER);
+}
+
+#[test]
+#[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
+fn ml_1m_under_bsp() {
+    reaches_the_mark(&Sandbox::new(), &[CLUSTER[0], CLUSTER[1], "cluster.consistency=bsp"]);
+}
+
+#[test]
+#[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
+fn each_movielens_layout_is_read_whole() {
+    let sandbox = Sandbox::new();
+    for (source, users, interactions) in [
+        ("ml-100k", 943, 100_000),
+        ("ml-latest-small/ratings.csv", 610, 100_836),
+        ("ml-1m-half", 2999, 487_650),
+        ("ncf-ml-1m", 6040, 1_000_209),
+    ] {
+        let summary = sandbox.run(&["data", "inspect", &real(source), "--json"], &[]).json();
+        assert!(summary["users"] == users && summary["interactions"] == interactions, "{summary}");
+    }
+}
