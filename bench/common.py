@@ -12,6 +12,11 @@ ROOT = Path(__file__).resolve().parent.parent
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--binary", type=Path, default=ROOT / "target/release/sparsemill")
+    return arguments
+
+
+def timing_parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = parser(description)
     arguments.add_argument("--folder", type=Path, default=ROOT / "target/bench", help="where the data is kept")
     arguments.add_argument("--rounds", type=int, default=5)
     return arguments

@@ -57,7 +57,7 @@ def report_epochs(binary: Path, data: Path, scratch: Path, epochs: int) -> None:
 
 
 def main() -> None:
-    parser = common.parser(__doc__)
+    parser = common.timing_parser(__doc__)
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     data = common.ratings(args.binary, args.folder)

@@ -14,6 +14,7 @@ CLUSTER = ["cluster.servers=1", "cluster.workers=2", "train.threads=1"]
 JOBS = {
     "local, 1 thread": ["train.threads=1"],
     TWO_THREADS: ["train.threads=2"],
+    "asp, cache": [*CLUSTER, "cluster.cache.policy=lru"],
     "asp": CLUSTER,
     "bsp": [*CLUSTER, "cluster.consistency=bsp"],
 }
@@ -56,7 +57,7 @@ def sparsemill_speed(binary: Path, data: Path, settings: list[str]) -> float:
 
 
 def main() -> None:
-    parser = common.parser(__doc__)
+    parser = common.timing_parser(__doc__)
     parser.add_argument("--python", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--thin", type=int, default=1, help="train on one rating in this many, for a shorter run")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))

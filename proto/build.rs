@@ -3,6 +3,10 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=sparsemill");
     let files = ["sparsemill/v1/scheduler.proto", "sparsemill/v1/server.proto"];
-    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(files, ["."])?)?;
+    let mut compiler = protox::Compiler::new(["."])?;
+    compiler.include_source_info(true).open_files(files)?;
+    let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+    tonic_prost_build::configure().bytes(".").compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

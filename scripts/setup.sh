@@ -18,7 +18,13 @@ fi
 
 venv=$PWD/target/venv
 if ! cmp -s scripts/requirements.txt "$venv/requirements.txt"; then
-    python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check -r scripts/requirements.txt
+    rm -rf "$venv"
+    # conda-forge has a PyTorch for CPUs alone, which is a tenth the size of PyPI's.
+    if command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$venv" --channel conda-forge python=3.12 pip pytorch-cpu
+    else
+        python3 -m venv "$venv"
+    fi
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -r scripts/requirements.txt
     cp scripts/requirements.txt "$venv/"
 fi

@@ -33,6 +33,8 @@ pub enum Command {
     /// Inspect, download or generate data
     #[command(subcommand)]
     Data(DataCommand),
+    /// Run a parameter server on its own, for other programs to use, and print its address
+    Serve(ServeArgs),
     /// Run a job's scheduler, which keeps its membership and writes its metrics
     Scheduler(DaemonArgs),
     /// Run one of a job's servers, which hold the tables
@@ -58,6 +60,20 @@ impl Overrides {
     pub fn apply(&self, raw: &mut RawSettings) -> Result<(), Failure> {
         self.assignments.iter().try_for_each(|assignment| raw.set(assignment))
     }
+
+    /// Also takes in the `--data` flag.
+    pub fn apply_with(&self, source: Option<&str>, raw: &mut RawSettings) -> Result<(), Failure> {
+        let mut own = RawSettings::default();
+        self.apply(&mut own)?;
+        if source.is_some() && own.is_set("data.source") {
+            return Err(Failure::input(
+                "--data and --set data.source both name the data; leave out one",
+            ));
+        }
+        self.apply(raw)?;
+        source.into_iter().for_each(|source| raw.set_source(source));
+        Ok(())
+    }
 }
 
 #[derive(Args)]
@@ -73,6 +89,19 @@ pub struct TrainArgs {
     pub out: Option<PathBuf>,
     #[command(flatten)]
     pub overrides: Overrides,
+    /// Print the settings, the sharding plan and each role's memory, and train nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", value_parser = check_address, default_value = "127.0.0.1:0")]
+    pub listen: String,
+    /// How many clients take part in synchronous or awaited steps
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    pub workers: u32,
 }
 
 #[derive(Args)]

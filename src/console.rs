@@ -121,7 +121,7 @@ impl JobView {
 
     pub fn show(&mut self, event: &Event) -> Result<(), Failure> {
         match event {
-            Event::Assembled(_) => {}
+            Event::Assembled(_) | Event::Idle => {}
             &Event::Progress { epoch, samples, of } => {
                 let label = format!("epoch {epoch}/{}", self.epochs);
                 let template = format!("{label} [{{bar:40}}] {{percent}}%, {{eta}} left");

@@ -7,6 +7,8 @@ mod commands;
 mod console;
 mod ending;
 mod logging;
+mod plan;
+mod relay;
 mod run_folder;
 mod supervisor;
 mod uplink;
@@ -21,6 +23,7 @@ pub fn main(subcommand: Option<&str>) -> ! {
         Command::Train(args) => commands::train::run(&args, ending),
         Command::Eval(args) => commands::eval::run(&args),
         Command::Data(command) => commands::data::run(&command),
+        Command::Serve(args) => commands::serve::run(&args),
         Command::Scheduler(args) => commands::daemons::scheduler(&args, ending),
         Command::Server(args) => commands::daemons::server(&args),
         Command::Worker(args) => commands::daemons::worker(&args, ending),

@@ -7,8 +7,9 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 use sparsemill_core::Failure;
-use sparsemill_core::job::Evaluation;
+use sparsemill_core::job::{Evaluation, Traffic};
 use sparsemill_core::settings::Settings;
+use sparsemill_model::folder;
 use sparsemill_scheduler::{EpochSummary, Event, Process};
 
 use crate::ending::Ending;
@@ -37,17 +38,36 @@ pub fn create_new() -> Result<PathBuf, Failure> {
 /// Refuses a folder that holds anything that a run would replace. A run that failed before its
 /// first epoch ended has left nothing to lose.
 pub fn check_free(run: &Path) -> Result<(), Failure> {
-    let has_results = match fs::metadata(run.join(METRICS_FILE)) {
-        Ok(metrics) => metrics.len() > 0,
-        Err(_) => run.join(CONFIG_FILE).exists(),
-    };
-    if has_results || run.join(sparsemill_model::folder::FOLDER).exists() {
-        return Err(Failure::input(format!(
-            "{} holds an earlier run, which is never overwritten; choose another --out",
-            run.display()
-        )));
+    let config = run.join(CONFIG_FILE);
+    match fs::metadata(run.join(METRICS_FILE)) {
+        Ok(metrics) if metrics.len() > 0 => Err(holds_a_run(run)),
+        Err(_) if config.exists() => Err(Failure::input(format!(
+            "the run would overwrite {}; choose another --out",
+            config.display()
+        ))),
+        _ => check_no_model(run),
     }
-    Ok(())
+}
+
+pub fn check_no_model(run: &Path) -> Result<(), Failure> {
+    if run.join(folder::FOLDER).exists() { Err(holds_a_run(run)) } else { Ok(()) }
+}
+
+fn holds_a_run(run: &Path) -> Failure {
+    Failure::input(format!(
+        "{} holds an earlier run, which is never overwritten; choose another --out",
+        run.display()
+    ))
+}
+
+/// Removes what only a running job has.
+pub fn tidy_before_exit(run: &Path, ending: &Ending) {
+    let run = run.to_owned();
+    ending.before_exit(move || {
+        // Either may well be absent.
+        let _ = fs::remove_file(run.join(CLUSTER_FILE));
+        let _ = fs::remove_dir_all(run.join(folder::PARTIAL_FOLDER));
+    });
 }
 
 /// Takes the folder for this job until the process exits, and writes the settings into it.
@@ -62,12 +82,9 @@ pub fn claim(run: &Path, settings: &Settings, ending: &Ending) -> Result<(), Fai
             run.display()
         )));
     }
-    let (config, cluster) = (run.join(CONFIG_FILE), run.join(CLUSTER_FILE));
-    ending.before_exit(move || {
-        // There is none in local mode.
-        let _ = fs::remove_file(cluster);
-        drop(lock);
-    });
+    ending.before_exit(move || drop(lock));
+    tidy_before_exit(run, ending);
+    let config = run.join(CONFIG_FILE);
     fs::write(&config, settings.to_yaml()?).map_err(|cause| Failure::writing(&config, cause))
 }
 
@@ -106,7 +123,7 @@ impl<'a> Recorder<'a> {
     pub fn record(&mut self, event: &Event) -> Result<(), Failure> {
         match event {
             Event::Assembled(members) => self.list_processes(members),
-            Event::Progress { .. } => Ok(()),
+            Event::Progress { .. } | Event::Idle => Ok(()),
             Event::Epoch(summary) => {
                 let written =
                     self.metrics.write_all(format!("{}\n", epoch_json(summary)).as_bytes());
@@ -133,13 +150,30 @@ fn epoch_json(summary: &EpochSummary) -> Value {
         "samples": summary.work.samples,
         "train_seconds": summary.train_seconds,
         "samples_per_second": summary.samples_per_second(),
-        "network_bytes": summary.work.network_bytes,
+        "network_bytes": summary.work.traffic.bytes,
     });
+    if summary.work.traffic.requests > 0 {
+        add_traffic(&mut line, &summary.work.traffic);
+    }
     if let Some(evaluation) = &summary.evaluation {
         add_evaluation(&mut line, evaluation);
         line["eval_seconds"] = summary.eval_seconds.into();
     }
     line
+}
+
+fn add_traffic(line: &mut Value, traffic: &Traffic) {
+    line["requests"] = traffic.requests.into();
+    line["rows_pulled"] = traffic.rows_pulled.into();
+    line["rows_pushed"] = traffic.rows_pushed.into();
+    line["wait_seconds"] = traffic.wait_seconds.into();
+    line["staleness_mean"] = traffic.staleness.mean().into();
+    line["staleness_max"] = traffic.staleness.max.into();
+    if let Some(hit_rate) = traffic.cache_hit_rate() {
+        line["cache_hit_rate"] = hit_rate.into();
+        line["cache_age_mean"] = traffic.cache_age.mean().into();
+        line["cache_age_max"] = traffic.cache_age.max.into();
+    }
 }
 
 /// The fields that `metrics.jsonl` and `eval --json` share.

@@ -69,41 +69,40 @@ impl<'a> Supervisor<'a> {
         Self { run, children, seats: Vec::new(), running: 0, clues: Vec::new(), tell, news }
     }
 
-    /// The scheduler speaks every heartbeat while an epoch runs, and its members give up on it if
-    /// it falls silent at other times. So only its start and the job's end need deadlines here.
     pub fn run(mut self, cluster: &ClusterSettings, view: &mut JobView) -> Result<(), Failure> {
         self.start(Seat::SCHEDULER, &[])?;
-        let mut deadline = Some(Instant::now() + cluster.timeout);
-        while self.running > 0 {
-            let news = match deadline {
-                Some(deadline) => {
-                    self.news.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
-                }
-                None => self.news.recv().ok(),
-            };
+        // The scheduler speaks every heartbeat. If it freezes, its members say so before this.
+        let longest_silence = cluster.timeout + 2 * INQUEST;
+        let mut patience = longest_silence;
+        while self.running > 0 && !patience.is_zero() {
+            let start = Instant::now();
+            let news = self.news.recv_timeout(SHORT_INQUEST);
+            // Time that this process spent suspended does not count.
+            patience = patience.saturating_sub(start.elapsed().min(SHORT_INQUEST));
             match news {
-                None => break,
-                Some((_, Some(Uplink::Listening(address)))) => {
-                    self.start_members(cluster, &address)?;
-                    deadline = None;
+                Err(_) => continue,
+                Ok((_, Some(Uplink::Listening(address)))) => {
+                    self.start_members(cluster, &address)?
                 }
-                Some((_, Some(Uplink::Event(event)))) => view.show(&event)?,
-                Some((child, Some(Uplink::Failed(failure)))) => self.seats[child].1 = Some(failure),
-                Some((child, None)) => {
-                    let wait = match self.bury(child) {
-                        None => cluster.timeout,
+                Ok((_, Some(Uplink::Event(event)))) => view.show(&event)?,
+                Ok((child, Some(Uplink::Failed(failure)))) => self.seats[child].1 = Some(failure),
+                Ok((child, None)) => {
+                    patience = patience.min(match self.bury(child) {
+                        None => longest_silence,
                         Some(Clue::DiedWithoutAWord | Clue::OwnFailure) => SHORT_INQUEST,
                         Some(_) => INQUEST,
-                    };
-                    deadline = deadline.into_iter().chain([Instant::now() + wait]).min();
+                    });
                 }
+            }
+            if self.clues.is_empty() {
+                patience = longest_silence;
             }
         }
         match self.clues.into_iter().min_by_key(|(clue, _)| *clue) {
             Some((_, cause)) => Err(cause),
             None if self.running == 0 => Ok(()),
             None => Err(Failure::run(format!(
-                "a process of the job did not start or exit within cluster.timeout; see the logs in {}",
+                "the job's processes have been silent for longer than cluster.timeout; see the logs in {}",
                 self.run.display()
             ))),
         }

@@ -3,6 +3,7 @@
 
 mod failure;
 pub mod job;
+pub mod machine;
 pub mod random;
 pub mod schedule;
 pub mod settings;

@@ -42,6 +42,9 @@ fn checked_text(bytes: &[u8]) -> Result<&str, String> {
     if bytes.len() > MAX_ID_BYTES {
         return Err(format!("is longer than {MAX_ID_BYTES} bytes"));
     }
+    if bytes.starts_with("\u{feff}".as_bytes()) {
+        return Err("starts with a byte order mark, as when files are joined".into());
+    }
     match str::from_utf8(bytes) {
         Err(_) => Err("is not UTF-8".into()),
         Ok(text) if text.trim().is_empty() => Err("is empty".into()),

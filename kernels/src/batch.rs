@@ -25,6 +25,8 @@ impl Batch {
         self.lone_positives.clear();
     }
 
+    /// Leaves out the places of missing negatives. A step's mean is over all places, `items.len()`,
+    /// which any worker can work out for any other.
     pub fn samples(&self) -> u64 {
         (self.items.len() - self.lone_positives.len() * self.group_len.saturating_sub(1)) as u64
     }

@@ -83,6 +83,15 @@ impl<T: Pod> Pages<T> {
         Ok(())
     }
 
+    /// Shortens the array to `len`, and gives the rest back to the system.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+        if cfg!(target_os = "linux") {
+            // If this fails, the memory goes back when the array is dropped.
+            let _ = Self::mapped_bytes(self.len).and_then(|bytes| remap(&mut self.map, bytes));
+        }
+    }
+
     fn mapped_bytes(len: usize) -> io::Result<usize> {
         let bytes = len.checked_mul(size_of::<T>()).ok_or(io::ErrorKind::OutOfMemory)?;
         let unit = if bytes > HUGE_PAGE_BYTES / 2 { HUGE_PAGE_BYTES } else { 4096 };

@@ -79,7 +79,8 @@ impl Model {
             for row in rows.iter().map(|&row| row as usize).collect::<BTreeSet<_>>() {
                 for at in (0..self.weights[table].ncols()).map(|column| (row, column)) {
                     let weight = &mut self.weights[table][at];
-                    let gradient = gradients[table][at] / batch.samples() as f64 + decay * *weight;
+                    let gradient =
+                        gradients[table][at] / batch.items.len() as f64 + decay * *weight;
                     let state = self.state.each_mut().map(|state| &mut state[table][at]);
                     *weight -= lr * direction(optimizer, step, gradient, state);
                 }

@@ -39,6 +39,12 @@ pub struct Each<'a, T> {
 // SAFETY: a shared reference lets each element move to one thread, which `T: Send` allows.
 unsafe impl<T: Send> Sync for Each<'_, T> {}
 
+impl<'a, T> Each<'a, T> {
+    pub fn of(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), slice: PhantomData }
+    }
+}
+
 // SAFETY: different indices give different elements.
 unsafe impl<'a, T: Send> Divide for Each<'a, T> {
     type Share = &'a mut T;
@@ -120,7 +126,7 @@ impl Team {
         work: impl Fn(usize, &mut T, D::Share) + Sync,
     ) {
         let count = self.threads();
-        let states = Each { start: states.as_mut_ptr(), len: states.len(), slice: PhantomData };
+        let states = Each::of(states);
         self.run(&|index| {
             // SAFETY: `run` calls this once for each index below `count`.
             let (state, share) = unsafe { (states.share(index, count), whole.share(index, count)) };

@@ -8,45 +8,28 @@ use sparsemill_kernels::{
 use crate::tables::{DENSE, DENSE_ROW_WIDTH, TABLES, dense_rows};
 
 /// One thread's samples of a step, and the rows that they touch.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 #[repr(align(128))]
 pub struct Slice {
     pub batch: Batch,
-    distinct: [Distinct; 2],
     places: [Vec<u32>; 2],
-    dense_ids: Vec<u32>,
-    /// For each table, where each of its [`ids`](Self::ids) is while it is resident.
+    /// For each table, the distinct rows that the samples touch.
+    pub ids: [Vec<u32>; TABLES],
+    /// Where each of those is while it is resident.
     pub slots: [Vec<u32>; TABLES],
 }
 
 impl Slice {
-    pub fn new(shape: &Shape) -> Self {
-        let (batch, distinct, places, slots) = Default::default();
-        Self { batch, distinct, places, dense_ids: (0..dense_rows(shape)).collect(), slots }
-    }
-
     /// Finds the distinct rows of a batch that has just been filled.
-    pub fn index(&mut self) {
-        self.distinct[USERS].index(&self.batch.users, &mut self.places[USERS]);
-        self.distinct[ITEMS].index(&self.batch.items, &mut self.places[ITEMS]);
-    }
-
-    /// The distinct rows of `table` that the samples touch.
-    pub fn ids(&self, table: usize) -> &[u32] {
-        match table {
-            DENSE if self.batch.users.is_empty() => &[],
-            DENSE => &self.dense_ids,
-            _ => self.distinct[table].values(),
+    pub fn index(&mut self, shape: &Shape, scratch: &mut Distinct) {
+        self.ids.iter_mut().for_each(Vec::clear);
+        for (table, ids) in [(USERS, &self.batch.users), (ITEMS, &self.batch.items)] {
+            scratch.index(ids, &mut self.places[table]);
+            self.ids[table].extend_from_slice(scratch.values());
         }
-    }
-
-    /// Sets the slots of `table` from its ids.
-    #[inline]
-    pub fn place(&mut self, table: usize, slot_of: impl FnMut(u32) -> u32) {
-        let mut slots = std::mem::take(&mut self.slots[table]);
-        slots.clear();
-        slots.extend(self.ids(table).iter().copied().map(slot_of));
-        self.slots[table] = slots;
+        if !self.batch.users.is_empty() {
+            self.ids[DENSE].extend(0..dense_rows(shape));
+        }
     }
 }
 

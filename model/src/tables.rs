@@ -4,6 +4,7 @@
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Settings;
 use sparsemill_core::shape::{Shape, TABLE_NAMES};
+use sparsemill_datasets::Dataset;
 use sparsemill_store::{RowInit, TableSpec};
 
 pub const DENSE: usize = 2;
@@ -13,6 +14,11 @@ pub(crate) const DENSE_ROW_WIDTH: usize = 128;
 
 pub fn dense_rows(shape: &Shape) -> u32 {
     shape.dense_len().div_ceil(DENSE_ROW_WIDTH) as u32
+}
+
+/// How many rows each table has.
+pub fn table_rows(settings: &Settings, data: &Dataset) -> [u32; TABLES] {
+    [data.users(), data.items(), dense_rows(&settings.model.shape)]
 }
 
 pub fn table_specs(settings: &Settings) -> [TableSpec; TABLES] {
@@ -26,6 +32,7 @@ pub fn table_specs(settings: &Settings) -> [TableSpec; TABLES] {
             seed: train.seed,
             std: model.init_std as f32,
             random_columns: model.shape.embedding_width(),
+            first_column: 0,
         },
     });
     let dense = TableSpec {

@@ -1,18 +1,16 @@
 //! Cuts large requests and replies into parts that any gRPC client accepts by default.
 
-use bytes::Bytes;
-
 use crate::wire::{ExchangeReply, ExchangeRequest, Pull, Push};
 
 const PART_BYTES: usize = 2 << 20;
 const KEY_BYTES: usize = size_of::<u64>();
 
 impl ExchangeReply {
-    pub fn parts(values: Bytes) -> impl Iterator<Item = Self> {
-        let len = values.len();
+    pub fn into_parts(self) -> impl Iterator<Item = Self> {
+        let len = self.values.len();
         (0..len.max(1)).step_by(PART_BYTES).map(move |start| {
             let end = len.min(start + PART_BYTES);
-            Self { values: values.slice(start..end), more: end < len }
+            Self { values: self.values.slice(start..end), more: end < len, ..self }
         })
     }
 }
@@ -27,10 +25,11 @@ impl ExchangeRequest {
         self.pushes.extend(next.pushes);
         self.pulls.extend(next.pulls);
         self.step = self.step.or(next.step);
+        self.await_step = self.await_step.max(next.await_step);
         self.more = next.more;
     }
 
-    pub fn payload_bytes(&self) -> usize {
+    fn payload_bytes(&self) -> usize {
         let pushed = self.pushes.iter().map(|push| push.keys.len() * KEY_BYTES + push.values.len());
         pushed.chain(self.pulls.iter().map(|pull| pull.keys.len() * KEY_BYTES)).sum()
     }
@@ -39,7 +38,7 @@ impl ExchangeRequest {
         if self.payload_bytes() <= part_bytes {
             return vec![self];
         }
-        let blank = Self { header: self.header, step: self.step, more: true, ..Self::default() };
+        let blank = Self { pushes: Vec::new(), pulls: Vec::new(), more: true, ..self };
         let mut parts = Vec::new();
         for Push { table, kind, keys, mut values } in self.pushes {
             let row_bytes = values.len() / keys.len().max(1);
@@ -62,6 +61,7 @@ impl ExchangeRequest {
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

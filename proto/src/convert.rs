@@ -1,11 +1,13 @@
 //! Between wire messages and the checked types that the rest of the system uses.
 
-use sparsemill_core::job::{EpochWork, Evaluation, RankCounts, Report};
+use std::ops::Range;
+
+use sparsemill_core::job::{EpochWork, Evaluation, RankCounts, Report, Spread, Traffic};
 use sparsemill_core::settings::Optimizer;
 use sparsemill_core::{Failure, FailureKind};
 use sparsemill_store::{RowInit, TableSpec};
 
-use crate::wire::{self, failure, optimizer, report};
+use crate::wire::{self, failure, optimizer, push, report};
 
 const MAX_TABLE_WIDTH: u32 = 1 << 16;
 
@@ -38,8 +40,12 @@ impl From<Report> for wire::Report {
             Report::Ready { data_fingerprint, samples } => {
                 report::Phase::Ready(report::Ready { data_fingerprint, samples })
             }
-            Report::Trained(EpochWork { loss_sum, samples, network_bytes }) => {
-                report::Phase::Trained(report::Trained { loss_sum, samples, network_bytes })
+            Report::Trained(EpochWork { loss_sum, samples, traffic }) => {
+                report::Phase::Trained(report::Trained {
+                    loss_sum,
+                    samples,
+                    traffic: Some(traffic.into()),
+                })
             }
             Report::Evaluated(Evaluation { k, negatives, model, popularity }) => {
                 let (model, popularity) = (counts(model), counts(popularity));
@@ -58,14 +64,53 @@ impl wire::Report {
             report::Phase::Ready(report::Ready { data_fingerprint, samples }) => {
                 Report::Ready { data_fingerprint, samples }
             }
-            report::Phase::Trained(report::Trained { loss_sum, samples, network_bytes }) => {
-                Report::Trained(EpochWork { loss_sum, samples, network_bytes })
+            report::Phase::Trained(report::Trained { loss_sum, samples, traffic }) => {
+                Report::Trained(EpochWork { loss_sum, samples, traffic: traffic?.into_checked()? })
             }
             report::Phase::Evaluated(report::Evaluated { k, negatives, model, popularity }) => {
                 let (model, popularity) = (counts(model?), counts(popularity?));
                 Report::Evaluated(Evaluation { k, negatives, model, popularity })
             }
             report::Phase::Finished(_) => Report::Finished,
+        })
+    }
+}
+
+impl From<Traffic> for report::Traffic {
+    fn from(traffic: Traffic) -> Self {
+        let spread = |Spread { count, sum, max }| Some(report::Spread { count, sum, max });
+        let Traffic {
+            bytes, requests, rows_pulled, rows_pushed, wait_seconds, cache_fetches, ..
+        } = traffic;
+        let (staleness, cache_age) = (spread(traffic.staleness), spread(traffic.cache_age));
+        Self {
+            bytes,
+            requests,
+            rows_pulled,
+            rows_pushed,
+            wait_seconds,
+            staleness,
+            cache_age,
+            cache_fetches,
+        }
+    }
+}
+
+impl report::Traffic {
+    fn into_checked(self) -> Option<Traffic> {
+        let spread = |report::Spread { count, sum, max }| Spread { count, sum, max };
+        let Self { bytes, requests, rows_pulled, rows_pushed, wait_seconds, cache_fetches, .. } =
+            self;
+        let (staleness, cache_age) = (spread(self.staleness?), spread(self.cache_age?));
+        Some(Traffic {
+            bytes,
+            requests,
+            rows_pulled,
+            rows_pushed,
+            wait_seconds,
+            staleness,
+            cache_age,
+            cache_fetches,
         })
     }
 }
@@ -79,13 +124,15 @@ impl wire::CreateTableRequest {
             Optimizer::Adam { betas, eps } => (optimizer::Kind::Adam, betas, eps),
             Optimizer::SparseAdam { betas, eps } => (optimizer::Kind::SparseAdam, betas, eps),
         };
-        let (weight_decay, RowInit { seed, std, random_columns }) = (spec.weight_decay, spec.init);
+        let (weight_decay, RowInit { seed, std, .. }) = (spec.weight_decay, spec.init);
+        let (random_columns, first_column) =
+            (spec.init.random_columns as u32, spec.init.first_column as u32);
         Self {
             header: Some(header),
             name: spec.name.clone(),
             width: spec.width as u32,
             optimizer: Some(wire::Optimizer { kind: kind.into(), beta1, beta2, eps, weight_decay }),
-            init: Some(wire::RowInit { seed, std, random_columns: random_columns as u32 }),
+            init: Some(wire::RowInit { seed, std, random_columns, first_column }),
         }
     }
 
@@ -96,7 +143,6 @@ impl wire::CreateTableRequest {
         require(!self.name.is_empty(), "a table needs a name")?;
         let widths = format!("a table's width is from 1 to {MAX_TABLE_WIDTH}");
         require((1..=MAX_TABLE_WIDTH).contains(&self.width), &widths)?;
-        require(init.random_columns <= self.width, "random_columns is at most the width")?;
         require(is_amount(init.std), "std is finite, and 0 or more")?;
         require(is_amount(optimizer.weight_decay as f32), "weight_decay is finite, and 0 or more")?;
         Ok(TableSpec {
@@ -108,8 +154,20 @@ impl wire::CreateTableRequest {
                 seed: init.seed,
                 std: init.std,
                 random_columns: init.random_columns as usize,
+                first_column: init.first_column as usize,
             },
         })
+    }
+}
+
+impl push::Kind {
+    /// The floats of a row with its state that a push of this kind carries.
+    pub fn floats_of(self, spec: &TableSpec) -> Range<usize> {
+        match self {
+            Self::Gradient | Self::Add => 0..spec.width,
+            Self::Assign => 0..spec.stride(),
+            Self::AssignState => spec.width..spec.stride(),
+        }
     }
 }
 

@@ -4,9 +4,11 @@
 mod chunks;
 mod convert;
 mod member;
+mod pulse;
 pub mod transport;
 
 pub use member::{Application, Member};
+pub use pulse::{Beat, Pulse};
 
 /// The messages and services of `sparsemill/v1/*.proto`.
 pub mod wire {

@@ -10,12 +10,12 @@ use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_core::{Failure, FailureKind};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::wire::scheduler_client::SchedulerClient;
 use crate::wire::{self, MemberMessage, member_message, scheduler_message};
-use crate::{PROTOCOL_VERSION, transport};
+use crate::{Beat, PROTOCOL_VERSION, Pulse, transport};
 
 const OUTBOX_MESSAGES: usize = 8;
 /// How long a failing member waits for the scheduler to take note.
@@ -181,8 +181,7 @@ impl Link {
         let call = call.map_err(|_| self.silent())?;
         let mut incoming =
             call.map_err(|status| self.lost(&transport::describe(&status)))?.into_inner();
-        let mut heartbeats = interval(transport::heartbeat_interval(self.timeout));
-        heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut pulse = Pulse::new(self.timeout);
         let mut last_heard = Instant::now();
         loop {
             tokio::select! {
@@ -194,8 +193,10 @@ impl Link {
                         return end;
                     }
                 }
-                _ = heartbeats.tick() => {
-                    if last_heard.elapsed() > self.timeout {
+                beat = pulse.beat() => {
+                    if beat == Beat::Late {
+                        last_heard = Instant::now();
+                    } else if last_heard.elapsed() > self.timeout {
                         return Err(self.silent());
                     }
                     let samples = self.samples.load(Ordering::Relaxed);

@@ -9,8 +9,10 @@ use sparsemill_core::Failure;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::Status;
+use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint, Server};
+use tonic_health::ServingStatus;
 
 /// With the default windows and frames, a step's message would take several round trips.
 const WINDOW_BYTES: u32 = 16 << 20;
@@ -21,11 +23,6 @@ pub fn runtime(name: &str, threads: usize) -> Result<Runtime, Failure> {
     let runtime =
         Builder::new_multi_thread().worker_threads(threads).thread_name(name).enable_all().build();
     runtime.map_err(|cause| Failure::run(format!("cannot start the {name} threads: {cause}")))
-}
-
-/// How often a member and the scheduler tell each other that they are alive.
-pub fn heartbeat_interval(timeout: Duration) -> Duration {
-    (timeout / 5).min(Duration::from_millis(250))
 }
 
 /// `setting` names what chose the address, for the message if it cannot be used.
@@ -41,19 +38,35 @@ pub fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure> {
     })
 }
 
-/// Must be called on a runtime.
-pub fn accept(listener: TcpListener) -> Result<TcpIncoming, Failure> {
+/// Serves `routes`, whose service is `name`, with gRPC health and reflection beside it, until it
+/// is dropped or the listener fails.
+pub async fn serve(listener: TcpListener, name: &str, routes: Routes) -> Result<(), Failure> {
+    let cannot = |cause: &dyn Error| Failure::run(format!("cannot accept connections: {cause}"));
     let listener = listener.set_nonblocking(true).and_then(|()| listener.try_into());
-    let listener: tokio::net::TcpListener =
-        listener.map_err(|cause| Failure::run(format!("cannot accept connections: {cause}")))?;
-    Ok(TcpIncoming::from(listener).with_nodelay(Some(true)))
-}
-
-pub fn server() -> Server {
+    let listener: tokio::net::TcpListener = listener.map_err(|cause| cannot(&cause))?;
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_service_status(name, ServingStatus::Serving).await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(include_bytes!(concat!(
+                env!("OUT_DIR"),
+                "/descriptors.bin"
+            )))
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .with_service_name(name)
+            .with_service_name(tonic_health::pb::health_server::SERVICE_NAME)
+    };
     Server::builder()
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
+        .add_routes(routes)
+        .add_service(health_service)
+        .add_service(reflection().build_v1().map_err(|cause| cannot(&cause))?)
+        .add_service(reflection().build_v1alpha().map_err(|cause| cannot(&cause))?)
+        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+        .await
+        .map_err(|cause| cannot(&cause))
 }
 
 /// Keeps trying for `timeout`, since processes may start in any order. Once connected, the

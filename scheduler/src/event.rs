@@ -13,6 +13,8 @@ pub enum Event {
         samples: u64,
         of: u64,
     },
+    /// Takes the place of `Progress` outside training, as a sign of life.
+    Idle,
     Epoch(EpochSummary),
 }
 

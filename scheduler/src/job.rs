@@ -16,6 +16,8 @@ pub enum Input {
     Closed(Connection),
     /// Due every heartbeat interval.
     Tick,
+    /// The scheduler itself has not run for a while, so it cannot tell who was silent.
+    Resumed,
 }
 
 #[derive(Debug, PartialEq)]
@@ -79,6 +81,11 @@ impl<'a> Job<'a> {
                 _ => Ok(()),
             },
             Input::Tick => self.tick(now),
+            Input::Resumed => {
+                self.roster.attendees.values_mut().for_each(|member| member.last_heard = now);
+                self.join_deadline = self.join_deadline.map(|_| now + self.timeout);
+                Ok(())
+            }
         }
     }
 
@@ -183,7 +190,7 @@ impl<'a> Job<'a> {
         }
         self.send_to_all(&scheduler_message::Body::Heartbeat(wire::Heartbeat::default()), |_| true);
         let samples = self.workers.iter().map(|worker| worker.samples).sum();
-        self.actions.extend(self.ledger.progress(samples).map(Action::Announce));
+        self.actions.push(Action::Announce(self.ledger.progress(samples).unwrap_or(Event::Idle)));
         Ok(())
     }
 

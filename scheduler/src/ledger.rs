@@ -105,7 +105,7 @@ fn total_work(reports: &[Report]) -> Result<EpochWork, Failure> {
         let Report::Trained(work) = report else { return Err(out_of_step(rank)) };
         total.loss_sum += work.loss_sum;
         total.samples += work.samples;
-        total.network_bytes += work.network_bytes;
+        total.traffic.absorb(&work.traffic);
     }
     Ok(total)
 }

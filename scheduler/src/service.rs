@@ -8,12 +8,13 @@ use std::time::{Duration, Instant, SystemTime};
 use sparsemill_core::Failure;
 use sparsemill_core::random::mix;
 use sparsemill_core::settings::{ClusterSettings, Settings};
-use sparsemill_proto::transport;
-use sparsemill_proto::wire::scheduler_server::{Scheduler, SchedulerServer};
+use sparsemill_proto::wire::scheduler_server::{SERVICE_NAME, Scheduler, SchedulerServer};
 use sparsemill_proto::wire::{MemberMessage, SchedulerMessage};
+use sparsemill_proto::{Beat, Pulse, transport};
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Event;
@@ -43,12 +44,10 @@ pub fn serve(
     transport::runtime("scheduler", 1)?.block_on(async {
         let (inbox, arrivals) = mpsc::channel(INBOX_MESSAGES);
         let service = SchedulerServer::new(Doorway { inbox, connections: AtomicU64::new(0) });
-        tokio::spawn(
-            transport::server().serve_with_incoming(service, transport::accept(listener)?),
-        );
+        tokio::spawn(transport::serve(listener, SERVICE_NAME, Routes::new(service)));
         let job = Job::new(settings, cluster, new_incarnation(), Instant::now());
         let mut driver = Driver { job, arrivals, outboxes: HashMap::new(), announce };
-        let end = driver.run(transport::heartbeat_interval(cluster.timeout)).await;
+        let end = driver.run(cluster.timeout).await;
         driver.job.stop(&end);
         let told = driver.act();
         // A member that does not hang up in time is frozen or cut off, and cannot be helped.
@@ -70,15 +69,14 @@ struct Driver<'a> {
 }
 
 impl Driver<'_> {
-    async fn run(&mut self, heartbeat_interval: Duration) -> Result<(), Failure> {
-        let mut ticks = interval(heartbeat_interval);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    async fn run(&mut self, timeout: Duration) -> Result<(), Failure> {
+        let mut pulse = Pulse::new(timeout);
         while !self.job.is_finished() {
             let arrival = tokio::select! {
                 // Heartbeats that have arrived count before anyone is judged silent.
                 biased;
                 arrival = self.arrivals.recv() => arrival,
-                _ = ticks.tick() => Some(Arrival::Input(Input::Tick)),
+                beat = pulse.beat() => Some(Arrival::Input(if beat == Beat::OnTime { Input::Tick } else { Input::Resumed })),
             };
             let arrival = arrival.ok_or_else(|| Failure::run("the scheduler stopped listening"))?;
             if let Some(input) = self.track(arrival) {

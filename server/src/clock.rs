@@ -1,6 +1,31 @@
-//! The barrier of bulk-synchronous steps. It does no I/O, and knows nothing of what a step holds.
+//! How far the workers are. Nothing here does I/O, or knows what a step holds.
 
-/// Collects one `T` from each worker for the current step.
+/// The latest step of each worker that has been applied.
+pub struct Progress {
+    steps: Vec<u64>,
+    slowest: u64,
+}
+
+impl Progress {
+    pub fn new(workers: u32) -> Self {
+        Self { steps: vec![0; workers as usize], slowest: 0 }
+    }
+
+    pub fn slowest(&self) -> u64 {
+        self.slowest
+    }
+
+    /// Returns whether that moved the slowest step.
+    pub fn advance(&mut self, rank: u32, step: u64) -> bool {
+        let (latest, before) = (&mut self.steps[rank as usize], self.slowest);
+        if std::mem::replace(latest, step.max(*latest)) == before {
+            self.slowest = self.steps.iter().copied().min().unwrap_or(before);
+        }
+        self.slowest != before
+    }
+}
+
+/// The barrier of bulk-synchronous steps: collects one `T` from each worker for the current step.
 pub struct StepClock<T> {
     step: u64,
     arrived: Vec<Option<T>>,
@@ -33,6 +58,14 @@ impl<T> StepClock<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_slowest_step_moves_only_with_the_slowest_worker() {
+        let mut progress = Progress::new(2);
+        let moves = [(0, 3), (1, 2), (1, 1), (1, 9), (1, 10)]
+            .map(|(rank, step)| (progress.advance(rank, step), progress.slowest()));
+        assert_eq!(moves, [(false, 0), (true, 2), (false, 2), (true, 3), (false, 3)]);
+    }
 
     #[test]
     fn a_step_completes_once_in_rank_order() {

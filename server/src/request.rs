@@ -27,6 +27,7 @@ pub struct Request {
     pub pulls: Vec<Pull>,
     pub tick: Option<Tick>,
     pub is_synchronous: bool,
+    pub await_step: u64,
 }
 
 impl Request {
@@ -37,7 +38,13 @@ impl Request {
             Ok(Pull { table: tables.get(&table)?, keys, with_state })
         });
         let has_gradients = pushes.iter().any(|push| push.kind == Kind::Gradient);
+        if request.await_step > request.step.map_or(0, |step| step.number) {
+            return Err(Status::invalid_argument(
+                "await_step is past this request's own step, so the wait could not end",
+            ));
+        }
         Ok(Self {
+            await_step: request.await_step,
             pushes,
             pulls: pulls.collect::<Result<_, Status>>()?,
             tick: check_step(request.step, has_gradients)?,
@@ -64,7 +71,7 @@ impl Push {
         let table = tables.get(&push.table)?;
         let kind =
             Kind::try_from(push.kind).map_err(|_| Status::invalid_argument("unknown push kind"))?;
-        let expected = push.keys.len() * row_bytes(&table, kind == Kind::Assign);
+        let expected = push.keys.len() * kind.floats_of(&table.spec).len() * size_of::<f32>();
         if push.values.len() != expected {
             return Err(Status::invalid_argument(format!(
                 "a push of {} keys to table {:?} needs {expected} bytes of values, not {}",
@@ -79,10 +86,9 @@ impl Push {
 
 impl Pull {
     pub fn reply_bytes(&self) -> usize {
-        self.keys.len() * row_bytes(&self.table, self.with_state)
+        let spec = &self.table.spec;
+        self.keys.len()
+            * size_of::<f32>()
+            * if self.with_state { spec.stride() } else { spec.width }
     }
-}
-
-fn row_bytes(table: &SharedTable, with_state: bool) -> usize {
-    size_of::<f32>() * if with_state { table.spec.stride() } else { table.spec.width }
 }

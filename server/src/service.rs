@@ -3,26 +3,32 @@
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use sparsemill_core::Failure;
 use sparsemill_kernels::SimdLevel;
-use sparsemill_proto::wire::parameter_server_server::{ParameterServer, ParameterServerServer};
+use sparsemill_proto::wire::parameter_server_server::{
+    ParameterServer, ParameterServerServer, SERVICE_NAME,
+};
 use sparsemill_proto::wire::{
     CreateTableReply, CreateTableRequest, ExchangeReply, ExchangeRequest, Header,
 };
 use sparsemill_proto::{PROTOCOL_VERSION, transport};
 use sparsemill_store::Tick;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
+use tonic::service::Routes;
 use tonic::{Response, Status, Streaming};
 
-use crate::clock::StepClock;
+use crate::clock::{Progress, StepClock};
 use crate::request::{Push, Request};
 use crate::tables::{self, Tables};
+
+/// A larger request comes in parts.
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 /// The job that a server belongs to.
 #[derive(Clone, Copy)]
 pub struct JobIdentity {
+    /// 0 for a server on its own, whose clients may leave out the header.
     pub incarnation: u64,
     pub workers: u32,
 }
@@ -33,12 +39,15 @@ pub async fn serve(
     job: JobIdentity,
     level: SimdLevel,
 ) -> Result<(), Failure> {
-    let clock = Mutex::new(StepClock::new(job.workers));
-    let service = Service(Arc::new(State { job, tables: Tables::new(level), clock }));
-    transport::server()
-        .serve_with_incoming(ParameterServerServer::new(service), transport::accept(listener)?)
-        .await
-        .map_err(|cause| Failure::run(format!("the server stopped listening: {cause}")))
+    let state = State {
+        job,
+        tables: Tables::new(level),
+        clock: Mutex::new(StepClock::new(job.workers)),
+        progress: watch::Sender::new(Progress::new(job.workers)),
+    };
+    let service = ParameterServerServer::new(Service(Arc::new(state)))
+        .max_decoding_message_size(MAX_MESSAGE_BYTES);
+    transport::serve(listener, SERVICE_NAME, Routes::new(service)).await
 }
 
 struct Service(Arc<State>);
@@ -47,6 +56,7 @@ struct State {
     job: JobIdentity,
     tables: Tables,
     clock: Mutex<StepClock<StepPart>>,
+    progress: watch::Sender<Progress>,
 }
 
 /// One worker's part of a synchronous step.
@@ -78,7 +88,7 @@ impl ParameterServer for Service {
             let Some((rank, request)) = state.receive(&mut incoming, sequence).await? else {
                 return Ok::<_, Status>(None);
             };
-            let parts = ExchangeReply::parts(state.answer(rank, request).await?).map(Ok);
+            let parts = state.answer(rank, request).await?.into_parts().map(Ok);
             Ok(Some((stream::iter(parts), (state, incoming, sequence + 1))))
         });
         Ok(Response::new(replies.try_flatten().boxed()))
@@ -88,6 +98,9 @@ impl ParameterServer for Service {
 impl State {
     /// Returns the sender's rank.
     fn check_header(&self, header: Option<Header>, sequence: u64) -> Result<u32, Status> {
+        if header.is_none() && self.job.incarnation == 0 {
+            return Ok(0);
+        }
         let header = header.unwrap_or_default();
         let expected = [
             ("protocol_version", header.protocol_version.into(), PROTOCOL_VERSION.into()),
@@ -117,15 +130,32 @@ impl State {
             self.check_header(part.header, sequence)?;
             request.absorb(part);
         }
+        if request.step.is_some() && rank >= self.job.workers {
+            let workers = self.job.workers;
+            return Err(Status::invalid_argument(format!(
+                "rank {rank} is not below the job's {workers} workers"
+            )));
+        }
         Ok(Some((rank, Request::check(request, &self.tables)?)))
     }
 
-    async fn answer(&self, rank: u32, request: Request) -> Result<Bytes, Status> {
+    async fn answer(&self, rank: u32, request: Request) -> Result<ExchangeReply, Status> {
         match request.tick.filter(|_| request.is_synchronous) {
             Some(tick) => self.step_together(rank, request.pushes, tick).await?,
-            None => tables::push(&request.pushes, request.tick)?,
+            None => {
+                tables::push(&request.pushes, request.tick)?;
+                if let Some(tick) = request.tick {
+                    self.progress.send_if_modified(|progress| progress.advance(rank, tick.step));
+                }
+            }
         }
-        tables::pull(&request.pulls)
+        // As in `step_together`, the scheduler ends this wait if a worker never comes.
+        let mut progress = self.progress.subscribe();
+        let caught_up =
+            progress.wait_for(|progress| progress.slowest() >= request.await_step).await;
+        let slowest_step =
+            caught_up.map_err(|_| Status::unavailable("the server is stopping"))?.slowest();
+        Ok(ExchangeReply { values: tables::pull(&request.pulls)?, more: false, slowest_step })
     }
 
     /// The last worker to arrive applies the step for all. If one never does, the scheduler
@@ -140,6 +170,9 @@ impl State {
             let pushes: Vec<Push> =
                 parts.iter_mut().flat_map(|part| part.pushes.drain(..)).collect();
             let result = tables::push(&pushes, Some(Tick { samples, ..tick }));
+            self.progress.send_modify(|progress| {
+                (0..self.job.workers).for_each(|rank| _ = progress.advance(rank, tick.step));
+            });
             // A worker that has hung up no longer needs to know.
             parts.into_iter().for_each(|part| drop(part.applied.send(result.clone())));
         }

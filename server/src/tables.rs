@@ -11,7 +11,7 @@ use tonic::Status;
 
 use crate::request::{Pull, Push};
 
-const PREFETCH_ROWS_AHEAD: usize = 8;
+const PREFETCH_ROWS_AHEAD: usize = 16;
 
 pub struct Tables {
     level: SimdLevel,
@@ -76,11 +76,11 @@ impl SharedTable {
 
     fn assign(&self, push: &Push) -> Result<(), Status> {
         let Contents { table, slots, .. } = &mut *self.locate([&push.keys])?;
-        let mut rows = table.rows_mut();
-        for (&slot, values) in
-            slots.iter().zip(push.values.chunks(size_of::<f32>() * self.spec.stride()))
-        {
-            bytemuck::cast_slice_mut(rows.with_state(slot)).copy_from_slice(values);
+        let (mut rows, floats) = (table.rows_mut(), push.kind.floats_of(&self.spec));
+        let row_bytes = floats.len() * size_of::<f32>();
+        for (at, &slot) in slots.iter().enumerate() {
+            bytemuck::cast_slice_mut(&mut rows.with_state(slot)[floats.clone()])
+                .copy_from_slice(&push.values[at * row_bytes..][..row_bytes]);
         }
         Ok(())
     }
@@ -105,7 +105,7 @@ pub fn push(pushes: &[Push], tick: Option<Tick>) -> Result<(), Status> {
     let mut with_gradients: Vec<&Arc<SharedTable>> = Vec::new();
     for push in pushes {
         match push.kind {
-            Kind::Assign => push.table.assign(push)?,
+            Kind::Assign | Kind::AssignState => push.table.assign(push)?,
             Kind::Add => push.table.update(std::iter::once(push), &Rule::ADD)?,
             Kind::Gradient
                 if with_gradients.iter().any(|table| Arc::ptr_eq(table, &push.table)) => {}
@@ -121,7 +121,12 @@ pub fn push(pushes: &[Push], tick: Option<Tick>) -> Result<(), Status> {
 }
 
 pub fn pull(pulls: &[Pull]) -> Result<Bytes, Status> {
-    let mut values = Vec::with_capacity(pulls.iter().map(Pull::reply_bytes).sum());
+    let (mut values, bytes) = (Vec::new(), pulls.iter().map(Pull::reply_bytes).sum());
+    values.try_reserve_exact(bytes).map_err(|_| {
+        Status::resource_exhausted(format!(
+            "there is no memory for a reply of {bytes} bytes; pull fewer keys"
+        ))
+    })?;
     for pull in pulls {
         let Contents { table, slots, .. } = &*pull.table.locate([&pull.keys])?;
         let rows = table.rows();

@@ -2,9 +2,9 @@
 
 use std::net::TcpListener;
 
-use sparsemill_core::Failure;
 use sparsemill_core::job::{Role, Seat};
 use sparsemill_core::settings::{ClusterSettings, RawSettings, Settings};
+use sparsemill_core::{Failure, machine};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::{Application, Member, transport};
 use sparsemill_scheduler::{Event, Process};
@@ -12,13 +12,13 @@ use sparsemill_server::JobIdentity;
 use sparsemill_worker::{Assignment, train_with_servers};
 
 use super::load_data;
-use super::train::describe_plan;
 use crate::cli::DaemonArgs;
 use crate::console::{self, JobView};
 use crate::ending::Ending;
-use crate::logging;
+use crate::plan::describe_mode;
 use crate::run_folder::{self, Recorder};
 use crate::uplink::{self, Uplink};
+use crate::{logging, relay};
 
 pub fn scheduler(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
     if args.rank.is_some_and(|rank| rank != 0) {
@@ -31,23 +31,28 @@ pub fn scheduler(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
     };
     if args.supervised {
         logging::start(None, true);
+        run_folder::tidy_before_exit(&args.out, ending);
         uplink::send(&Uplink::Listening(address.clone()));
     } else {
         run_folder::claim(&args.out, &settings, ending)?;
         logging::start(Some(logging::open(&logging::path_of(&args.out, Seat::SCHEDULER))?), true);
-        console::note(describe_plan(&settings));
+        console::note(describe_mode(&settings));
     }
     tracing::info!("the scheduler listens at {address}");
     let own = Process { seat: Seat::SCHEDULER, pid: std::process::id(), address };
     let (mut recorder, mut view) =
         (Recorder::new(&args.out, Some(own))?, JobView::new(settings.train.epochs));
-    sparsemill_scheduler::serve(listener, &settings, &cluster, &mut |event: Event| {
-        recorder.record(&event)?;
+    let show = |event: Event| {
         if args.supervised {
             uplink::send(&Uplink::Event(event));
             return Ok(());
         }
         view.show(&event)
+    };
+    relay::run(show, |relay| {
+        sparsemill_scheduler::serve(listener, &settings, &cluster, &mut |event| {
+            recorder.record(&event).map(|()| relay(event))
+        })
     })
 }
 
@@ -71,7 +76,7 @@ pub fn server(args: &DaemonArgs) -> Result<(), Failure> {
         },
     )?;
     let welcome = &member.welcome;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from) as u32;
+    let cores = machine::cores() as u32;
     let threads = (cores / (welcome.servers_on_host + welcome.workers_on_host).max(1))
         .clamp(1, cluster.workers);
     let job = JobIdentity { incarnation: welcome.incarnation, workers: cluster.workers };
@@ -106,14 +111,24 @@ pub fn worker(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
     )?;
     let ending = ending.clone();
     member.on_failure(move |failure| ending.fail(failure));
-    let trained = load_data(&mut settings).and_then(|data| {
-        let threads = settings.training_threads(member.welcome.workers_on_host as usize);
+    let (rank, workers_here) = (member.seat.rank, member.welcome.workers_on_host as usize);
+    // This folder may not be the one that the scheduler checked.
+    let is_free = if rank == 0 { run_folder::check_no_model(&args.out) } else { Ok(()) };
+    let trained = is_free.and_then(|()| load_data(&mut settings)).and_then(|data| {
         tracing::info!("{}", data.summary());
-        tracing::info!("device: cpu ({level}); threads: {threads}");
-        let (rank, run_folder) = (member.seat.rank, &*args.out);
-        let assignment =
-            Assignment { settings: &settings, data: &data, level, threads, rank, run_folder };
-        train_with_servers(assignment, &member, cluster.consistency, cluster.timeout)
+        tracing::info!(
+            "device: cpu ({level}); threads: {}",
+            settings.training_threads(workers_here)
+        );
+        let assignment = Assignment {
+            settings: &settings,
+            data: &data,
+            level,
+            rank,
+            workers_here,
+            run_folder: &args.out,
+        };
+        train_with_servers(assignment, &cluster, &member)
     });
     // The scheduler takes an earlier exit for a death.
     trained.and_then(|()| member.wait_for_end()).map_err(|failure| member.fail(failure))

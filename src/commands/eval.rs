@@ -21,10 +21,18 @@ pub fn run(args: &EvalArgs) -> Result<(), Failure> {
 
     let model = SavedModel::open(&args.model)?;
     let mut raw = model.settings()?;
-    args.data.iter().for_each(|source| raw.set_source(source));
-    args.overrides.apply(&mut raw)?;
+    args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
     let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
-    let data = load_data(&mut settings)?;
+    let is_own_data = args.data.is_none() && !changes.is_set("data.source");
+    settings.eval.negatives_chosen &= is_own_data || changes.is_set("eval.negatives");
+    let data = load_data(&mut settings).map_err(|Failure { kind, message }| {
+        let hint = if is_own_data {
+            " (the model was trained on this data; --data names another place)"
+        } else {
+            ""
+        };
+        Failure { kind, message: message + hint }
+    })?;
     console::note(data.summary());
     if data.summary().evaluated_users == 0 {
         return Err(Failure::input(

@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use indicatif::HumanCount;
 use sparsemill_core::Failure;
 use sparsemill_core::job::Report;
 use sparsemill_core::settings::{RawSettings, Settings};
@@ -17,6 +16,7 @@ use crate::cli::TrainArgs;
 use crate::console::{self, JobView};
 use crate::ending::Ending;
 use crate::logging;
+use crate::plan::{Plan, describe_mode};
 use crate::run_folder::{self, Recorder};
 use crate::supervisor::Supervisor;
 
@@ -25,18 +25,28 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
     let mut raw = RawSettings::default();
     args.config.iter().try_for_each(|file| raw.read_file(file))?;
-    args.data.iter().for_each(|source| raw.set_source(source));
-    args.overrides.apply(&mut raw)?;
+    args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
     let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
     args.out.iter().try_for_each(|run| run_folder::check_free(run))?;
 
     // Loading here reports bad data before any process starts, and leaves it cached for them.
     let data = load_data(&mut settings)?;
+    let plan = Plan::new(&settings, &data);
+    if args.dry_run {
+        console::note(data.summary());
+        console::result(format_args!(
+            "{}# {}\n{plan}",
+            settings.to_yaml()?,
+            describe_mode(&settings)
+        ))?;
+        return plan.check_fits();
+    }
+    plan.check_fits()?;
     let run = args.out.clone().map_or_else(run_folder::create_new, Ok)?;
     run_folder::claim(&run, &settings, ending)?;
     logging::start(Some(logging::open(&logging::path(&run, "train"))?), false);
     console::note(data.summary());
-    console::note(describe_plan(&settings));
+    console::note(describe_mode(&settings));
     let threads = settings.training_threads(settings.workers() as usize);
     console::note(format_args!("Device: cpu ({level}); threads per worker: {threads}"));
 
@@ -46,36 +56,22 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
             drop(data);
             Supervisor::new(&run, ending).run(cluster, &mut view)?;
         }
-        None => train_here(&settings, &data, (level, threads), &run, view)?,
+        None => train_here(&settings, &data, level, &run, view)?,
     }
     console::result(format_args!("Model: {}", run.join(sparsemill_model::folder::FOLDER).display()))
-}
-
-pub fn describe_plan(settings: &Settings) -> String {
-    let batch = settings.groups_per_step() as u64 * u64::from(1 + settings.data.negatives);
-    let global_batch = HumanCount(batch * u64::from(settings.workers()));
-    let mode = settings.cluster.as_ref().map_or_else(
-        || "local".into(),
-        |cluster| {
-            format!(
-                "ps ({}); servers: {}; workers: {}",
-                cluster.consistency, cluster.servers, cluster.workers
-            )
-        },
-    );
-    format!("Mode: {mode}; global batch size: {global_batch}")
 }
 
 fn train_here(
     settings: &Settings,
     data: &Dataset,
-    (level, threads): (SimdLevel, usize),
+    level: SimdLevel,
     run: &Path,
     view: JobView,
 ) -> Result<(), Failure> {
     let now = Instant::now();
     let (ledger, recorder) = (Ledger::new(settings, now), Recorder::new(run, None)?);
-    let assignment = Assignment { settings, data, level, threads, rank: 0, run_folder: run };
+    let assignment =
+        Assignment { settings, data, level, rank: 0, workers_here: 1, run_folder: run };
     train_alone(assignment, &mut NoPeers { ledger, recorder, view, progress_due: now })
 }
 

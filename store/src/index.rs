@@ -14,69 +14,148 @@ struct Bucket {
     number: u32,
 }
 
-/// Slots are given out in order, and never taken back.
+const PREFETCH_KEYS_AHEAD: usize = 24;
+const REHASH_RUN_BUCKETS: usize = 1 << 20;
+
+/// Open addressing with linear probing.
 pub struct KeyIndex {
     buckets: Pages<Bucket>,
-    len: usize,
+    count: usize,
 }
 
 impl KeyIndex {
+    /// What [`find_all`](Self::find_all) gives for a key that has no slot.
+    pub const ABSENT: u32 = u32::MAX;
+    /// Of a large index that has just grown.
+    pub const BYTES_PER_KEY: usize = size_of::<Bucket>() * 7 / 4;
+
     pub fn new() -> Result<Self, Failure> {
-        Ok(Self { buckets: Pages::zeros(256)?, len: 0 })
+        Ok(Self { buckets: Pages::zeros(256)?, count: 0 })
     }
 
-    pub fn len(&self) -> usize {
-        self.len
+    pub fn count(&self) -> usize {
+        self.count
     }
 
-    /// Makes room for `more` new keys, keeping at least a fifth of the buckets empty.
+    /// Makes room for `more` new keys.
     pub fn reserve(&mut self, more: usize) -> Result<(), Failure> {
-        let needed = self.len + more;
-        if needed >= u32::MAX as usize {
-            return Err(Failure::run("a server holds under 2^32 rows of a table; add servers"));
+        let needed = self.count + more;
+        if needed >= Self::ABSENT as usize {
+            return Err(Failure::run("a process holds under 2^32 rows of a table; add servers"));
         }
-        if needed * 5 > self.buckets.len() * 4 {
-            // A small index stays sparse, since there collisions cost more than memory does.
-            let buckets = if needed < 1 << 20 { needed * 4 } else { needed * 7 / 4 };
-            let old = std::mem::replace(&mut self.buckets, Pages::zeros(buckets)?);
-            for bucket in old.iter().filter(|bucket| bucket.number != 0) {
-                *self.bucket_for(bucket.key) = *bucket;
+        // A small index stays sparse, since there collisions cost more than memory does.
+        let (least, ample) = if needed < 1 << 18 {
+            (needed * 2, needed * 3)
+        } else {
+            (needed * 5 / 4, needed * 7 / 4)
+        };
+        if self.buckets.len() < least {
+            let mut old = std::mem::replace(&mut self.buckets, Pages::zeros(ample)?);
+            // Keys keep their order, so the old pages can go as fast as the new ones are touched.
+            while !old.is_empty() {
+                let rest = old.len().saturating_sub(REHASH_RUN_BUCKETS);
+                for bucket in old[rest..].iter().filter(|bucket| bucket.number != 0) {
+                    let at = search(&self.buckets, bucket.key);
+                    self.buckets[at] = *bucket;
+                }
+                old.truncate(rest);
             }
         }
         Ok(())
     }
 
     #[inline]
-    pub fn prefetch(&self, key: u64) {
-        prefetch(self.buckets.as_ptr().wrapping_add(self.home(key)));
+    pub fn find(&self, key: u64) -> Option<u32> {
+        self.buckets[search(&self.buckets, key)].number.checked_sub(1)
     }
 
-    /// The slot of `key`, and whether it is new. Room must have been reserved.
-    #[inline]
-    pub fn find_or_insert(&mut self, key: u64) -> (u32, bool) {
-        let next = self.len as u32;
-        let bucket = self.bucket_for(key);
-        if bucket.number != 0 {
-            return (bucket.number - 1, false);
-        }
-        *bucket = Bucket { key, number: next + 1 };
-        self.len += 1;
-        (next, true)
+    /// Appends the slot of each key to `slots`.
+    pub fn find_all(&self, keys: &[u64], slots: &mut Vec<u32>) {
+        let buckets = &*self.buckets;
+        slots.extend(keys.iter().enumerate().map(|(at, &key)| {
+            if let Some(&ahead) = keys.get(at + PREFETCH_KEYS_AHEAD) {
+                // A probe often runs on into the next cache line.
+                let home = buckets.as_ptr().wrapping_add(home(buckets, ahead));
+                prefetch(home);
+                prefetch(home.wrapping_add(3));
+            }
+            buckets[search(buckets, key)].number.wrapping_sub(1)
+        }));
     }
 
+    /// Returns the slot that `key` had. Room must have been reserved.
     #[inline]
-    fn home(&self, key: u64) -> usize {
-        scale_below(mix(key), self.buckets.len() as u64) as usize
+    pub fn insert(&mut self, key: u64, slot: u32) -> Option<u32> {
+        let at = search(&self.buckets, key);
+        let old = std::mem::replace(&mut self.buckets[at], Bucket { key, number: slot + 1 });
+        self.count += usize::from(old.number == 0);
+        old.number.checked_sub(1)
     }
 
-    /// The bucket that holds `key`, or the empty one where it belongs.
-    #[inline]
-    fn bucket_for(&mut self, key: u64) -> &mut Bucket {
-        let mut at = self.home(key);
+    pub fn remove(&mut self, key: u64) {
         let buckets = &mut *self.buckets;
-        while buckets[at].number != 0 && { buckets[at].key } != key {
-            at = if at + 1 == buckets.len() { 0 } else { at + 1 };
+        let mut hole = search(buckets, key);
+        self.count -= usize::from(buckets[hole].number != 0);
+        // Moves back each later key that a search would no longer reach across the hole.
+        let mut at = hole;
+        while buckets[at].number != 0 {
+            let distance =
+                |from: usize| if from <= at { at - from } else { at + buckets.len() - from };
+            if distance(home(buckets, buckets[at].key)) >= distance(hole) {
+                buckets[hole] = buckets[at];
+                hole = at;
+            }
+            at = after(buckets, at);
         }
-        &mut buckets[at]
+        buckets[hole].number = 0;
+    }
+}
+
+#[inline]
+fn home(buckets: &[Bucket], key: u64) -> usize {
+    scale_below(mix(key), buckets.len() as u64) as usize
+}
+
+#[inline]
+fn after(buckets: &[Bucket], at: usize) -> usize {
+    if at + 1 == buckets.len() { 0 } else { at + 1 }
+}
+
+/// The bucket that holds `key`, or the empty one where it belongs.
+#[inline]
+fn search(buckets: &[Bucket], key: u64) -> usize {
+    let mut at = home(buckets, key);
+    while buckets[at].number != 0 && { buckets[at].key } != key {
+        at = after(buckets, at);
+    }
+    at
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use sparsemill_core::random::Stream;
+
+    use super::*;
+
+    #[test]
+    fn agrees_with_a_hash_map_through_inserts_and_removals() {
+        for (keys, operations) in [(200, 50_000), (1_500_000, 2_500_000)] {
+            let (mut index, mut map) = (KeyIndex::new().unwrap(), HashMap::new());
+            let stream = Stream::new(1, "index");
+            for operation in 0..operations {
+                let key = u64::from(stream.below(operation.into(), keys)).wrapping_sub(100);
+                if stream.fork(1).below(operation.into(), 5) == 0 {
+                    index.remove(key);
+                    map.remove(&key);
+                } else {
+                    index.reserve(1).unwrap();
+                    assert_eq!(index.insert(key, operation), map.insert(key, operation));
+                }
+            }
+            assert_eq!(index.count(), map.len());
+            assert!(map.iter().all(|(&key, &slot)| index.find(key) == Some(slot)));
+        }
     }
 }

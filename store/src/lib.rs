@@ -6,6 +6,7 @@ mod slab;
 mod spec;
 mod table;
 
+pub use index::KeyIndex;
 pub use slab::Slab;
 pub use spec::{RowInit, TableSpec, Tick};
 pub use table::Table;

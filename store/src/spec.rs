@@ -1,5 +1,7 @@
 //! What a table is: its width, how its rows start, and how gradients change them.
 
+use std::ops::Range;
+
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Optimizer;
 use sparsemill_kernels::Rule;
@@ -13,12 +15,14 @@ pub struct TableSpec {
     pub init: RowInit,
 }
 
-/// A new row's first `random_columns` are normal with deviation `std`, and the rest zero.
+/// A new row's first `random_columns` are normal with deviation `std`, and the rest zero. A table
+/// may hold a part of each row only, from `first_column` on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RowInit {
     pub seed: u64,
     pub std: f32,
     pub random_columns: usize,
+    pub first_column: usize,
 }
 
 /// What an optimizer needs to know of a step.
@@ -44,13 +48,23 @@ impl TableSpec {
     /// Gives zeroed rows their first values, which depend only on the seed, the table's name,
     /// the key and the column.
     pub fn initializer(&self) -> impl Fn(u64, &mut [f32]) + Sync + use<> {
-        let RowInit { seed, std, random_columns } = self.init;
+        let RowInit { seed, std, random_columns, first_column } = self.init;
         let table = Stream::new(seed, "rows").fork_text(&self.name);
+        let columns = first_column..random_columns.min(first_column + self.width);
         move |key, row| {
-            let stream = table.fork(key);
-            for (pair, position) in row[..random_columns].chunks_mut(2).zip(0..) {
-                pair.iter_mut().zip(stream.normal_pair(position)).for_each(|(to, z)| *to = z * std);
+            let (stream, mut pair) = (table.fork(key), [0.0; 2]);
+            for (column, weight) in columns.clone().zip(row) {
+                if column % 2 == 0 || column == first_column {
+                    pair = stream.normal_pair(column as u64 / 2);
+                }
+                *weight = pair[column % 2] * std;
             }
         }
+    }
+
+    /// The table that holds these columns of this one.
+    pub fn part(&self, columns: &Range<usize>) -> Self {
+        let init = RowInit { first_column: self.init.first_column + columns.start, ..self.init };
+        Self { width: columns.len(), init, ..self.clone() }
     }
 }

@@ -3,10 +3,7 @@
 use sparsemill_core::Failure;
 use sparsemill_kernels::{Rows, RowsMut};
 
-use crate::index::KeyIndex;
-use crate::{Slab, TableSpec};
-
-const PREFETCH_KEYS_AHEAD: usize = 16;
+use crate::{KeyIndex, Slab, TableSpec};
 
 pub struct Table {
     spec: TableSpec,
@@ -21,20 +18,32 @@ impl Table {
 
     /// Appends the slot of each key to `slots`.
     pub fn locate(&mut self, keys: &[u64], slots: &mut Vec<u32>) -> Result<(), Failure> {
-        self.index.reserve(keys.len())?;
-        self.slab.reserve(self.index.len() + keys.len())?;
+        let first = slots.len();
+        self.index.find_all(keys, slots);
+        let missing = slots[first..].iter().filter(|&&slot| slot == KeyIndex::ABSENT).count();
+        if missing == 0 {
+            return Ok(());
+        }
+        self.index.reserve(missing)?;
+        self.slab.reserve(self.index.count() + missing)?;
         let (initialize, mut rows) = (self.spec.initializer(), self.slab.rows_mut());
-        slots.extend(keys.iter().enumerate().map(|(at, &key)| {
-            if let Some(&ahead) = keys.get(at + PREFETCH_KEYS_AHEAD) {
-                self.index.prefetch(ahead);
-            }
-            let (slot, is_new) = self.index.find_or_insert(key);
-            if is_new {
+        for (&key, slot) in
+            keys.iter().zip(&mut slots[first..]).filter(|(_, slot)| **slot == KeyIndex::ABSENT)
+        {
+            // A key may be here twice.
+            *slot = self.index.find(key).unwrap_or_else(|| {
+                let slot = self.index.count() as u32;
+                self.index.insert(key, slot);
                 initialize(key, rows.with_state(slot));
-            }
-            slot
-        }));
+                slot
+            });
+        }
         Ok(())
+    }
+
+    /// At most, for a large table.
+    pub fn bytes_per_row(spec: &TableSpec) -> usize {
+        spec.stride() * size_of::<f32>() + KeyIndex::BYTES_PER_KEY
     }
 
     pub fn rows(&self) -> Rows<'_> {
@@ -74,7 +83,7 @@ mod tests {
                 width: 4,
                 optimizer: Optimizer::Adagrad { eps: 1e-8 },
                 weight_decay: 0.0,
-                init: RowInit { seed: 5, std: 1.0, random_columns: 3 },
+                init: RowInit { seed: 5, std: 1.0, random_columns: 3, first_column: 0 },
             };
             let mut table = Table::new(spec.clone()).unwrap();
             let mut touches = HashMap::<u64, f32>::new();

@@ -71,6 +71,18 @@ fn every_daemon_exits_when_one_dies() {
 }
 
 #[test]
+fn worker_0_refuses_a_folder_that_has_a_model_before_training() {
+    let (sandbox, alone) = (sandbox(), ["--set", "cluster={servers: 1, workers: 1}"]);
+    let scheduler = daemon(&sandbox, "scheduler", &alone);
+    wait_for("the scheduler", || sandbox.path("run/cluster.json").exists().then_some(()));
+    sandbox.write("run/model/model.json", "from an earlier run");
+    let _server = daemon(&sandbox, "server", &alone);
+    daemon(&sandbox, "worker", &alone).finish().failed(2, &["earlier run"]);
+    scheduler.finish().failed(2, &["worker 0", "earlier run"]);
+    assert!(sandbox.metrics("run").is_empty());
+}
+
+#[test]
 fn nobody_waits_longer_than_the_timeout() {
     let (sandbox, brief) = (sandbox(), ["--set", "cluster.timeout=1s"]);
     daemon(&sandbox, "worker", &brief)

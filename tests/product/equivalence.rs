@@ -50,23 +50,78 @@ fn local_runs_repeat_bit_for_bit() {
 }
 
 #[test]
-fn bsp_gives_the_same_bits_on_any_number_of_servers() {
+fn bsp_gives_the_same_bits_on_any_servers_with_any_sharding() {
     let sandbox = sandbox();
-    let [one, two, five] = ["1", "2", "5"].map(|servers| {
-        results(
-            &sandbox,
-            servers,
-            &[BSP, "cluster.workers=3", "train.threads=2", &format!("cluster.servers={servers}")],
-        )
-    });
-    assert!(one == two && one == five);
+    // Rows are 13 wide, which nothing here divides, and which is less than 14 servers.
+    let job =
+        [BSP, "cluster.workers=3", "train.threads=2", "model.factors=3", "model.layers=[20,9]"];
+    let one_server = results(&sandbox, "one", &job);
+    let plans = [
+        (2, "row"),
+        (5, "row"),
+        (3, "column"),
+        (14, "column"),
+        (2, "table"),
+        (4, "table"),
+        (6, "{rows: 2, columns: 3}"),
+    ];
+    for (index, (servers, sharding)) in plans.into_iter().enumerate() {
+        let user_rows = ["cluster.user_rows=servers", "cluster.user_rows=worker"][index % 2];
+        let plan = [
+            &format!("cluster.servers={servers}"),
+            &format!("cluster.sharding={sharding}"),
+            user_rows,
+        ];
+        assert!(
+            one_server == results(&sandbox, &index.to_string(), &[&job[..], &plan].concat()),
+            "{plan:?}"
+        );
+    }
+    let bypassed = [&job[..], &["cluster.cache={policy: lru, bound: 0}"]].concat();
+    assert!(one_server == results(&sandbox, "bypassed", &bypassed));
 }
 
+/// With overlap, this holds only if a worker applies its pending writes exactly as the server does.
 #[test]
 fn a_cluster_of_one_worker_gives_the_bits_of_local_mode() {
     let sandbox = sandbox();
     let local = results(&sandbox, "local", &["train.threads=2"]);
-    assert!(local == results(&sandbox, "ps", &["train.threads=2", "cluster.servers=3", BSP]));
+    for (consistency, sharding, user_rows) in
+        [("bsp", "row", "auto"), ("asp", "column", "servers"), ("ssp", "row", "servers")]
+    {
+        let cluster = format!(
+            "cluster={{servers: 3, consistency: {consistency}, sharding: {sharding}, user_rows: {user_rows}}}"
+        );
+        assert!(
+            local == results(&sandbox, consistency, &["train.threads=2", &cluster]),
+            "{cluster}"
+        );
+    }
+}
+
+/// So an evicted row comes back with the optimizer state that it left with.
+#[test]
+fn a_lone_workers_cache_changes_only_the_rounding() {
+    let sandbox = sandbox();
+    for (optimizer, policy, rest) in [
+        ("optimizer: adam, eps: 1e-4", "lookahead", "sharding: column"),
+        ("optimizer: momentum, lr: 0.05", "lru", "user_rows: servers"),
+        ("optimizer: adagrad, eps: 1e-4", "lfuopt", "consistency: bsp"),
+        ("optimizer: sgd, lr: 0.5", "lfu", "consistency: ssp"),
+    ] {
+        let train = format!("train={{{optimizer}, threads: 2, batch_size: 25}}");
+        let cluster = format!(
+            "cluster={{servers: 2, {rest}, cache: {{policy: {policy}, bound: 3, capacity: 20%}}}}"
+        );
+        let local = format!("local-{policy}");
+        results(&sandbox, &local, &[&train]);
+        results(&sandbox, policy, &[&train, &cluster]);
+        let [local, cached] = [&local, policy]
+            .map(|run| sandbox.tensors(run).into_values().flat_map(|(_, values)| values));
+        for (local, cached) in local.zip(cached) {
+            assert!((local - cached).abs() < 1e-5, "{cluster}: {cached}, not {local}");
+        }
+    }
 }
 
 #[test]

@@ -32,6 +32,12 @@ fn bad_data_is_named_before_anything_starts() {
     let sandbox = Sandbox::new();
     sandbox.write("empty.csv", "");
     sandbox.write("bad.csv", "userId,movieId,rating,timestamp\n1,2,3.0,4\n1,3,high,5\n");
+    sandbox.write("joined.csv", "user,item\n1,10\n1,11\nuser,item\n2,10\n");
+    sandbox.write("marked.csv", "1,10\n1,11\n\u{feff}2,10\n");
+    sandbox
+        .run(&["train", "--data", "joined.csv"], &[])
+        .failed(2, &["line 4", "header is repeated"]);
+    sandbox.run(&["train", "--data", "marked.csv"], &[]).failed(2, &["line 3", "byte order mark"]);
     for (file, phrase) in
         [("absent.csv", "absent.csv"), ("empty.csv", "empty"), ("bad.csv", "line 3")]
     {
@@ -50,6 +56,9 @@ fn bad_settings_are_named_with_their_line() {
     sandbox.run(&["train", "-c", "absent.yaml"], &[]).failed(2, &["absent.yaml"]);
     sandbox.run(&["train"], &["train.lr=-1"]).failed(2, &["train.lr is -1"]);
     sandbox.run(&["train", "--out", "job.yaml"], &[]).failed(2, &["job.yaml", "--out"]);
+    sandbox
+        .run(&["train", "--data", "demo"], &["data.source=demo"])
+        .failed(2, &["--data and --set"]);
     sandbox.run(&["train", "--frobnicate"], &[]).failed(2, &["--frobnicate"]);
 }
 
@@ -115,6 +124,38 @@ fn a_frozen_child_is_named_after_the_timeout() {
 }
 
 #[test]
+fn train_gives_up_when_all_its_children_freeze() {
+    let (sandbox, train, processes) = endless_cluster(&["cluster.timeout=2s"]);
+    processes.values().for_each(|&pid| signal(pid, Signal::STOP));
+    train.finish().failed(1, &["silent", "cluster.timeout"]);
+    assert_nothing_left(&sandbox, &processes);
+}
+
+#[test]
+fn a_job_survives_being_suspended() {
+    // Epochs so short that their events soon fill the pipe to a suspended `train`.
+    let (sandbox, train, processes) = endless_cluster(&[
+        "cluster.timeout=2s",
+        "data.negatives=0",
+        "model.kind=mf",
+        "eval.negatives=1",
+    ]);
+    let more_epochs = |count: usize| {
+        let done = sandbox.metrics("run").len();
+        wait_for("more epochs", || {
+            assert!(processes.values().all(|&pid| is_alive(pid)), "{}", train.stderr());
+            sandbox.metrics("run").get(done + count).map(drop)
+        });
+    };
+    signal(train.pid(), Signal::STOP);
+    more_epochs(300);
+    processes.values().for_each(|&pid| signal(pid, Signal::STOP));
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    processes.values().chain([&train.pid()]).for_each(|&pid| signal(pid, Signal::CONT));
+    more_epochs(300);
+}
+
+#[test]
 fn signals_stop_the_whole_job() {
     for (sent, status, name) in [(Signal::INT, 130, "SIGINT"), (Signal::TERM, 143, "SIGTERM")] {
         let (sandbox, train, processes) = endless_cluster(&[]);
@@ -132,10 +173,11 @@ fn signals_stop_the_whole_job() {
 
 #[test]
 fn children_do_not_outlive_a_killed_train() {
-    let (_sandbox, train, processes) = endless_cluster(&[]);
+    let (sandbox, train, processes) = endless_cluster(&[]);
     signal(train.pid(), Signal::KILL);
     assert_eq!(train.finish().status, None);
     wait_for("the children to exit", || {
         processes.values().all(|&pid| !is_alive(pid)).then_some(())
     });
+    assert_nothing_left(&sandbox, &processes);
 }

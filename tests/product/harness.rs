@@ -16,7 +16,7 @@ use sparsemill_core::random::Stream;
 use tempfile::TempDir;
 
 /// Only a hang takes this long.
-const DEADLINE: Duration = Duration::from_secs(300);
+pub const DEADLINE: Duration = Duration::from_secs(300);
 
 pub const CLUSTER: [&str; 2] = ["cluster.servers=2", "cluster.workers=2"];
 pub const ENDLESS: &str = "train.epochs=1000000";
@@ -24,11 +24,16 @@ pub const ENDLESS: &str = "train.epochs=1000000";
 pub struct Sandbox {
     folder: TempDir,
     started: AtomicU32,
+    closed_url: String,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), started: AtomicU32::new(0) }
+        Self {
+            folder: TempDir::new().unwrap(),
+            started: AtomicU32::new(0),
+            closed_url: format!("http://127.0.0.1:{}", free_port()),
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -62,7 +67,7 @@ impl Sandbox {
         command.current_dir(self.folder.path()).stdin(Stdio::null());
         command.env("SPARSEMILL_CACHE", self.path("cache")).env_remove("SPARSEMILL_SIMD");
         // No test may reach the real download site.
-        command.env("SPARSEMILL_MOVIELENS_URL", format!("http://127.0.0.1:{}", free_port()));
+        command.env("SPARSEMILL_MOVIELENS_URL", &self.closed_url);
         command
     }
 
@@ -138,17 +143,17 @@ impl Running {
         self.child.id()
     }
 
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(&self.outputs[0]).unwrap()
+    }
+
     pub fn stderr(&self) -> String {
         fs::read_to_string(&self.outputs[1]).unwrap()
     }
 
     pub fn finish(mut self) -> Outcome {
         let status = wait_for("a process to exit", || self.child.try_wait().unwrap());
-        Outcome {
-            status: status.code(),
-            stdout: fs::read_to_string(&self.outputs[0]).unwrap(),
-            stderr: self.stderr(),
-        }
+        Outcome { status: status.code(), stdout: self.stdout(), stderr: self.stderr() }
     }
 }
 
@@ -203,8 +208,17 @@ pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Below the ports that the system hands out, and never the same twice, so that it stays free.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        (10_000 + (std::process::id() % 20 * 1000 + TRIED.fetch_add(1, Ordering::Relaxed)) % 20_000)
+            as u16
+    };
+    std::iter::repeat_with(next)
+        .take(1000)
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
 }
 
 pub fn signal(pid: u32, signal: Signal) {

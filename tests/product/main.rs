@@ -7,5 +7,8 @@ mod equivalence;
 mod failures;
 mod harness;
 mod model_folder;
+mod promises;
 mod real_data;
+mod server;
+mod traffic;
 mod training;

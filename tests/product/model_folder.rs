@@ -76,6 +76,11 @@ fn numpy_gives_the_same_figures_from_the_documented_layout() {
     for (name, text) in ["train.rating", "test.rating", "test.negative"].into_iter().zip(files) {
         sandbox.write(&format!("split/x.{name}"), text);
     }
+    sandbox.train("unsplit", "split/x.train.rating", &["train.epochs=1"]);
+    assert_eq!(
+        sandbox.run(&["eval", "unsplit", "--data", "split", "--json"], &[]).json()["eval_negatives"],
+        30
+    );
     for kind in KINDS {
         let ours = sandbox
             .train(kind, "split", &[&format!("model.kind={kind}"), "train.lr=0.01"])

@@ -52,6 +52,21 @@ fn ml_1m_under_bsp() {
     reaches_the_mark(&Sandbox::new(), &[CLUSTER[0], CLUSTER[1], "cluster.consistency=bsp"]);
 }
 
+/// While the table fits, `lru` and `lfu` run the very code of `lfuopt`.
+#[test]
+#[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
+fn ml_1m_with_a_cache_moves_far_fewer_bytes() {
+    let uncached =
+        Sandbox::new().train("run", &real("ncf-ml-1m"), &["cluster.workers=4", "train.epochs=2"]);
+    for policy in ["cluster.cache.policy=lfuopt", "cluster.cache.policy=lookahead"] {
+        let sandbox = Sandbox::new();
+        reaches_the_mark(&sandbox, &["cluster.workers=4", policy]);
+        let bytes: f64 =
+            sandbox.metrics("run").iter().map(|epoch| number(&epoch["network_bytes"])).sum();
+        assert!(bytes < 0.15 * 20.0 * number(&uncached[0]["network_bytes"]), "{policy}: {bytes}");
+    }
+}
+
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn each_movielens_layout_is_read_whole() {

@@ -54,7 +54,7 @@ fn every_example_job_runs() {
     for (index, entry) in fs::read_dir(project_file("configs")).unwrap().enumerate() {
         let (job, run) = (entry.unwrap().path(), format!("run{index}"));
         let args = ["train", "-c", job.to_str().unwrap(), "--data", "ratings.csv", "--out", &run];
-        sandbox.run(&args, &["train.epochs=2"]).succeeded();
+        sandbox.run(&args, &["train.epochs=2", "cluster.scheduler=null"]).succeeded();
         assert_eq!(sandbox.metrics(&run).len(), 2, "{job:?}");
     }
 }
@@ -80,7 +80,8 @@ fn every_model_optimizer_and_schedule_learns() {
         ],
         &[
             "train.optimizer=momentum",
-            "train.lr=0.5",
+            "train.lr=3",
+            "model.kind=mf",
             "train.schedule=cosine",
             "train.weight_decay=1e-6",
             "train.batch_size=100",

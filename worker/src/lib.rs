@@ -1,23 +1,26 @@
 //! The training loop. It is the same in every mode; modes differ in where the weights live
-//! (`home`) and in whom the worker meets at a barrier ([`Peers`]).
+//! ([`Home`]) and in whom the worker meets at a barrier ([`Peers`]).
 #![doc(hidden)]
 
+mod feed;
 mod home;
-mod servers;
+mod layout;
+mod remote;
 mod trainer;
 
 use std::path::Path;
-use std::time::Duration;
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::Report;
-use sparsemill_core::settings::{Consistency, Settings};
+use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_datasets::Dataset;
 use sparsemill_kernels::{SimdLevel, Team};
+use sparsemill_model::{DENSE, initial_dense, table_specs};
 use sparsemill_proto::Member;
 
-use crate::home::{LocalHome, RemoteHome};
-use crate::servers::Servers;
+pub use crate::home::{CacheRules, Home, Placement};
+pub use crate::layout::Layout;
+pub use crate::remote::{Contact, Remote};
 use crate::trainer::Trainer;
 
 /// Everything that a worker needs to know.
@@ -26,8 +29,9 @@ pub struct Assignment<'a> {
     pub settings: &'a Settings,
     pub data: &'a Dataset,
     pub level: SimdLevel,
-    pub threads: usize,
     pub rank: u32,
+    /// How many workers share this machine's cores and memory.
+    pub workers_here: usize,
     /// Where worker 0 writes the model.
     pub run_folder: &'a Path,
 }
@@ -53,18 +57,43 @@ impl Peers for &Member {
 
 /// Trains with all weights in this process.
 pub fn train_alone(assignment: Assignment, peers: &mut dyn Peers) -> Result<(), Failure> {
-    let mut team = Team::new(assignment.threads)?;
-    let home = LocalHome::new(assignment, &mut team)?;
-    Trainer::new(assignment, team, home)?.run(peers)
+    train(assignment, None, peers)
 }
 
 /// Trains as one worker of a cluster.
 pub fn train_with_servers(
     assignment: Assignment,
+    cluster: &ClusterSettings,
     mut member: &Member,
-    consistency: Consistency,
-    timeout: Duration,
 ) -> Result<(), Failure> {
-    let home = RemoteHome::new(assignment, Servers::connect(member, timeout)?, consistency)?;
-    Trainer::new(assignment, Team::new(assignment.threads)?, home)?.run(&mut member)
+    let ended = member.ended();
+    let contact = Contact {
+        addresses: member.welcome.servers.clone(),
+        incarnation: member.welcome.incarnation,
+        rank: member.seat.rank,
+        timeout: cluster.timeout,
+        job_failed: Box::pin(async {
+            ended.await.err().unwrap_or(Failure::peer("the job is over"))
+        }),
+    };
+    let specs = table_specs(assignment.settings);
+    let remote = Remote::connect(contact, &specs, cluster.sharding, cluster.consistency)?;
+    train(assignment, Some(remote), &mut member)
+}
+
+fn train(
+    assignment: Assignment,
+    remote: Option<Remote>,
+    peers: &mut dyn Peers,
+) -> Result<(), Failure> {
+    let Assignment { settings, data, level, rank, workers_here, .. } = assignment;
+    let layout = Layout::new(settings, data, rank, workers_here);
+    tracing::info!("{layout}");
+    let mut team = Team::new(layout.threads)?;
+    let mut home =
+        Home::new(table_specs(settings), layout.placements.clone(), remote, level, &mut team)?;
+    if rank == 0 {
+        home.assign(DENSE, &initial_dense(&settings.model.shape, settings.train.seed))?;
+    }
+    Trainer::new(assignment, &layout, team, home)?.run(peers)
 }

@@ -4,59 +4,73 @@ use std::ops::Range;
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::{EpochWork, Evaluation, Report};
+use sparsemill_core::settings::Consistency;
 use sparsemill_core::shape::{ITEMS, USERS};
-use sparsemill_datasets::Dataset;
-use sparsemill_datasets::sample::{Sampler, interactions_of, share_of};
-use sparsemill_kernels::{Dropout, Regularizers, Team};
-use sparsemill_model::{DENSE, Lane, Scorer, Slice, Weights, dense_rows, folder};
+use sparsemill_datasets::sample::{Sampler, interactions_of};
+use sparsemill_kernels::{Dropout, Regularizers, Team, Updater};
+use sparsemill_model::folder::{self, ReadRows};
+use sparsemill_model::{DENSE, Lane, Scorer, TABLES, Weights, dense_rows};
 use sparsemill_store::Tick;
 
-use crate::home::{Computed, Home};
+use crate::feed::Feed;
+use crate::home::Home;
+use crate::layout::{Layout, users_of};
 use crate::{Assignment, Peers};
 
-const EVALUATION_CHUNK_USERS: u32 = 1 << 15;
+const EVALUATION_CHUNK_FLOATS: usize = 1 << 21;
 
-pub struct Trainer<'a, H> {
+pub struct Trainer<'a> {
     assignment: Assignment<'a>,
-    home: H,
+    home: Home<TABLES>,
     team: Team,
+    feed: Feed<'a>,
     users: Range<u32>,
-    sampler: Sampler<'a>,
-    /// Those of the worker with the most data. The others send empty steps at the end.
+    /// Each worker's groups in an epoch.
+    groups: Vec<u64>,
+    /// Those of the worker with the most data. The others take empty steps at the end.
     steps_per_epoch: u64,
     lanes: Vec<Lane>,
-    /// The step being computed and the next, each with a slice for every thread.
-    current: Vec<Slice>,
-    next: Vec<Slice>,
+    updaters: Vec<Updater>,
 }
 
-impl<'a, H: Home> Trainer<'a, H> {
-    pub fn new(assignment: Assignment<'a>, team: Team, home: H) -> Result<Self, Failure> {
-        let Assignment { settings, data, level, threads, rank, .. } = assignment;
-        let users_of = |rank| users_of(data, rank, settings.workers());
-        let groups = (0..settings.workers()).map(|rank| interactions_of(data, &users_of(rank)));
-        let most_groups = groups.map(|groups| groups.end - groups.start).max().unwrap_or(0);
+impl<'a> Trainer<'a> {
+    pub fn new(
+        assignment: Assignment<'a>,
+        layout: &Layout,
+        team: Team,
+        home: Home<TABLES>,
+    ) -> Result<Self, Failure> {
+        let Assignment { settings, data, level, .. } = assignment;
+        let interactions = (0..settings.workers())
+            .map(|rank| interactions_of(data, &users_of(data, rank, settings.workers())));
+        let groups: Vec<u64> = interactions.map(|serials| serials.end - serials.start).collect();
         let (shape, negatives) = (&settings.model.shape, settings.data.negatives);
+        let sampler = Sampler::new(data, layout.users.clone(), negatives, settings.train.seed)?;
         Ok(Self {
             assignment,
+            feed: Feed::new(settings, sampler, &team, &home),
             home,
             team,
-            users: users_of(rank),
-            sampler: Sampler::new(data, users_of(rank), negatives, settings.train.seed)?,
-            steps_per_epoch: most_groups.div_ceil(settings.groups_per_step() as u64),
-            lanes: (0..threads).map(|_| Lane::new(level, shape, 1 + negatives as usize)).collect(),
-            current: vec![Slice::new(shape); threads],
-            next: vec![Slice::new(shape); threads],
+            users: layout.users.clone(),
+            steps_per_epoch: groups
+                .iter()
+                .max()
+                .map_or(0, |most| most.div_ceil(settings.groups_per_step() as u64)),
+            groups,
+            lanes: (0..layout.threads)
+                .map(|_| Lane::new(level, shape, 1 + negatives as usize))
+                .collect(),
+            updaters: (0..layout.threads).map(|_| Updater::new(level)).collect(),
         })
     }
 
     pub fn run(mut self, peers: &mut dyn Peers) -> Result<(), Failure> {
         let Assignment { settings, data, rank, run_folder, .. } = self.assignment;
-        let batches = self.sampler.groups().div_ceil(settings.groups_per_step() as u64);
+        let batches = self.feed.sampler.groups().div_ceil(settings.groups_per_step() as u64);
         tracing::info!("training {} users, in {batches} batches an epoch", self.users.len());
         peers.meet(Report::Ready {
             data_fingerprint: data.fingerprint(),
-            samples: self.sampler.samples(),
+            samples: self.feed.sampler.samples(),
         })?;
         for epoch in 1..=settings.train.epochs {
             let work = self.train_epoch(epoch, peers)?;
@@ -72,76 +86,84 @@ impl<'a, H: Home> Trainer<'a, H> {
     }
 
     fn train_epoch(&mut self, epoch: u32, peers: &mut dyn Peers) -> Result<EpochWork, Failure> {
+        let mut work = EpochWork::default();
+        self.feed.begin_epoch(epoch, &mut self.team, &mut self.home);
+        self.home.begin_epoch()?;
+        for step in 0..self.steps_per_epoch {
+            self.train_step(epoch, step, &mut work)?;
+            peers.progress(work.samples)?;
+            if (epoch, step) == (1, 0) {
+                tracing::info!("the first step is done");
+            }
+        }
+        work.traffic = self.home.end_epoch(epoch == self.assignment.settings.train.epochs)?;
+        Ok(work)
+    }
+
+    fn train_step(&mut self, epoch: u32, step: u64, work: &mut EpochWork) -> Result<(), Failure> {
         let settings = self.assignment.settings;
         let regularizers = Regularizers {
             dropout: Dropout::new(settings.model.dropout, settings.train.seed, epoch),
             embedding_l2: settings.train.embedding_l2 as f32,
         };
-        let (mut work, bytes_before) = (EpochWork::default(), self.home.network_bytes());
-        self.sampler.begin_epoch(epoch, &mut self.team);
-        self.sample_next(0);
-        self.home.request(&mut self.next)?;
-        for step in 0..self.steps_per_epoch {
-            std::mem::swap(&mut self.current, &mut self.next);
-            self.sample_next(step + 1);
-            let (rows, slices) = (self.home.acquire()?, &self.current);
-            self.team.each(&mut self.lanes, |thread, lane| {
-                lane.compute(&slices[thread], rows, regularizers)
-            });
-            let loss: f64 = self.lanes.iter().map(|lane| lane.loss).sum();
-            if !loss.is_finite() {
-                return Err(Failure::run(format!(
-                    "training diverged: the loss is NaN or infinite at step {} of epoch {epoch}; lower train.lr",
-                    step + 1
-                )));
-            }
-            let tick = self.tick(epoch, step);
-            let computed = Computed { slices: &self.current, lanes: &self.lanes, tick };
-            self.home.release(&mut self.team, computed, &mut self.next)?;
-            if tick.step == 1 {
-                tracing::info!("the first step is done");
-            }
-            work.loss_sum += loss;
-            work.samples += tick.samples;
-            peers.progress(work.samples)?;
-        }
-        // Once this returns, the last step's updates have been applied.
+        let (sent, applied) = self.ticks(epoch, step);
+        self.feed.advance(&mut self.team, &mut self.home);
         self.home.acquire()?;
-        Ok(EpochWork { network_bytes: self.home.network_bytes() - bytes_before, ..work })
-    }
-
-    /// Past the end of this worker's data, a step is empty.
-    fn sample_next(&mut self, step: u64) {
-        let (sampler, threads) = (&self.sampler, self.team.threads() as u64);
-        let per_step = self.assignment.settings.groups_per_step() as u64;
-        let first = (step * per_step).min(sampler.groups());
-        let groups = per_step.min(sampler.groups() - first);
-        let boundary = |thread: usize| first + groups * thread as u64 / threads;
-        self.team.each(&mut self.next, |thread, slice| {
-            sampler.fill(boundary(thread)..boundary(thread + 1), &mut slice.batch);
-            slice.index();
+        let (slices, rows) = (self.feed.current(&self.home), self.home.rows());
+        self.team.each(&mut self.lanes, |thread, lane| {
+            lane.compute(&slices[thread], rows, regularizers)
         });
+        let lanes = &self.lanes;
+        let loss: f64 = lanes.iter().map(|lane| lane.loss).sum();
+        if !loss.is_finite() {
+            return Err(Failure::run(format!(
+                "training diverged: the loss is NaN or infinite at step {} of epoch {epoch}; lower train.lr",
+                step + 1
+            )));
+        }
+        let (targets, rules) = self.home.update_targets(applied);
+        self.team.each_sharing(&mut self.updaters, targets, |_, updater, mut shares| {
+            for (table, rows) in shares.iter_mut().enumerate() {
+                let gradients =
+                    lanes.iter().zip(slices).map(|(lane, slice)| lane.gradients(slice, table));
+                updater.apply(rows, &rules[table], gradients);
+            }
+        });
+        work.loss_sum += loss;
+        work.samples += slices.iter().map(|slice| slice.batch.samples()).sum::<u64>();
+        self.home.release(sent)
     }
 
-    fn tick(&self, epoch: u32, step: u64) -> Tick {
-        let train = &self.assignment.settings.train;
+    /// What the servers are told of a step, and what rows updated in this worker go by. Under
+    /// `bsp` those count the whole job's samples, as the servers will.
+    fn ticks(&self, epoch: u32, step: u64) -> (Tick, Tick) {
+        let Assignment { settings, rank, .. } = self.assignment;
+        let (train, per_step) = (&settings.train, settings.groups_per_step() as u64);
+        let samples = |groups: &u64| {
+            groups.saturating_sub(step * per_step).min(per_step)
+                * u64::from(1 + settings.data.negatives)
+        };
         let done = u64::from(epoch - 1) * self.steps_per_epoch + step;
-        Tick {
-            step: done + 1,
-            lr: train.lr
-                * train.schedule.factor(done, u64::from(train.epochs) * self.steps_per_epoch),
-            samples: self.current.iter().map(|slice| slice.batch.samples()).sum(),
+        let lr =
+            train.lr * train.schedule.factor(done, u64::from(train.epochs) * self.steps_per_epoch);
+        let own = Tick { step: done + 1, lr, samples: samples(&self.groups[rank as usize]) };
+        match settings.cluster.as_ref().map(|cluster| cluster.consistency) {
+            Some(Consistency::Bsp) => {
+                (own, Tick { samples: self.groups.iter().map(samples).sum(), ..own })
+            }
+            _ => (own, own),
         }
     }
 
     fn evaluate(&mut self) -> Result<Evaluation, Failure> {
         let Assignment { settings, data, level, .. } = self.assignment;
-        let scorer = Scorer { settings, data, level };
+        let (scorer, shape) = (Scorer { settings, data, level }, &settings.model.shape);
         let items = self.home.read(ITEMS, 0..data.items())?;
-        let dense = self.home.read(DENSE, 0..dense_rows(&settings.model.shape))?;
-        let mut evaluation = scorer.empty();
-        for first in self.users.clone().step_by(EVALUATION_CHUNK_USERS as usize) {
-            let chunk = first..first.saturating_add(EVALUATION_CHUNK_USERS).min(self.users.end);
+        let dense = self.home.read(DENSE, 0..dense_rows(shape))?;
+        let (mut evaluation, chunk_users) =
+            (scorer.empty(), EVALUATION_CHUNK_FLOATS.div_ceil(shape.row_width()));
+        for first in self.users.clone().step_by(chunk_users) {
+            let chunk = first..first.saturating_add(chunk_users as u32).min(self.users.end);
             let weights = Weights {
                 users: &self.home.read(USERS, chunk.clone())?,
                 items: &items,
@@ -153,6 +175,8 @@ impl<'a, H: Home> Trainer<'a, H> {
     }
 }
 
-fn users_of(data: &Dataset, rank: u32, workers: u32) -> Range<u32> {
-    share_of(data, &(0..data.users()), rank as usize, workers as usize)
+impl ReadRows for Home<TABLES> {
+    fn read(&mut self, table: usize, ids: Range<u32>) -> Result<Vec<f32>, Failure> {
+        self.weights(table, ids.start.into()..ids.end.into())
+    }
 }

@@ -5,28 +5,44 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde_yaml::Value;
+use serde_yaml::{Mapping, Value};
 
+use super::cache::CacheSettings;
 use super::raw::KEYS;
 use super::reader::Reader;
 use crate::Failure;
+use crate::sharding::Sharding;
 
 const MAX_MEMBERS: u32 = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Consistency {
     Asp,
     Bsp,
+    /// The fastest worker leads the slowest by at most `staleness` steps.
+    Ssp {
+        staleness: u32,
+    },
 }
 
 impl fmt::Display for Consistency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Asp => "asp",
-            Self::Bsp => "bsp",
-        })
+        match self {
+            Self::Asp => f.write_str("asp"),
+            Self::Bsp => f.write_str("bsp"),
+            Self::Ssp { staleness } => write!(f, "ssp, staleness {staleness}"),
+        }
     }
+}
+
+/// Where the rows of a worker's own users live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum UserRows {
+    /// In the worker if they fit.
+    Auto,
+    Worker,
+    Servers,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +50,9 @@ pub struct ClusterSettings {
     pub servers: u32,
     pub workers: u32,
     pub consistency: Consistency,
+    pub sharding: Sharding,
+    pub user_rows: UserRows,
+    pub cache: Option<CacheSettings>,
     /// `host:port`.
     pub scheduler: String,
     pub timeout: Duration,
@@ -55,10 +74,14 @@ impl ClusterSettings {
         }
         let address = "a host and a port, such as 127.0.0.1:7070";
         let duration = "a duration from 100ms to 24h, such as 30s or 2m";
+        let servers = reader.count("cluster.servers", 1, 1..=MAX_MEMBERS)?;
         Ok(Some(Self {
-            servers: reader.count("cluster.servers", 1, 1..=MAX_MEMBERS)?,
+            servers,
             workers: reader.count("cluster.workers", 1, 1..=MAX_MEMBERS)?,
-            consistency: reader.choice("cluster.consistency", &["asp", "bsp"])?,
+            consistency: read_consistency(reader)?,
+            sharding: read_sharding(reader, servers as usize)?,
+            user_rows: reader.choice("cluster.user_rows", &["auto", "worker", "servers"])?,
+            cache: CacheSettings::read(reader)?,
             scheduler: reader.parse("cluster.scheduler", "127.0.0.1:0", address, |value| {
                 check_address(value.as_str()?).ok()
             })?,
@@ -69,6 +92,46 @@ impl ClusterSettings {
     pub fn scheduler_has_port(&self) -> bool {
         self.scheduler.rsplit(':').next().is_some_and(|port| port.parse() != Ok(0u16))
     }
+}
+
+fn read_consistency(reader: &mut Reader) -> Result<Consistency, Failure> {
+    let name = reader.name("cluster.consistency", &["asp", "bsp", "ssp"])?;
+    if name == "ssp" {
+        return Ok(Consistency::Ssp {
+            staleness: reader.count("cluster.staleness", 4, 0..=1_000_000)?,
+        });
+    }
+    reader
+        .refuse(&["cluster.staleness"], &format!("to cluster.consistency {name}, only to ssp"))?;
+    Ok(if name == "bsp" { Consistency::Bsp } else { Consistency::Asp })
+}
+
+fn read_sharding(reader: &mut Reader, servers: usize) -> Result<Sharding, Failure> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Grid {
+        rows: usize,
+        columns: usize,
+    }
+    const KEY: &str = "cluster.sharding";
+    if reader.is_text(KEY) || !reader.is_set(KEY) {
+        return Ok(match reader.name(KEY, &["row", "column", "table"])? {
+            "row" => Sharding::Grid { rows: servers, columns: 1 },
+            "column" => Sharding::Grid { rows: 1, columns: servers },
+            _ => Sharding::Table,
+        });
+    }
+    let expected = format!(
+        "row, column, table, or {{rows: R, columns: C}} where R × C is cluster.servers, {servers}"
+    );
+    let Grid { rows, columns } = reader.parse(KEY, (), &expected, |value| {
+        Grid::deserialize(value)
+            .ok()
+            .filter(|grid| grid.rows.checked_mul(grid.columns) == Some(servers))
+    })?;
+    let sides = [("rows".into(), rows.into()), ("columns".into(), columns.into())];
+    reader.record(KEY, Mapping::from_iter(sides));
+    Ok(Sharding::Grid { rows, columns })
 }
 
 /// Accepts `host:port`, with an IPv6 host in brackets.

@@ -99,6 +99,11 @@ fn read_source(reader: &mut Reader) -> Result<Source, Failure> {
             None => std::path::absolute(folder.join(text)).ok().map(Source::Path),
         }
     })?;
+    if matches!(&source, Source::Path(path) if path.to_str().is_none()) {
+        return Err(
+            reader.complain(KEY, "but the path to it is not UTF-8; move it, or rename the folder")
+        );
+    }
     reader.record(KEY, source.to_string());
     Ok(source)
 }

@@ -10,7 +10,8 @@ pub struct EvalSettings {
     pub negatives: u32,
     /// Epochs between evaluations; 0 for never.
     pub every: u32,
-    pub(super) negatives_chosen: bool,
+    /// Whether `negatives` is to stand even for a split that has lists of its own.
+    pub negatives_chosen: bool,
 }
 
 impl EvalSettings {

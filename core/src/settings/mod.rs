@@ -1,6 +1,7 @@
 //! A job's settings: gathered from a file and flags as [`RawSettings`], then checked once into
 //! [`Settings`].
 
+mod cache;
 mod cluster;
 mod data;
 mod eval;
@@ -14,7 +15,8 @@ mod train;
 
 use serde_yaml::{Mapping, Value};
 
-pub use self::cluster::{ClusterSettings, Consistency, check_address};
+pub use self::cache::{CachePolicy, CacheSettings, Capacity};
+pub use self::cluster::{ClusterSettings, Consistency, UserRows, check_address};
 pub use self::data::{ARCHIVE_NAMES, DataSettings, Holdout, OnBadRow, Source};
 pub use self::eval::EvalSettings;
 pub use self::model::ModelSettings;

@@ -46,6 +46,12 @@ pub(super) const KEYS: &[&str] = &[
     "cluster.servers",
     "cluster.workers",
     "cluster.consistency",
+    "cluster.staleness",
+    "cluster.sharding",
+    "cluster.user_rows",
+    "cluster.cache.policy",
+    "cluster.cache.bound",
+    "cluster.cache.capacity",
     "cluster.scheduler",
     "cluster.timeout",
 ];
@@ -117,6 +123,10 @@ impl RawSettings {
         self.entries.insert("data.source", entry);
     }
 
+    pub fn is_set(&self, key: &str) -> bool {
+        self.entries.contains_key(key)
+    }
+
     /// Refuses every key that `applies` does not accept, for commands that use only a few.
     pub fn restrict(&self, command: &str, applies: fn(&str) -> bool) -> Result<(), Failure> {
         let Some((key, entry)) = self.entries.iter().find(|(key, _)| !applies(key)) else {
@@ -147,6 +157,12 @@ impl RawSettings {
             };
             return Ok(());
         }
+        if let Some((grid @ "cluster.sharding", side)) = key.rsplit_once('.') {
+            let earlier = self.entries.get(grid).and_then(|entry| entry.value.as_mapping());
+            let mut sides = earlier.cloned().unwrap_or_default();
+            sides.insert(side.into(), value);
+            return self.insert(grid, sides.into(), &|_| origin(key), folder);
+        }
         let complain = |problem: String| Failure::input(format!("{}: {problem}", origin(key)));
         let prefix = if key.is_empty() { String::new() } else { format!("{key}.") };
         let Some(example) = KEYS.iter().find(|known| known.starts_with(&prefix)) else {
@@ -176,8 +192,11 @@ fn nearest_key(key: &str, is_section: bool) -> &'static str {
         let contained = leaf(key).len() > 2 && leaf(known).contains(&leaf(key));
         (alike < 0.7 && !contained, whole)
     };
-    let keys = KEYS.iter().copied().filter(|_| !is_section || key.contains('.'));
-    keys.chain(sections.filter(|_| is_section)).min_by_key(distance).unwrap_or_default()
+    // A lone word is a key that lacks its section, or else a misspelt section.
+    let nearest = KEYS.iter().copied().min_by_key(distance);
+    let is_section =
+        !key.contains('.') && (is_section || nearest.is_none_or(|key| distance(&key).0));
+    if is_section { sections.min_by_key(distance) } else { nearest }.unwrap_or_default()
 }
 
 /// A value on one line, as the user might have typed it.

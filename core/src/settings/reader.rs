@@ -27,7 +27,11 @@ impl<'a> Reader<'a> {
     }
 
     pub fn is_set(&self, key: Key) -> bool {
-        self.raw.entries.contains_key(key)
+        self.raw.is_set(key)
+    }
+
+    pub fn is_text(&self, key: Key) -> bool {
+        self.raw.entries.get(key).is_some_and(|entry| entry.value.is_string())
     }
 
     /// What a relative path under `key` is relative to.

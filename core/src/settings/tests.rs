@@ -32,6 +32,7 @@ fn errors_name_the_line_and_the_nearest_choice() {
         ),
         ("model:\n  lr: 1", "line 2: unknown setting model.lr; the nearest is train.lr"),
         ("\ntrian:\n  lr: 1", "line 2: unknown setting trian; the nearest is train"),
+        ("clutser: ps", "unknown setting clutser; the nearest is cluster"),
         ("epochs: 3", "line 1: unknown setting epochs; the nearest is train.epochs"),
         ("train:\n  optimizer: adamw", "one of adam, sgd, momentum, adagrad; the nearest is adam"),
         (
@@ -54,6 +55,12 @@ fn errors_name_the_line_and_the_nearest_choice() {
         ("\ndata: demo", "line 2: expected `key: value` settings such as data.source"),
         ("train:\n  lr: 1\n  lr: 2", "duplicate"),
         ("train: [", "not valid YAML"),
+        ("cluster: {workers: 2, staleness: 1}", "does not apply to cluster.consistency asp"),
+        ("cluster: {servers: 5, sharding: {rows: 2, columns: 2}}", "R × C is cluster.servers, 5"),
+        ("cluster: {servers: 5, sharding: colum}", "the nearest is column"),
+        ("cluster:\n  workers: 2\n  cache:\n    bound: 3", "line 4: cluster.cache.bound is 3, but"),
+        ("cluster: {workers: 2, cache: {policy: lru, capacity: 101%}}", "a size such as"),
+        ("cluster: {workers: 2, cache: {policy: lru, capacity: 0.1}}", "a size such as"),
     ];
     for (yaml, expected) in cases {
         let message = resolve(yaml, &[]).unwrap_err().message;
@@ -69,6 +76,22 @@ fn flags_override_the_file_and_null_restores_a_default() {
     assert_eq!((settings.train.epochs, settings.train.lr, settings.workers()), (9, 0.001, 3));
     assert_eq!(settings.cluster.unwrap().scheduler, "[::1]:80");
     assert_eq!(resolve(yaml, &["cluster=null"]).unwrap().cluster, None);
+}
+
+#[test]
+fn caches_and_grids_are_read_in_each_spelling() {
+    let cluster = |flags: &[&str]| {
+        resolve("cluster: {servers: 6, cache: {policy: lfuopt}}", flags).unwrap().cluster.unwrap()
+    };
+    let capacity =
+        |text| cluster(&[&format!("cluster.cache.capacity={text}")]).cache.unwrap().capacity;
+    assert_eq!(capacity("null"), Capacity::Bytes(1 << 30));
+    assert_eq!(capacity("1.5 MB"), Capacity::Bytes(1_500_000));
+    assert_eq!(capacity("12.5%"), Capacity::Share(0.125));
+    assert_eq!(cluster(&["cluster.cache.bound=0"]).cache, None);
+    let grid = crate::sharding::Sharding::Grid { rows: 2, columns: 3 };
+    assert_eq!(cluster(&["cluster.sharding={columns: 3, rows: 2}"]).sharding, grid);
+    assert_eq!(cluster(&["cluster.sharding.rows=2", "cluster.sharding.columns=3"]).sharding, grid);
 }
 
 #[test]

@@ -105,8 +105,7 @@ impl TrainSettings {
 
     /// Threads for one of `workers_here` workers that share this machine.
     pub fn threads_among(&self, workers_here: usize) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.threads.unwrap_or((cores / workers_here.max(1)).max(1))
+        self.threads.unwrap_or((crate::machine::cores() / workers_here.max(1)).max(1))
     }
 }
 

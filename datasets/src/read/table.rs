@@ -75,8 +75,23 @@ pub(super) fn read(
             return Err(DataError::unusable(rows.place(), problem));
         }
         let mut summary = Summary { read_as: Some(layout.describe(name)), ..Summary::default() };
+        let header = layout
+            .header
+            .then(|| [layout.user, layout.item].map(|column| rows.field(column).to_vec()));
         while rows.advance()? {
             match Values::parse(rows, layout) {
+                Ok(_)
+                    if header.as_ref().is_some_and(|[user, item]| {
+                        rows.field(layout.user) == user && rows.field(layout.item) == item
+                    }) =>
+                {
+                    reject(
+                        rows,
+                        "the header is repeated, as when files are joined".into(),
+                        settings.on_bad_row,
+                        &mut summary,
+                    )?;
+                }
                 Ok(values) if values.rating < settings.min_rating => summary.rows_filtered += 1,
                 Ok(values) => {
                     let row = values.coded(all);

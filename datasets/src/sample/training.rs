@@ -20,6 +20,10 @@ const MAX_RETRIES: u8 = 16;
 /// A record is the user, the item, and then a byte of retry count for each negative.
 const RECORD_HEAD_WORDS: usize = 2;
 
+fn record_words(negatives: usize) -> usize {
+    RECORD_HEAD_WORDS + negatives.div_ceil(size_of::<u32>())
+}
+
 #[derive(Clone, Copy)]
 struct Draws {
     stream: Stream,
@@ -35,7 +39,7 @@ impl Draws {
     }
 
     fn record_words(&self) -> usize {
-        RECORD_HEAD_WORDS + self.negatives.div_ceil(size_of::<u32>())
+        record_words(self.negatives)
     }
 
     fn write_records(&self, data: &Dataset, users: Range<u32>, records: &mut [u32]) {
@@ -88,6 +92,11 @@ impl<'a> Sampler<'a> {
         let draws = Draws { stream, negatives: negatives as usize, items: data.items() };
         let records = Pages::zeros((serials.end - serials.start) as usize * draws.record_words())?;
         Ok(Self { data, users, serials, seed, draws, order: Permutation::new(0, stream), records })
+    }
+
+    pub fn memory_bytes(data: &Dataset, users: &Range<u32>, negatives: u32) -> u64 {
+        let serials = interactions_of(data, users);
+        (serials.end - serials.start) * (record_words(negatives as usize) * size_of::<u32>()) as u64
     }
 
     /// The groups in an epoch.

@@ -84,7 +84,7 @@ impl FastModel {
             let width = self.sizes[table].1;
             let gradients =
                 Gradients { slots: &slots[table], values: bytemuck::cast_slice(&values[table]) };
-            let rule = Rule::new(optimizer, decay, step, lr, batch.samples());
+            let rule = Rule::new(optimizer, decay, step, lr, batch.items.len() as u64);
             let mut rows = RowsMut::new(&mut self.slabs[table], width, RUNS * width);
             self.updater.apply(&mut rows, &rule, std::iter::once(gradients));
         }

@@ -14,6 +14,8 @@ use crate::DENSE;
 
 /// The model folder's name within a run folder.
 pub const FOLDER: &str = "model";
+/// Its name while it is being written.
+pub const PARTIAL_FOLDER: &str = "model.partial";
 
 const FORMAT_VERSION: u64 = 1;
 const DESCRIPTION_FILE: &str = "model.json";

@@ -13,8 +13,8 @@ use sparsemill_datasets::Dataset;
 
 use super::stream::Output;
 use super::{
-    DESCRIPTION_FILE, FOLDER, FORMAT_VERSION, ID_FILES, SAVED_SECTIONS, SEEN_FILE, WEIGHTS_FILE,
-    tensors,
+    DESCRIPTION_FILE, FOLDER, FORMAT_VERSION, ID_FILES, PARTIAL_FOLDER, SAVED_SECTIONS, SEEN_FILE,
+    WEIGHTS_FILE, tensors,
 };
 use crate::{DENSE, dense_rows};
 
@@ -33,7 +33,7 @@ pub fn write(
     data: &Dataset,
     source: &mut dyn ReadRows,
 ) -> Result<(), Failure> {
-    let (partial, complete) = (run.join(format!("{FOLDER}.partial")), run.join(FOLDER));
+    let (partial, complete) = (run.join(PARTIAL_FOLDER), run.join(FOLDER));
     fs::create_dir_all(&partial).map_err(|cause| Failure::writing(&partial, cause))?;
     let written = write_files(&partial, settings, data, source).and_then(|()| {
         fs::rename(&partial, &complete).map_err(|cause| Failure::writing(&complete, cause))

@@ -1,48 +1,285 @@
-//! Where the weights live, and how a step's rows get to the kernels and its gradients back.
+//! Where the weights live, and how a step's rows get to the kernels and its updates back. Knows
+//! tables, keys and steps, but no model.
+//!
+//! At most one exchange with the servers is ever in flight. With no overlap it is sent when a step
+//! ends and awaited before the next begins. With overlap it is awaited when the next step ends, and
+//! so asks for the rows of the step after that.
 
-mod local;
-mod remote;
+mod cache;
+mod held;
+mod pulled;
+mod residence;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Range;
 
 use sparsemill_core::Failure;
-use sparsemill_kernels::{Gradients, Rows, Team};
-use sparsemill_model::folder::ReadRows;
-use sparsemill_model::{Lane, Slice, TABLES};
-use sparsemill_store::Tick;
+use sparsemill_core::job::Traffic;
+use sparsemill_kernels::{Rows, RowsMut, Rule, SimdLevel, Team};
+use sparsemill_proto::wire::push::Kind;
+use sparsemill_store::{TableSpec, Tick};
 
-pub use self::local::LocalHome;
-pub use self::remote::RemoteHome;
+use self::cache::Cache;
+pub use self::cache::{CacheRules, cached_row_bytes};
+use self::held::Held;
+use self::pulled::Pulled;
+use self::residence::{Planning, Residence, Step};
+use crate::remote::{Mail, Moment, Remote};
 
-/// A step whose gradients are ready.
-#[derive(Clone, Copy)]
-pub struct Computed<'a> {
-    pub slices: &'a [Slice],
-    pub lanes: &'a [Lane],
-    pub tick: Tick,
+/// Keeps a message, and the copies made of it, small beside the tables.
+const CHUNK_FLOATS: usize = 1 << 21;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Placement {
+    /// In this worker, which is the only one to use these keys and uses no others.
+    Held(Range<u64>),
+    /// On the servers, and pulled for each step.
+    Pulled,
+    /// On the servers, behind a write-back cache.
+    Cached(CacheRules),
 }
 
-impl<'a> Computed<'a> {
-    /// Each thread's gradients for `table`, in thread order.
-    fn gradients(self, table: usize) -> impl Iterator<Item = Gradients<'a>> + Clone {
-        self.lanes.iter().zip(self.slices).map(move |(lane, slice)| lane.gradients(slice, table))
+impl Placement {
+    /// How many steps after the one being planned it wants to know.
+    pub fn foreseen_steps(&self) -> usize {
+        if let Self::Cached(rules) = self { rules.foreseen_steps() } else { 0 }
     }
 }
 
-/// An epoch is `request`, then `acquire` and `release` for each step, then `acquire`.
-pub trait Home: ReadRows {
-    /// Starts making a step's rows resident, and sets the slots at which they will be.
-    fn request(&mut self, step: &mut [Slice]) -> Result<(), Failure>;
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Held(keys) => write!(f, "held ({})", keys.end - keys.start),
+            Self::Pulled => f.write_str("pulled each step"),
+            Self::Cached(rules) => {
+                write!(f, "cached (up to {}, bound {})", rules.capacity, rules.bound)
+            }
+        }
+    }
+}
 
-    /// Waits until the rows last asked for are resident.
-    fn acquire(&mut self) -> Result<[Rows<'_>; TABLES], Failure>;
+/// Steps are numbered from 1, across epochs. An epoch is:
+///
+/// 1. `announce` for the first `steps_ahead` steps, and `begin_epoch`;
+/// 2. for each step: `announce` one more, `acquire`, read `rows`, add to `update_targets`, `release`;
+/// 3. `end_epoch`. Steps announced beyond the last must have been empty.
+pub struct Home<const N: usize> {
+    specs: [TableSpec; N],
+    placements: [Placement; N],
+    tables: [Box<dyn Residence>; N],
+    /// For each table, the announced steps from the current one on.
+    windows: [VecDeque<Step>; N],
+    spare_steps: Vec<Step>,
+    mail: [Mail; N],
+    remote: Option<Remote>,
+    steps_done: u64,
+    /// How many steps of the windows have their slots.
+    planned: usize,
+}
 
-    /// Hands back a step's gradients, and requests the next step's rows.
-    fn release(
-        &mut self,
+impl<const N: usize> Home<N> {
+    /// With no `remote`, every table must be held.
+    pub fn new(
+        specs: [TableSpec; N],
+        placements: [Placement; N],
+        remote: Option<Remote>,
+        level: SimdLevel,
         team: &mut Team,
-        computed: Computed,
-        next: &mut [Slice],
-    ) -> Result<(), Failure>;
+    ) -> Result<Self, Failure> {
+        let mut tables: Vec<Box<dyn Residence>> = Vec::new();
+        for (spec, placement) in specs.iter().cloned().zip(&placements) {
+            tables.push(match placement {
+                Placement::Held(keys) => Box::new(Held::new(spec, keys.clone(), team)?),
+                Placement::Pulled => Box::new(Pulled::new(spec, level)),
+                Placement::Cached(rules) => Box::new(Cache::new(spec, *rules)?),
+            });
+        }
+        Ok(Self {
+            tables: std::array::from_fn(|_| tables.remove(0)),
+            windows: std::array::from_fn(|_| VecDeque::new()),
+            spare_steps: Vec::new(),
+            mail: std::array::from_fn(|_| Mail::default()),
+            specs,
+            placements,
+            remote,
+            steps_done: 0,
+            planned: 0,
+        })
+    }
 
-    /// Sent and received so far.
-    fn network_bytes(&self) -> u64;
+    /// For each held table, its first key. A held row's slot is its key minus that, and its keys
+    /// are never asked for.
+    pub fn held_from(&self) -> [Option<u64>; N] {
+        self.placements.each_ref().map(|placement| {
+            if let Placement::Held(keys) = placement { Some(keys.start) } else { None }
+        })
+    }
+
+    pub fn steps_ahead(&self) -> usize {
+        self.steps_planned_ahead()
+            + self.placements.iter().map(Placement::foreseen_steps).max().unwrap_or(0)
+    }
+
+    fn steps_planned_ahead(&self) -> usize {
+        self.remote.as_ref().map_or(0, |remote| 1 + usize::from(remote.overlaps()))
+    }
+
+    /// Makes one more step known. `list_keys` gives its distinct keys in a table.
+    pub fn announce(&mut self, mut list_keys: impl FnMut(usize, &mut Vec<u64>)) {
+        for (table, held_from) in self.held_from().into_iter().enumerate() {
+            let mut step = self.spare_steps.pop().unwrap_or_default();
+            step.number = self.steps_done + self.windows[table].len() as u64 + 1;
+            step.keys.clear();
+            step.slots.clear();
+            if held_from.is_none() {
+                list_keys(table, &mut step.keys);
+            }
+            self.windows[table].push_back(step);
+        }
+    }
+
+    pub fn begin_epoch(&mut self) -> Result<(), Failure> {
+        // What evaluation moved is not training's.
+        self.remote.as_mut().map(Remote::take_traffic);
+        for _ in 0..self.steps_planned_ahead() {
+            self.receive()?;
+            self.plan_and_send(None)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the current step's rows are resident.
+    pub fn acquire(&mut self) -> Result<(), Failure> {
+        if self.remote.as_ref().is_some_and(Remote::overlaps) { Ok(()) } else { self.receive() }
+    }
+
+    pub fn rows(&self) -> [Rows<'_>; N] {
+        self.tables.each_ref().map(|table| table.rows())
+    }
+
+    /// The slot of each key that was announced for the current step.
+    pub fn slots(&self, table: usize) -> &[u32] {
+        &self.windows[table][0].slots
+    }
+
+    /// What the current step's gradients are to be applied to, by slot, and how.
+    pub fn update_targets(&mut self, tick: Tick) -> ([RowsMut<'_>; N], [Rule; N]) {
+        let targets = self.tables.each_mut().map(|table| table.update_target(tick));
+        let rules = targets.each_ref().map(|(_, rule)| *rule);
+        (targets.map(|(rows, _)| rows), rules)
+    }
+
+    /// Ends the current step.
+    pub fn release(&mut self, tick: Tick) -> Result<(), Failure> {
+        self.receive()?;
+        for ((table, window), mail) in
+            self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.mail)
+        {
+            let step = window.pop_front().unwrap_or_default();
+            table.finish_step(&step, mail);
+            self.spare_steps.push(step);
+        }
+        self.steps_done += 1;
+        self.planned = self.planned.saturating_sub(1);
+        self.plan_and_send(Some(tick))
+    }
+
+    /// Returns once the servers have every change to a cached row and, after the last epoch, the
+    /// held rows too.
+    pub fn end_epoch(&mut self, is_last: bool) -> Result<Traffic, Failure> {
+        self.receive()?;
+        self.windows.iter_mut().for_each(|window| self.spare_steps.extend(window.drain(..)));
+        self.planned = 0;
+        let Some(remote) = &mut self.remote else { return Ok(Traffic::default()) };
+        for (table, residence) in self.tables.iter_mut().enumerate() {
+            let chunk_slots = CHUNK_FLOATS.div_ceil(self.specs[table].stride());
+            let slots = residence.end_epoch(is_last);
+            for first in (0..slots).step_by(chunk_slots) {
+                residence.write_back(
+                    first as u32..slots.min(first + chunk_slots) as u32,
+                    &mut self.mail[table],
+                );
+                remote.exchange(&mut self.mail, Moment::Aside)?;
+            }
+        }
+        remote.exchange(&mut self.mail, Moment::EndOfEpoch { step: self.steps_done })?;
+        let mut traffic = remote.take_traffic();
+        self.tables.iter_mut().for_each(|table| table.take_cache_figures(&mut traffic));
+        Ok(traffic)
+    }
+
+    /// Before the first step, gives the rows from key 0 on these weights.
+    pub fn assign(&mut self, table: usize, weights: &[f32]) -> Result<(), Failure> {
+        let (width, stride) = (self.specs[table].width, self.specs[table].stride());
+        let rows = weights.chunks(width).zip(0u32..);
+        match (self.held_from()[table], &mut self.remote) {
+            (None, Some(remote)) => {
+                for (row, key) in rows {
+                    let padded =
+                        row.iter().copied().chain(std::iter::repeat_n(0.0, stride - width));
+                    self.mail[table].push(Kind::Assign, key.into(), padded);
+                }
+                remote.exchange(&mut self.mail, Moment::Aside)
+            }
+            _ => {
+                let (mut held, _) =
+                    self.tables[table].update_target(Tick { step: 1, lr: 0.0, samples: 1 });
+                rows.for_each(|(row, slot)| held.with_state(slot)[..width].copy_from_slice(row));
+                Ok(())
+            }
+        }
+    }
+
+    /// Between epochs, the weights of a run of keys: this worker's if it holds them all, and else
+    /// the servers'.
+    pub fn weights(&mut self, table: usize, keys: Range<u64>) -> Result<Vec<f32>, Failure> {
+        let width = self.specs[table].width;
+        let mut weights = Vec::with_capacity((keys.end - keys.start) as usize * width);
+        match (&self.placements[table], &mut self.remote) {
+            (Placement::Held(held), _) if held.start <= keys.start && keys.end <= held.end => {
+                let rows = self.tables[table].rows();
+                keys.for_each(|key| {
+                    weights.extend_from_slice(rows.weights((key - held.start) as u32))
+                });
+            }
+            (_, Some(remote)) => {
+                let chunk_keys = CHUNK_FLOATS.div_ceil(width);
+                for first in keys.clone().step_by(chunk_keys) {
+                    self.mail[table].weights.keys.extend((first..keys.end).take(chunk_keys));
+                    remote.exchange(&mut self.mail, Moment::Aside)?;
+                    weights.extend_from_slice(&self.mail[table].weights.values);
+                }
+            }
+            (_, None) => return Err(Failure::run("rows were asked for that no process holds")),
+        }
+        Ok(weights)
+    }
+
+    fn plan_and_send(&mut self, finished: Option<Tick>) -> Result<(), Failure> {
+        let Some(remote) = &mut self.remote else { return Ok(()) };
+        for ((table, window), mail) in
+            self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.mail)
+        {
+            let (step, later) = window.make_contiguous()[self.planned..].split_at_mut(1);
+            table.plan(Planning { step: &mut step[0], later }, mail)?;
+        }
+        self.planned += 1;
+        remote.send(
+            &mut self.mail,
+            Moment::Step { finished, pulls_for: self.steps_done + self.planned as u64 },
+        )
+    }
+
+    fn receive(&mut self) -> Result<(), Failure> {
+        if let Some(remote) = &mut self.remote
+            && remote.receive(&mut self.mail)?
+        {
+            self.tables
+                .iter_mut()
+                .zip(&mut self.mail)
+                .for_each(|(table, mail)| table.receive(mail));
+        }
+        Ok(())
+    }
 }

@@ -1,0 +1,87 @@
+"""Trains a PyTorch model whose embeddings live on sparsemill servers, on synthetic data.
+
+pip install torch numpy grpcio grpcio-tools
+sparsemill serve --listen 127.0.0.1:7001 &
+sparsemill serve --listen 127.0.0.1:7002 &
+python examples/pytorch_embeddings.py 127.0.0.1:7001 127.0.0.1:7002
+"""
+
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+import torch
+
+# Your own project would run protoc once, and keep the two modules that it writes.
+with tempfile.TemporaryDirectory() as folder:
+    proto = Path(__file__).resolve().parent.parent / "proto/sparsemill/v1/server.proto"
+    outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
+    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", f"-I{proto.parent}", *outputs, proto], check=True)
+    sys.path.append(folder)
+    messages, services = import_module("server_pb2"), import_module("server_pb2_grpc")
+
+TIMEOUT_SECONDS = 30
+
+
+class RemoteEmbedding:
+    """A table whose rows are spread over the servers by key. The servers run its optimizer."""
+
+    def __init__(self, addresses: list[str], name: str, width: int, lr: float) -> None:
+        self.name, self.width, self.lr, self.steps = name, width, lr, 0
+        self.servers = [services.ParameterServerStub(grpc.insecure_channel(address)) for address in addresses]
+        table = messages.CreateTableRequest(
+            name=name,
+            width=width,
+            optimizer=messages.Optimizer(kind="SPARSE_ADAM", beta1=0.9, beta2=0.999, eps=1e-8),
+            init=messages.RowInit(seed=1, std=0.01, random_columns=width),
+        )
+        for server in self.servers:
+            server.CreateTable(table, timeout=TIMEOUT_SECONDS, wait_for_ready=True)
+
+    def shares(self, keys: torch.Tensor) -> list[tuple[Any, torch.Tensor]]:
+        return [(server, keys % len(self.servers) == rank) for rank, server in enumerate(self.servers)]
+
+    def pull(self, keys: torch.Tensor) -> torch.Tensor:
+        rows = torch.empty(len(keys), self.width)
+        for server, mine in self.shares(keys):
+            request = messages.ExchangeRequest(pulls=[messages.Pull(table=self.name, keys=keys[mine].tolist())])
+            values = b"".join(part.values for part in server.Exchange(iter([request]), timeout=TIMEOUT_SECONDS))
+            rows[mine] = torch.tensor(np.frombuffer(values, "<f4")).view(-1, self.width)
+        return rows.requires_grad_()
+
+    def push(self, keys: torch.Tensor, gradients: torch.Tensor) -> None:
+        self.steps += 1
+        # The gradients are of a mean already, so there is nothing left to divide by.
+        step = messages.Step(number=self.steps, lr=self.lr, samples=1)
+        for server, mine in self.shares(keys):
+            values = gradients[mine].numpy().astype("<f4").tobytes()
+            push = messages.Push(table=self.name, kind="GRADIENT", keys=keys[mine].tolist(), values=values)
+            list(server.Exchange(iter([messages.ExchangeRequest(pushes=[push], step=step)]), timeout=TIMEOUT_SECONDS))
+
+
+def main(addresses: list[str]) -> None:
+    torch.manual_seed(0)
+    # Each word has a key from anywhere in a huge range, and a label that only its row can learn.
+    words, labels = torch.randint(2**62, (1000,)), torch.randint(2, (1000,)).float()
+    embedding = RemoteEmbedding(addresses, "words", width=8, lr=0.05)
+    head = torch.nn.Linear(8, 1)
+    optimizer = torch.optim.Adam(head.parameters(), lr=0.01)
+    for step in range(101):
+        batch = torch.randint(len(words), (256,))
+        rows = embedding.pull(words[batch])
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(head(rows).squeeze(1), labels[batch])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        embedding.push(words[batch], rows.grad)
+        if step % 20 == 0:
+            print(f"step {step}: loss {loss.item():.4f}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or sys.exit(__doc__))

@@ -1,0 +1,130 @@
+//! Where a job's tables go and how much memory each role needs, for `--dry-run` and for refusing a
+//! job that cannot fit.
+
+use std::fmt;
+
+use indicatif::{HumanBytes, HumanCount};
+use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::settings::Settings;
+use sparsemill_core::{Failure, machine};
+use sparsemill_datasets::Dataset;
+use sparsemill_model::{table_rows, table_specs};
+use sparsemill_store::Table;
+use sparsemill_worker::Layout;
+
+/// The program, its threads and its network buffers.
+const DAEMON_BYTES: u64 = 16 << 20;
+
+pub struct Plan {
+    tables: Vec<String>,
+    /// Each process, its estimated peak, and a remark.
+    memory: Vec<(String, u64, String)>,
+}
+
+impl Plan {
+    /// For all roles on this machine.
+    pub fn new(settings: &Settings, data: &Dataset) -> Self {
+        let mut plan = Self { tables: Vec::new(), memory: Vec::new() };
+        let mut server_bytes =
+            vec![DAEMON_BYTES; settings.cluster.as_ref().map_or(0, |c| c.servers as usize)];
+        for (index, (spec, rows)) in
+            table_specs(settings).iter().zip(table_rows(settings, data)).enumerate()
+        {
+            plan.tables.push(format!(
+                "{}: {} rows × {} columns",
+                spec.name,
+                HumanCount(rows.into()),
+                spec.width
+            ));
+            let Some(cluster) = &settings.cluster else { continue };
+            let table = cluster.sharding.plan(server_bytes.len(), index, spec.width);
+            for shard in &table.shards {
+                let (server, columns, groups) = (shard.server, &shard.columns, table.row_groups);
+                let bytes = u64::from(rows).div_ceil(groups as u64)
+                    * Table::bytes_per_row(&spec.part(columns)) as u64;
+                let rows = if groups == 1 {
+                    "all rows".into()
+                } else {
+                    format!("row group {} of {groups}", shard.row_group + 1)
+                };
+                plan.tables.push(format!(
+                    "  server {server}: {rows}, columns {columns:?}, {}",
+                    HumanBytes(bytes)
+                ));
+                server_bytes[server] += bytes;
+            }
+        }
+        if settings.cluster.is_some() {
+            plan.memory.push(("scheduler".into(), DAEMON_BYTES, String::new()));
+        }
+        for (rank, bytes) in (0..).zip(server_bytes) {
+            plan.memory.push((Seat { role: Role::Server, rank }.to_string(), bytes, String::new()));
+        }
+        for rank in 0..settings.workers() {
+            let layout = Layout::new(settings, data, rank, settings.workers() as usize);
+            plan.memory.push((
+                Seat { role: Role::Worker, rank }.to_string(),
+                layout.memory_bytes,
+                layout.to_string(),
+            ));
+        }
+        let data_bytes = size_of_val(data.train_items()) + size_of_val(data.train_offsets());
+        plan.memory.push(("data".into(), data_bytes as u64, "mapped once for all workers".into()));
+        plan
+    }
+
+    fn total_bytes(&self) -> u64 {
+        self.memory.iter().map(|(_, bytes, _)| bytes).sum()
+    }
+
+    pub fn check_fits(&self) -> Result<(), Failure> {
+        let Some(available) =
+            machine::memory_bytes().filter(|&available| self.total_bytes() > available)
+        else {
+            return Ok(());
+        };
+        let (largest, bytes, _) =
+            self.memory.iter().max_by_key(|(_, bytes, _)| bytes).cloned().unwrap_or_default();
+        Err(Failure::input(format!(
+            "the job does not fit in memory: it needs about {} ({largest} alone {}), and this machine has {}; \
+             use a narrower model, a smaller batch or cache, or start the daemons on several machines",
+            HumanBytes(self.total_bytes()),
+            HumanBytes(bytes),
+            HumanBytes(available)
+        )))
+    }
+}
+
+/// As YAML comments, so that the whole of a dry run's output is a job file.
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "# Tables, and the sharding plan")?;
+        self.tables.iter().try_for_each(|line| writeln!(f, "#   {line}"))?;
+        writeln!(f, "# Memory, estimated")?;
+        for (process, bytes, remark) in &self.memory {
+            writeln!(
+                f,
+                "{}",
+                format!("#   {process:<10} {:>11}  {remark}", HumanBytes(*bytes).to_string())
+                    .trim_end()
+            )?;
+        }
+        write!(f, "#   {:<10} {:>11}", "total", HumanBytes(self.total_bytes()).to_string())
+    }
+}
+
+pub fn describe_mode(settings: &Settings) -> String {
+    let batch = settings.groups_per_step() as u64 * u64::from(1 + settings.data.negatives);
+    let global_batch = HumanCount(batch * u64::from(settings.workers()));
+    let mode = settings.cluster.as_ref().map_or_else(
+        || "local".into(),
+        |cluster| {
+            let (consistency, sharding) = (cluster.consistency, cluster.sharding);
+            format!(
+                "ps ({consistency}); servers: {} ({sharding}); workers: {}",
+                cluster.servers, cluster.workers
+            )
+        },
+    );
+    format!("Mode: {mode}; global batch size: {global_batch}")
+}

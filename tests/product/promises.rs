@@ -1,0 +1,330 @@
+//! What each consistency and cache promises, under random schedules, on real servers and sockets.
+//!
+//! Worker `w` adds 1 to column `w` of each row that it uses. So a row, wherever it is read, tells
+//! exactly how many updates of each worker it holds.
+
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use sparsemill_core::Failure;
+use sparsemill_core::random::Stream;
+use sparsemill_core::settings::{CachePolicy, Consistency, Optimizer};
+use sparsemill_core::sharding::Sharding;
+use sparsemill_kernels::{Gradients, SimdLevel, Team, Updater};
+use sparsemill_proto::transport;
+use sparsemill_server::JobIdentity;
+use sparsemill_store::{RowInit, TableSpec, Tick};
+use sparsemill_worker::{CacheRules, Contact, Home, Placement, Remote};
+
+use crate::harness::wait_for;
+
+const EPOCHS: usize = 2;
+const TABLES: usize = 2;
+const WIDTH: usize = 5;
+/// Keys that a float or a narrower integer would confuse with their neighbours.
+const KEY_RUNS: [u64; 5] = [0, (1 << 24) - 1, (1 << 32) - 2, (1 << 53) - 1, u64::MAX - 4];
+const RUN_LEN: u64 = 4;
+
+#[derive(Clone, Debug)]
+struct Case {
+    workers: usize,
+    servers: usize,
+    sharding: Sharding,
+    consistency: Consistency,
+    cache: Option<CacheRules>,
+    steps_per_epoch: usize,
+    seed: u64,
+}
+
+fn all_keys() -> impl Iterator<Item = u64> {
+    KEY_RUNS.into_iter().flat_map(|first| first..first + RUN_LEN).chain([u64::MAX]).chain(100..140)
+}
+
+impl Case {
+    /// The distinct keys of step `step`, from 1: a few hot ones, and others that are seldom used.
+    /// Some steps are empty, and some have all their keys in one row group.
+    fn keys(&self, worker: usize, table: usize, step: usize) -> Vec<u64> {
+        let stream =
+            Stream::new(self.seed, "keys").fork(worker as u64).fork(table as u64).fork(step as u64);
+        let (plan, kind) =
+            (self.sharding.plan(self.servers, table, WIDTH), stream.fork(0).below(0, 10));
+        let is_used = |&(index, key): &(usize, u64)| {
+            let is_drawn = stream.unit(key) < [0.9, 0.3, 0.03, 0.03, 0.03, 0.03, 0.03][index % 7];
+            is_drawn && kind != 0 && (kind != 1 || plan.row_group_of(key) == 0)
+        };
+        all_keys().enumerate().filter(is_used).map(|(_, key)| key).collect()
+    }
+
+    fn home(&self, rank: usize, addresses: &[String]) -> Result<Home<TABLES>, Failure> {
+        let spec = |name: &str| TableSpec {
+            name: name.into(),
+            width: WIDTH,
+            optimizer: Optimizer::Sgd,
+            weight_decay: 0.0,
+            init: RowInit::default(),
+        };
+        let contact = Contact {
+            addresses: addresses.into(),
+            incarnation: 1,
+            rank: rank as u32,
+            timeout: Duration::from_secs(60),
+            job_failed: Box::pin(async {
+                tokio::time::sleep(Duration::from_secs(60)).await;
+                Failure::run("deadlock")
+            }),
+        };
+        let specs = ["first", "second"].map(spec);
+        let remote = Remote::connect(contact, &specs, self.sharding, self.consistency)?;
+        let placement = self.cache.map_or(Placement::Pulled, Placement::Cached);
+        Home::new(
+            specs,
+            [placement.clone(), placement],
+            Some(remote),
+            SimdLevel::best(),
+            &mut Team::new(1)?,
+        )
+    }
+
+    /// Returns every read, and what the servers hold after each epoch.
+    fn work(
+        &self,
+        rank: usize,
+        addresses: &[String],
+        barrier: &AtomicUsize,
+    ) -> Result<Vec<Read>, Failure> {
+        let (mut home, mut reads, mut barriers) = (self.home(rank, addresses)?, Vec::new(), 0);
+        let mut meet = || {
+            barriers += self.workers;
+            barrier.fetch_add(1, Ordering::SeqCst);
+            wait_for("the other workers", || {
+                (barrier.load(Ordering::SeqCst) >= barriers).then_some(())
+            });
+        };
+        for epoch in 0..EPOCHS {
+            let (first, last) =
+                (epoch * self.steps_per_epoch + 1, (epoch + 1) * self.steps_per_epoch);
+            let announce = |home: &mut Home<TABLES>, step: usize| {
+                home.announce(|table, keys| {
+                    keys.extend(self.keys(rank, table, step).iter().filter(|_| step <= last))
+                });
+            };
+            let ahead = home.steps_ahead();
+            (first..first + ahead).for_each(|step| announce(&mut home, step));
+            home.begin_epoch()?;
+            for step in first..=last {
+                announce(&mut home, step + ahead);
+                self.step(&mut home, rank, step, &mut reads)?;
+            }
+            home.end_epoch(epoch + 1 == EPOCHS)?;
+            meet();
+            for (table, run) in (0..TABLES)
+                .flat_map(|table| KEY_RUNS.map(|first| (table, first..first + RUN_LEN)))
+                .chain([(0, 100..140)])
+            {
+                for (key, row) in run.clone().zip(home.weights(table, run)?.chunks(WIDTH)) {
+                    reads.push(Read {
+                        table,
+                        key,
+                        step: last + 1,
+                        row: row.into(),
+                        is_after_flush: true,
+                    });
+                }
+            }
+            meet();
+        }
+        Ok(reads)
+    }
+
+    fn step(
+        &self,
+        home: &mut Home<TABLES>,
+        rank: usize,
+        step: usize,
+        reads: &mut Vec<Read>,
+    ) -> Result<(), Failure> {
+        home.acquire()?;
+        let slots = [0, 1].map(|table| home.slots(table).to_vec());
+        for (table, rows) in home.rows().into_iter().enumerate() {
+            for (key, &slot) in self.keys(rank, table, step).into_iter().zip(&slots[table]) {
+                reads.push(Read {
+                    table,
+                    key,
+                    step,
+                    row: rows.weights(slot).into(),
+                    is_after_flush: false,
+                });
+            }
+        }
+        // Now and then a worker falls far behind.
+        if Stream::new(self.seed, "pauses").fork(rank as u64).below(step as u64, 12) == 0 {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let tick = Tick { step: step as u64, lr: 1.0, samples: 1 };
+        let samples = if self.consistency == Consistency::Bsp { self.workers as u64 } else { 1 };
+        let gradient: [f32; WIDTH] =
+            std::array::from_fn(|column| if column == rank { -(samples as f32) } else { 0.0 });
+        let (mut targets, rules) = home.update_targets(Tick { samples, ..tick });
+        for ((rows, rule), slots) in targets.iter_mut().zip(&rules).zip(&slots) {
+            let values = gradient.repeat(slots.len());
+            let gradients = Gradients { slots, values: bytemuck::cast_slice(&values) };
+            Updater::new(SimdLevel::best()).apply(rows, rule, std::iter::once(gradients));
+        }
+        home.release(tick)
+    }
+
+    fn run(&self) -> Vec<Vec<Read>> {
+        let runtime = transport::runtime("servers", 1).unwrap();
+        let start_server = |_| {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let address = listener.local_addr().unwrap().to_string();
+            let job = JobIdentity { incarnation: 1, workers: self.workers as u32 };
+            runtime.spawn(sparsemill_server::serve(listener, job, SimdLevel::best()));
+            address
+        };
+        let (addresses, barrier) =
+            (&Vec::from_iter((0..self.servers).map(start_server)), &AtomicUsize::new(0));
+        std::thread::scope(|scope| {
+            let workers = (0..self.workers)
+                .map(|rank| scope.spawn(move || self.work(rank, addresses, barrier)));
+            Vec::from_iter(workers)
+                .into_iter()
+                .map(|worker| worker.join().unwrap().unwrap())
+                .collect()
+        })
+    }
+
+    /// The fewest and the most of another worker's updates that a read in `step` may hold, given
+    /// the steps in which the reader and the other worker use the row.
+    fn promised(&self, step: usize, own: &[usize], other: &[usize]) -> (usize, usize) {
+        let until = |last: usize| other.partition_point(|&used| used <= last);
+        let (lag, lead) = match self.consistency {
+            Consistency::Asp => return (0, other.len()),
+            Consistency::Bsp => (0, 0),
+            Consistency::Ssp { staleness } => (staleness as usize, staleness as usize + 1),
+        };
+        let fewest = self.cache.map_or(until((step - 1).saturating_sub(lag)), |rules| {
+            let (bound, uses) = (rules.bound as usize, own.partition_point(|&used| used <= step));
+            let by_uses = own[uses.saturating_sub(bound)].saturating_sub(rules.round_steps - 1);
+            let fetched_for = by_uses.max((step + 1).saturating_sub(10 * bound));
+            let heard_until = fetched_for.saturating_sub(1 + lag);
+            until(heard_until)
+                .saturating_sub(bound - 1)
+                .max(until(heard_until.saturating_sub(10 * bound)))
+        });
+        (fewest, until(step - 1 + lead))
+    }
+}
+
+#[derive(Debug)]
+struct Read {
+    table: usize,
+    key: u64,
+    step: usize,
+    row: Vec<f32>,
+    is_after_flush: bool,
+}
+
+fn case() -> impl Strategy<Value = Case> {
+    let policies = [
+        CachePolicy::Lru,
+        CachePolicy::Lfu,
+        CachePolicy::LfuOpt,
+        CachePolicy::Lookahead,
+        CachePolicy::Lookahead,
+    ];
+    let cache = (
+        select(policies.to_vec()),
+        select(vec![1, 2, 3, 6, 12]),
+        select(vec![0, 2, 9, 30, 58, 99]),
+        2..12usize,
+        any::<bool>(),
+    )
+        .prop_map(|(policy, bound, capacity, horizon, fetches_ahead)| CacheRules {
+            policy,
+            bound,
+            capacity,
+            holds_all: capacity >= all_keys().count(),
+            horizon,
+            round_steps: if fetches_ahead { (bound as usize / 3).max(1) } else { 1 },
+            is_measured: true,
+        });
+    let ssp = (0..4u32).prop_map(|staleness| Consistency::Ssp { staleness });
+    let consistency =
+        prop_oneof![1 => Just(Consistency::Asp), 1 => Just(Consistency::Bsp), 2 => ssp];
+    let grid = (1..4usize, 1..4usize, any::<bool>());
+    (
+        1..4usize,
+        grid,
+        consistency,
+        prop::option::weighted(0.75, cache),
+        select(vec![1, 3, 40, 130]),
+        any::<u64>(),
+    )
+        .prop_map(
+            |(
+                workers,
+                (rows, columns, is_table_wise),
+                consistency,
+                cache,
+                steps_per_epoch,
+                seed,
+            )| {
+                let sharding = if is_table_wise && rows == 1 {
+                    Sharding::Table
+                } else {
+                    Sharding::Grid { rows, columns }
+                };
+                Case {
+                    workers,
+                    servers: rows * columns,
+                    sharding,
+                    consistency,
+                    cache,
+                    steps_per_epoch,
+                    seed,
+                }
+            },
+        )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 300,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 20,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn updates_count_once_own_writes_are_read_and_staleness_is_bounded(case in case()) {
+        let mut uses = std::collections::HashMap::<_, Vec<usize>>::new();
+        for (worker, table) in (0..case.workers).flat_map(|worker| [(worker, 0), (worker, 1)]) {
+            for step in 1..=EPOCHS * case.steps_per_epoch {
+                case.keys(worker, table, step).into_iter().for_each(|key| uses.entry((worker, table, key)).or_default().push(step));
+            }
+        }
+        for (reader, reads) in case.run().into_iter().enumerate() {
+            for read in reads {
+                let uses_of = |worker| uses.get(&(worker, read.table, read.key)).map_or(&[][..], Vec::as_slice);
+                for (writer, &count) in read.row.iter().enumerate() {
+                    let (fewest, most) = if writer == reader || read.is_after_flush {
+                        let all = uses_of(writer).partition_point(|&used| used < read.step);
+                        (all, all)
+                    } else {
+                        case.promised(read.step, uses_of(reader), uses_of(writer))
+                    };
+                    prop_assert!(
+                        count.fract() == 0.0 && (fewest as f32..=most as f32).contains(&count),
+                        "worker {reader} read {count} of worker {writer}'s updates, not {fewest} to {most}: {read:?}"
+                    );
+                }
+            }
+        }
+    }
+}

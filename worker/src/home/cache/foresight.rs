@@ -1,0 +1,69 @@
+//! For each use of a row in the known steps, when the row is used next.
+
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+
+use sparsemill_core::Failure;
+use sparsemill_store::KeyIndex;
+
+use crate::home::residence::Step;
+
+/// Uses are numbered modulo this, which is more than are ever known at once.
+const NUMBERS: u32 = 1 << 31;
+
+pub struct Foresight {
+    /// For each known use, in order, the step of the same row's next one.
+    next_uses: VecDeque<Option<NonZeroU64>>,
+    /// The number of the first of those.
+    first: u32,
+    /// The number of each row's last known use.
+    last_uses: KeyIndex,
+    known_until: u64,
+}
+
+impl Foresight {
+    pub fn new() -> Result<Self, Failure> {
+        Ok(Self {
+            next_uses: VecDeque::new(),
+            first: 0,
+            last_uses: KeyIndex::new()?,
+            known_until: 0,
+        })
+    }
+
+    /// Takes in a step unless it is known, and reports its rows that no known step uses earlier.
+    pub fn learn(&mut self, step: &Step, mut first_use: impl FnMut(u64)) -> Result<(), Failure> {
+        if step.number <= self.known_until {
+            return Ok(());
+        }
+        self.known_until = step.number;
+        self.last_uses.reserve(step.keys.len())?;
+        for &key in &step.keys {
+            let number = (self.first + self.next_uses.len() as u32) % NUMBERS;
+            match self.last_uses.insert(key, number) {
+                Some(last) => {
+                    self.next_uses[(last.wrapping_sub(self.first) % NUMBERS) as usize] =
+                        NonZeroU64::new(step.number);
+                }
+                None => first_use(key),
+            }
+            self.next_uses.push_back(None);
+        }
+        Ok(())
+    }
+
+    /// Passes the earliest known use, which is of `key`, and returns the step of its next one.
+    pub fn pass(&mut self, key: u64) -> Option<u64> {
+        self.first = (self.first + 1) % NUMBERS;
+        let next_use = self.next_uses.pop_front().flatten();
+        if next_use.is_none() {
+            self.last_uses.remove(key);
+        }
+        next_use.map(u64::from)
+    }
+
+    /// The steps known beyond an epoch were empty, and will be announced again.
+    pub fn end_epoch(&mut self) {
+        self.known_until = 0;
+    }
+}

@@ -1,0 +1,132 @@
+//! Rows that are pulled for one step, whose gradients go to the servers.
+//!
+//! With overlap, a step's rows are read before the previous step's gradients are sent. Rows that
+//! both steps touch therefore come with their optimizer state, and the worker gives them the very
+//! update that the server is going to.
+
+use std::collections::VecDeque;
+
+use sparsemill_core::Failure;
+use sparsemill_kernels::{Distinct, Gradients, Rows, RowsMut, Rule, SimdLevel, Updater};
+use sparsemill_proto::wire::push::Kind;
+use sparsemill_store::{TableSpec, Tick};
+
+use super::residence::{Planning, Residence, Step};
+use crate::remote::Mail;
+
+/// One step's rows. Those shared with the step before have the last slots.
+#[derive(Default)]
+struct Stage {
+    keys: Vec<u64>,
+    weights: Vec<f32>,
+    /// For each shared row, its slot in the step before.
+    earlier_slots: Vec<u32>,
+}
+
+pub struct Pulled {
+    spec: TableSpec,
+    /// The current step's first.
+    stages: VecDeque<Stage>,
+    spare: Stage,
+    /// The current step's summed gradients, by slot, and the rule that the server will apply.
+    gradients: Vec<f32>,
+    rule: Rule,
+    earlier_keys: Distinct<u64>,
+    shared_slots: Vec<u32>,
+    shared_gradients: Vec<f32>,
+    updater: Updater,
+}
+
+impl Pulled {
+    pub fn new(spec: TableSpec, level: SimdLevel) -> Self {
+        let (stages, spare, gradients, earlier_keys, shared_slots, shared_gradients) =
+            Default::default();
+        let updater = Updater::new(level);
+        Self {
+            spec,
+            stages,
+            spare,
+            gradients,
+            rule: Rule::ADD,
+            earlier_keys,
+            shared_slots,
+            shared_gradients,
+            updater,
+        }
+    }
+}
+
+impl Residence for Pulled {
+    fn plan(&mut self, Planning { step, .. }: Planning, mail: &mut Mail) -> Result<(), Failure> {
+        let mut stage = std::mem::take(&mut self.spare);
+        let earlier = self.stages.back().map_or(&[][..], |stage| &stage.keys);
+        self.earlier_keys.index(earlier, &mut stage.earlier_slots);
+        stage.earlier_slots.clear();
+        let (fresh, shared) = (&mut mail.weights.keys, &mut mail.with_state.keys);
+        // Shared rows count down from the end, and are put in order below.
+        step.slots.extend(step.keys.iter().map(|&key| match self.earlier_keys.find(key) {
+            None => {
+                fresh.push(key);
+                fresh.len() as u32 - 1
+            }
+            Some(earlier_slot) => {
+                shared.push(key);
+                stage.earlier_slots.push(earlier_slot);
+                (step.keys.len() - shared.len()) as u32
+            }
+        }));
+        shared.reverse();
+        stage.earlier_slots.reverse();
+        stage.keys.clear();
+        stage.keys.extend(fresh.iter().chain(&*shared));
+        self.stages.push_back(stage);
+        Ok(())
+    }
+
+    fn receive(&mut self, mail: &mut Mail) {
+        let Some(stage) = self.stages.back_mut() else { return };
+        let (width, stride) = (self.spec.width, self.spec.stride());
+        std::mem::swap(&mut stage.weights, &mut mail.weights.values);
+        self.shared_slots.clear();
+        self.shared_slots.extend(0..stage.earlier_slots.len() as u32);
+        self.shared_gradients.clear();
+        for &slot in &stage.earlier_slots {
+            self.shared_gradients
+                .extend_from_slice(&self.gradients[slot as usize * width..][..width]);
+        }
+        let pending = Gradients {
+            slots: &self.shared_slots,
+            values: bytemuck::cast_slice(&self.shared_gradients),
+        };
+        let shared = &mut mail.with_state.values;
+        self.updater.apply(
+            &mut RowsMut::new(shared, width, stride),
+            &self.rule,
+            std::iter::once(pending),
+        );
+        shared.chunks(stride).for_each(|row| stage.weights.extend_from_slice(&row[..width]));
+    }
+
+    fn rows(&self) -> Rows<'_> {
+        Rows::new(&self.stages[0].weights, self.spec.width, self.spec.width)
+    }
+
+    fn update_target(&mut self, tick: Tick) -> (RowsMut<'_>, Rule) {
+        self.rule = self.spec.rule(tick);
+        self.gradients.clear();
+        self.gradients.resize(self.stages[0].weights.len(), 0.0);
+        (RowsMut::new(&mut self.gradients, self.spec.width, self.spec.width), Rule::ADD)
+    }
+
+    fn finish_step(&mut self, _: &Step, mail: &mut Mail) {
+        self.spare = self.stages.pop_front().unwrap_or_default();
+        let push = mail.pushes_mut(Kind::Gradient);
+        std::mem::swap(&mut push.keys, &mut self.spare.keys);
+        std::mem::swap(&mut push.values, &mut self.gradients);
+    }
+
+    fn end_epoch(&mut self, _: bool) -> usize {
+        self.stages.clear();
+        0
+    }
+}

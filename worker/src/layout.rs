@@ -1,0 +1,196 @@
+//! Where one worker keeps each table, and how much memory that takes.
+
+use std::fmt;
+use std::ops::Range;
+
+use sparsemill_core::machine;
+use sparsemill_core::settings::{
+    CachePolicy, CacheSettings, Capacity, ClusterSettings, Consistency, Settings, UserRows,
+};
+use sparsemill_core::shape::{ITEMS, USERS};
+use sparsemill_datasets::Dataset;
+use sparsemill_datasets::sample::{Sampler, interactions_of, share_of};
+use sparsemill_model::{DENSE, TABLES, table_rows, table_specs};
+use sparsemill_store::TableSpec;
+
+use crate::home::{CacheRules, Placement, cached_row_bytes};
+
+/// Every step changes every dense weight, so their copies drift apart much faster than a row's.
+const MAX_DENSE_BOUND: u32 = 16;
+/// Rows are renewed up to a round early, so a round of fetching ahead is short beside the bound.
+/// One longer than the dense weights' bound would save no message.
+const ROUNDS_PER_BOUND: u32 = 6;
+/// Limits how far a cache samples ahead when batches are large.
+const MAX_FORESEEN_SAMPLES: u32 = 1 << 22;
+const MAX_FORESEEN_STEPS: u32 = 64;
+/// The program, its threads and its network buffers.
+const BASE_BYTES: u64 = 32 << 20;
+
+pub struct Layout {
+    pub users: Range<u32>,
+    pub threads: usize,
+    pub placements: [Placement; TABLES],
+    /// An estimate of the peak, without the data, which the processes of a machine share.
+    pub memory_bytes: u64,
+}
+
+impl Layout {
+    pub fn new(settings: &Settings, data: &Dataset, rank: u32, workers_here: usize) -> Self {
+        let (specs, rows) = (table_specs(settings), table_rows(settings, data));
+        let users = users_of(data, rank, settings.workers());
+        let placements = match &settings.cluster {
+            None => rows.map(|rows| Placement::Held(0..rows.into())),
+            Some(cluster) => {
+                let held_bytes = (users.len() * specs[USERS].stride() * size_of::<f32>()) as u64;
+                let holds = holds_users(
+                    cluster.user_rows,
+                    held_bytes,
+                    machine::memory_bytes(),
+                    workers_here,
+                );
+                let mut placements =
+                    on_servers(settings, cluster, &specs, rows, (!holds).then_some(users.len()));
+                if holds {
+                    placements[USERS] = Placement::Held(users.start.into()..users.end.into());
+                }
+                placements
+            }
+        };
+        let mut layout = Self {
+            users,
+            threads: settings.training_threads(workers_here),
+            placements,
+            memory_bytes: 0,
+        };
+        layout.memory_bytes = layout.estimate_memory(settings, data);
+        layout
+    }
+
+    fn estimate_memory(&self, settings: &Settings, data: &Dataset) -> u64 {
+        let (specs, rows) = (table_specs(settings), table_rows(settings, data).map(u64::from));
+        let interactions = interactions_of(data, &self.users);
+        let groups = (interactions.end - interactions.start).min(settings.groups_per_step() as u64);
+        let samples = groups * u64::from(1 + settings.data.negatives);
+        let touched = [groups.min(rows[USERS]), samples.min(rows[ITEMS]), rows[DENSE]];
+        let bytes = |floats: usize| (floats * size_of::<f32>()) as u64;
+        let tables =
+            specs.iter().zip(&self.placements).zip(touched).map(|((spec, placement), touched)| {
+                // A step's gradients; and for rows on the servers, two steps' rows and their messages.
+                let (gradients, in_flight) =
+                    (touched * bytes(spec.width), 4 * touched * bytes(spec.stride()));
+                gradients
+                    + match placement {
+                        Placement::Held(keys) => (keys.end - keys.start) * bytes(spec.stride()),
+                        Placement::Pulled => in_flight,
+                        Placement::Cached(rules) => {
+                            in_flight + (rules.capacity * cached_row_bytes(spec)) as u64
+                        }
+                    }
+            });
+        // Each thread has the dense weights in three layouts, and their gradient in two.
+        let networks = self.threads as u64 * 5 * bytes(settings.model.shape.dense_len());
+        let steps_known =
+            3 + self.placements.iter().map(Placement::foreseen_steps).max().unwrap_or(0) as u64;
+        let batches = samples * 32 * (1 + steps_known);
+        let evaluation = 2 * rows[ITEMS] * bytes(specs[ITEMS].width);
+        let sampler = Sampler::memory_bytes(data, &self.users, settings.data.negatives);
+        BASE_BYTES + tables.sum::<u64>() + networks + batches + evaluation + sampler
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [users, items, dense] = &self.placements;
+        write!(f, "user rows {users}; item rows {items}; dense rows {dense}")
+    }
+}
+
+pub fn users_of(data: &Dataset, rank: u32, workers: u32) -> Range<u32> {
+    share_of(data, &(0..data.users()), rank as usize, workers as usize)
+}
+
+/// Rows fit if they take at most half of this worker's share of the machine.
+fn holds_users(
+    choice: UserRows,
+    bytes: u64,
+    machine_bytes: Option<u64>,
+    workers_here: usize,
+) -> bool {
+    match choice {
+        UserRows::Auto => {
+            machine_bytes.is_none_or(|memory| bytes <= memory / 2 / workers_here.max(1) as u64)
+        }
+        choice => choice == UserRows::Worker,
+    }
+}
+
+/// `own_users` is how many user rows this worker needs from the servers, if it needs any.
+fn on_servers(
+    settings: &Settings,
+    cluster: &ClusterSettings,
+    specs: &[TableSpec; TABLES],
+    rows: [u32; TABLES],
+    own_users: Option<usize>,
+) -> [Placement; TABLES] {
+    let Some(CacheSettings { policy, bound, capacity }) = cluster.cache else {
+        return [const { Placement::Pulled }; TABLES];
+    };
+    let wanted = [own_users.unwrap_or(0), rows[ITEMS] as usize];
+    let share = match capacity {
+        Capacity::Share(share) => share,
+        Capacity::Bytes(bytes) => (bytes as f64
+            / ((wanted[USERS] + wanted[ITEMS]) * cached_row_bytes(&specs[ITEMS])) as f64)
+            .min(1.0),
+    };
+    let horizon =
+        (MAX_FORESEEN_SAMPLES / settings.train.batch_size).clamp(2, MAX_FORESEEN_STEPS) as usize;
+    let [users, items] = wanted.map(|rows| {
+        let capacity = (rows as f64 * share) as usize;
+        let holds_all = capacity >= rows;
+        // With nothing to evict, no policy has a reason not to fetch ahead. But only under `asp`
+        // does that save messages.
+        let fetches_ahead = policy == CachePolicy::Lookahead
+            || (holds_all && cluster.consistency == Consistency::Asp);
+        let round_steps = if fetches_ahead {
+            (bound / ROUNDS_PER_BOUND).clamp(1, MAX_DENSE_BOUND) as usize
+        } else {
+            1
+        }
+        .min(horizon);
+        Placement::Cached(CacheRules {
+            policy,
+            bound,
+            capacity,
+            holds_all,
+            horizon,
+            round_steps,
+            is_measured: true,
+        })
+    });
+    let dense = match cluster.consistency {
+        Consistency::Bsp => Placement::Pulled,
+        _ => Placement::Cached(CacheRules {
+            policy: CachePolicy::Lru,
+            bound: bound.min(MAX_DENSE_BOUND),
+            capacity: rows[DENSE] as usize,
+            holds_all: true,
+            horizon,
+            round_steps: 1,
+            is_measured: false,
+        }),
+    };
+    [users, items, dense]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_too_large_for_a_worker_go_to_the_servers() {
+        assert!(holds_users(UserRows::Auto, 100, Some(800), 4));
+        assert!(!holds_users(UserRows::Auto, 101, Some(800), 4));
+        assert!(holds_users(UserRows::Worker, 101, Some(800), 4));
+        assert!(!holds_users(UserRows::Servers, 1, Some(800), 4));
+    }
+}

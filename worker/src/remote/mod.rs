@@ -1,0 +1,142 @@
+//! A worker's dealings with the servers: what each consistency puts in a request, and the figures.
+
+mod links;
+mod mail;
+mod router;
+
+use std::time::Instant;
+
+use sparsemill_core::Failure;
+use sparsemill_core::job::Traffic;
+use sparsemill_core::settings::Consistency;
+use sparsemill_core::sharding::Sharding;
+use sparsemill_proto::wire;
+use sparsemill_store::{TableSpec, Tick};
+
+pub use self::links::Contact;
+use self::links::Links;
+pub use self::mail::Mail;
+use self::router::Router;
+
+/// When an exchange takes place.
+#[derive(Clone, Copy)]
+pub enum Moment {
+    /// Within an epoch: after the step `finished`, or before the first.
+    Step {
+        finished: Option<Tick>,
+        pulls_for: u64,
+    },
+    /// Tells every server how far this worker has come.
+    EndOfEpoch {
+        step: u64,
+    },
+    Aside,
+}
+
+pub struct Remote {
+    links: Links,
+    router: Router,
+    consistency: Consistency,
+    /// The exchange in flight, and the servers that it went to.
+    awaited: Option<Moment>,
+    asked: Vec<usize>,
+    traffic: Traffic,
+}
+
+impl Remote {
+    /// Connects, and creates each table's shards.
+    pub fn connect(
+        contact: Contact,
+        specs: &[TableSpec],
+        sharding: Sharding,
+        consistency: Consistency,
+    ) -> Result<Self, Failure> {
+        let router = Router::new(specs, sharding, contact.addresses.len());
+        let mut links = Links::connect(contact)?;
+        router.shards().try_for_each(|(server, spec)| links.create_table(server, &spec))?;
+        Ok(Self {
+            links,
+            router,
+            consistency,
+            awaited: None,
+            asked: Vec::new(),
+            traffic: Traffic::default(),
+        })
+    }
+
+    /// Whether a step's rows may be read while the step before it is computed.
+    pub(crate) fn overlaps(&self) -> bool {
+        !matches!(self.consistency, Consistency::Bsp | Consistency::Ssp { staleness: 0 })
+    }
+
+    /// Empties `mail`, one for each table, into a request to each server that needs one.
+    pub(crate) fn send(&mut self, mail: &mut [Mail], moment: Moment) -> Result<(), Failure> {
+        self.traffic.rows_pushed += mail.iter().map(Mail::rows_pushed).sum::<u64>();
+        self.traffic.rows_pulled += mail.iter().map(Mail::rows_pulled).sum::<u64>();
+        let (step, await_step, is_for_all) = self.terms(moment);
+        self.asked.clear();
+        for (server, request) in self.router.route(mail).into_iter().enumerate() {
+            if is_for_all || !request.pushes.is_empty() || !request.pulls.is_empty() {
+                self.traffic.bytes += self
+                    .links
+                    .send(server, wire::ExchangeRequest { step, await_step, ..request })?;
+                self.traffic.requests += 1;
+                self.asked.push(server);
+            }
+        }
+        self.awaited = Some(moment);
+        Ok(())
+    }
+
+    /// The step to name, the step to wait for, and whether even idle servers must hear of it.
+    fn terms(&self, moment: Moment) -> (Option<wire::Step>, u64, bool) {
+        let synchronous = self.consistency == Consistency::Bsp;
+        match moment {
+            Moment::Step { finished: Some(Tick { step, lr, samples }), pulls_for } => {
+                let await_step = match self.consistency {
+                    Consistency::Ssp { staleness } => {
+                        (pulls_for - 1).saturating_sub(staleness.into())
+                    }
+                    _ => 0,
+                };
+                (
+                    Some(wire::Step { number: step, lr, samples, synchronous }),
+                    await_step,
+                    self.consistency != Consistency::Asp,
+                )
+            }
+            Moment::EndOfEpoch { step } if self.consistency == Consistency::Asp && step > 0 => {
+                (Some(wire::Step { number: step, ..wire::Step::default() }), 0, true)
+            }
+            _ => (None, 0, false),
+        }
+    }
+
+    /// Waits for the exchange in flight and puts its rows in `mail`. Returns whether there was one.
+    pub(crate) fn receive(&mut self, mail: &mut [Mail]) -> Result<bool, Failure> {
+        let Some(moment) = self.awaited.take() else { return Ok(false) };
+        self.router.make_room(mail);
+        for &server in &self.asked {
+            let start = Instant::now();
+            let (reply, bytes) = self.links.receive(server)?;
+            self.traffic.wait_seconds += start.elapsed().as_secs_f64();
+            self.traffic.bytes += bytes;
+            self.router.deliver(server, &reply.values, mail)?;
+            if let Moment::Step { pulls_for, .. } = moment
+                && !reply.values.is_empty()
+            {
+                self.traffic.staleness.record((pulls_for - 1).saturating_sub(reply.slowest_step));
+            }
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn exchange(&mut self, mail: &mut [Mail], moment: Moment) -> Result<(), Failure> {
+        self.send(mail, moment)?;
+        self.receive(mail).map(drop)
+    }
+
+    pub(crate) fn take_traffic(&mut self) -> Traffic {
+        std::mem::take(&mut self.traffic)
+    }
+}

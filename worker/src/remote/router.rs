@@ -1,0 +1,204 @@
+//! Cuts whole rows into each server's parts, and puts the replies together again.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use sparsemill_core::Failure;
+use sparsemill_core::sharding::{Sharding, TablePlan};
+use sparsemill_proto::wire::{ExchangeRequest, Pull, Push, push::Kind};
+use sparsemill_store::TableSpec;
+
+use super::mail::{Mail, PUSH_KINDS, RowList};
+
+struct Table {
+    spec: TableSpec,
+    plan: TablePlan,
+    /// How many rows the exchange in flight pulls without state, and with it.
+    pulled: [usize; 2],
+}
+
+/// A stretch of one server's reply.
+struct Expected {
+    table: usize,
+    with_state: bool,
+    columns: Range<usize>,
+    /// The places, among the table's pulled rows, of the rows that it has.
+    places: Rc<[u32]>,
+}
+
+pub struct Router {
+    tables: Vec<Table>,
+    /// For each server.
+    expected: Vec<Vec<Expected>>,
+}
+
+impl Router {
+    pub fn new(specs: &[TableSpec], sharding: Sharding, servers: usize) -> Self {
+        let table = |(index, spec): (usize, &TableSpec)| Table {
+            spec: spec.clone(),
+            plan: sharding.plan(servers, index, spec.width),
+            pulled: [0; 2],
+        };
+        Self {
+            tables: specs.iter().enumerate().map(table).collect(),
+            expected: (0..servers).map(|_| Vec::new()).collect(),
+        }
+    }
+
+    /// Each shard's server, and the table that it is there.
+    pub fn shards(&self) -> impl Iterator<Item = (usize, TableSpec)> {
+        self.tables.iter().flat_map(|table| {
+            table.plan.shards.iter().map(|shard| (shard.server, table.spec.part(&shard.columns)))
+        })
+    }
+
+    /// Empties `mail` into one request for each server.
+    pub fn route(&mut self, mail: &mut [Mail]) -> Vec<ExchangeRequest> {
+        let mut requests = vec![ExchangeRequest::default(); self.expected.len()];
+        self.expected.iter_mut().for_each(Vec::clear);
+        for (index, mail) in mail.iter_mut().enumerate() {
+            PUSH_KINDS.into_iter().for_each(|kind| {
+                self.tables[index].route_push(kind, mail.pushes_mut(kind), &mut requests)
+            });
+            for with_state in [false, true] {
+                self.route_pull(
+                    index,
+                    with_state,
+                    &mut mail.pulls_mut(with_state).keys,
+                    &mut requests,
+                );
+            }
+        }
+        requests
+    }
+
+    fn route_pull(
+        &mut self,
+        index: usize,
+        with_state: bool,
+        keys: &mut Vec<u64>,
+        requests: &mut [ExchangeRequest],
+    ) {
+        let table = &mut self.tables[index];
+        table.pulled[usize::from(with_state)] = keys.len();
+        for (server, columns, places) in table.cut(keys) {
+            let keys = places.iter().map(|&place| keys[place as usize]).collect();
+            requests[server].pulls.push(Pull { table: table.spec.name.clone(), keys, with_state });
+            self.expected[server].push(Expected { table: index, with_state, columns, places });
+        }
+        keys.clear();
+    }
+
+    /// Sizes the pulled values for the exchange in flight.
+    pub fn make_room(&self, mail: &mut [Mail]) {
+        for (table, mail) in self.tables.iter().zip(mail) {
+            mail.weights.values.resize(table.pulled[0] * table.spec.width, 0.0);
+            mail.with_state.values.resize(table.pulled[1] * table.spec.stride(), 0.0);
+        }
+    }
+
+    pub fn deliver(
+        &self,
+        server: usize,
+        mut reply: &[u8],
+        mail: &mut [Mail],
+    ) -> Result<(), Failure> {
+        let wrong_length =
+            || Failure::run(format!("server {server} sent a reply of the wrong length"));
+        for Expected { table, with_state, columns, places } in &self.expected[server] {
+            let spec = &self.tables[*table].spec;
+            let row_len = if *with_state { spec.stride() } else { spec.width };
+            let values = &mut mail[*table].pulls_mut(*with_state).values;
+            for_each_stretch(places, (row_len, spec.width), columns, values.len(), |floats| {
+                let to: &mut [u8] = bytemuck::cast_slice_mut(&mut values[floats]);
+                reply
+                    .split_off(..to.len())
+                    .map(|from| to.copy_from_slice(from))
+                    .ok_or_else(wrong_length)
+            })?;
+        }
+        if reply.is_empty() { Ok(()) } else { Err(wrong_length()) }
+    }
+}
+
+impl Table {
+    /// For each shard that has any of `keys`: its server, its columns, and the places of its keys.
+    fn cut(&self, keys: &[u64]) -> Vec<(usize, Range<usize>, Rc<[u32]>)> {
+        if keys.is_empty() {
+            return Vec::new();
+        }
+        let groups: Vec<Rc<[u32]>> = if self.plan.row_groups == 1 {
+            vec![(0..keys.len() as u32).collect()]
+        } else {
+            let mut groups = vec![Vec::new(); self.plan.row_groups];
+            keys.iter()
+                .zip(0..)
+                .for_each(|(&key, place)| groups[self.plan.row_group_of(key)].push(place));
+            groups.into_iter().map(Rc::from).collect()
+        };
+        let shards = self.plan.shards.iter().filter(|shard| !groups[shard.row_group].is_empty());
+        shards
+            .map(|shard| (shard.server, shard.columns.clone(), Rc::clone(&groups[shard.row_group])))
+            .collect()
+    }
+
+    fn route_push(&self, kind: Kind, list: &mut RowList, requests: &mut [ExchangeRequest]) {
+        let (row_len, parts) = (kind.floats_of(&self.spec).len(), self.cut(&list.keys));
+        let is_whole = parts.len() == 1;
+        for (server, columns, places) in parts {
+            let keys = places.iter().map(|&place| list.keys[place as usize]).collect();
+            let values = if is_whole {
+                std::mem::take(&mut list.values)
+            } else {
+                let mut values =
+                    Vec::with_capacity(places.len() * row_len / self.spec.width * columns.len());
+                let Ok(()) = for_each_stretch(
+                    &places,
+                    (row_len, self.spec.width),
+                    &columns,
+                    list.values.len(),
+                    |floats| {
+                        values.extend_from_slice(&list.values[floats]);
+                        Ok::<_, std::convert::Infallible>(())
+                    },
+                );
+                values
+            };
+            let (table, values) = (self.spec.name.clone(), Bytes::from_owner(FloatBytes(values)));
+            requests[server].pushes.push(Push { table, kind: kind.into(), keys, values });
+        }
+        list.keys.clear();
+        list.values.clear();
+    }
+}
+
+/// Visits a shard's floats among `total` that are rows of `row_len`, in the order in which the
+/// shard has them: `columns` of the weights, and then of each run of state.
+#[inline]
+fn for_each_stretch<E>(
+    places: &[u32],
+    (row_len, width): (usize, usize),
+    columns: &Range<usize>,
+    total: usize,
+    mut visit: impl FnMut(Range<usize>) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut rows =
+        places.iter().map(|&place| place as usize * row_len).map(|start| start..start + row_len);
+    if columns.len() < width {
+        rows.flat_map(|row| row.step_by(width))
+            .try_for_each(|run| visit(run + columns.start..run + columns.end))
+    } else if places.len() * row_len < total {
+        rows.try_for_each(visit)
+    } else {
+        visit(0..total)
+    }
+}
+
+struct FloatBytes(Vec<f32>);
+
+impl AsRef<[u8]> for FloatBytes {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
