@@ -94,7 +94,7 @@ mod tests {
             base.fork(1),
             base.fork_text("7"),
             base.fork_text("007"),
-            base.fork_text("\07"),
+            base.fork_text("\u{0}7"),
         ];
         let distinct: std::collections::HashSet<u64> = streams.iter().map(|s| s.bits(0)).collect();
         assert_eq!(distinct.len(), streams.len());

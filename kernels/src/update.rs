@@ -7,7 +7,8 @@ use crate::prefetch::prefetch_bytes;
 use crate::simd::with_simd;
 use crate::{Distinct, Floats, RowsMut, Rule, SimdLevel};
 
-const PREFETCH_ROWS_AHEAD: usize = 6;
+/// About as many cache lines as a core can wait for at once, and half as many again.
+const PREFETCH_BYTES_AHEAD: usize = 48 * 64;
 
 /// One thread's or one worker's gradients: a row of floats for each slot. They are bytes so that
 /// they can be read in place from a message.
@@ -114,10 +115,11 @@ impl Updater {
     ) {
         let (slots, width, rule) = (self.slots.values(), rows.width(), *rule);
         let row_bytes = width * size_of::<f32>();
+        let ahead = (PREFETCH_BYTES_AHEAD / (N * row_bytes)).clamp(1, 32);
         for (place, (&slot, &sum)) in slots.iter().zip(&self.places).enumerate() {
-            if let Some(&slot) = slots.get(place + PREFETCH_ROWS_AHEAD) {
+            if let Some(&slot) = slots.get(place + ahead) {
                 prefetch_bytes(rows.address(slot), N * row_bytes);
-                if let Sum::InPlace(address) = self.places[place + PREFETCH_ROWS_AHEAD] {
+                if let Sum::InPlace(address) = self.places[place + ahead] {
                     prefetch_bytes(address, row_bytes);
                 }
             }

@@ -11,7 +11,7 @@ use crate::{EpochSummary, Event};
 enum Phase {
     Starting,
     Training { epoch: u32 },
-    Evaluating(EpochSummary),
+    Evaluating(Box<EpochSummary>),
     Saving,
     Finished,
 }
@@ -58,7 +58,7 @@ impl<'a> Ledger<'a> {
                     eval_seconds: 0.0,
                 };
                 if self.settings.evaluates_after(epoch) {
-                    self.phase = Phase::Evaluating(summary);
+                    self.phase = Phase::Evaluating(Box::new(summary));
                     return Ok(None);
                 }
                 summary
@@ -66,7 +66,7 @@ impl<'a> Ledger<'a> {
             Phase::Evaluating(summary) => EpochSummary {
                 evaluation: total_evaluation(reports)?,
                 eval_seconds: seconds,
-                ..summary
+                ..*summary
             },
             Phase::Saving | Phase::Finished => {
                 if let Some(rank) = reports.iter().position(|report| *report != Report::Finished) {

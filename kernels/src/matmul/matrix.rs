@@ -1,0 +1,61 @@
+//! The padded matrix that products read and write.
+
+use crate::Floats;
+use crate::simd::LANES;
+
+/// Products are computed for a multiple of this many rows.
+pub const ROW_BLOCK: usize = 4;
+
+/// Row-major, and padded with zeros to whole vectors and row blocks.
+#[derive(Clone, Default)]
+pub struct Matrix {
+    pub(super) floats: Floats,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    pub(super) stride: usize,
+}
+
+impl Matrix {
+    pub fn zeros(rows: usize, columns: usize) -> Self {
+        let (rows, columns) = (rows.next_multiple_of(ROW_BLOCK), columns.next_multiple_of(LANES));
+        // An odd number of cache lines per row spreads a panel over all of the cache's sets.
+        let stride = if columns < 64 { columns } else { columns.next_multiple_of(16) | 16 };
+        Self { floats: Floats::zeros(rows * stride), rows, columns, stride }
+    }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &[[f32; LANES]] {
+        assert!(row < self.rows);
+        let start = row * self.stride;
+        // SAFETY: there are `rows` rows of `stride` floats, and `columns` is at most `stride`.
+        unsafe { self.floats.get_unchecked(start..start + self.columns) }.as_chunks().0
+    }
+
+    #[inline(always)]
+    pub fn row_mut(&mut self, row: usize) -> &mut [[f32; LANES]] {
+        assert!(row < self.rows);
+        let start = row * self.stride;
+        // SAFETY: as in `row`.
+        unsafe { self.floats.get_unchecked_mut(start..start + self.columns) }.as_chunks_mut().0
+    }
+
+    pub fn set_row(&mut self, row: usize, values: &[f32]) {
+        self.row_mut(row).as_flattened_mut()[..values.len()].copy_from_slice(values);
+    }
+
+    /// Moves the start of a row out, and leaves the row zero.
+    pub fn take_row(&mut self, row: usize, values: &mut [f32]) {
+        let row = self.row_mut(row).as_flattened_mut();
+        values.copy_from_slice(&row[..values.len()]);
+        row.fill(0.0);
+    }
+
+    /// Sets this to the transpose of the first `rows` rows of `other`.
+    pub fn transpose_from(&mut self, other: &Self, rows: usize) {
+        for row in 0..self.rows.min(other.columns) {
+            let (stride, column) = (other.stride, &other.floats[row..]);
+            let to = &mut self.row_mut(row).as_flattened_mut()[..rows];
+            to.iter_mut().zip(column.chunks(stride)).for_each(|(to, from)| *to = from[0]);
+        }
+    }
+}
