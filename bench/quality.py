@@ -15,6 +15,7 @@ JOBS = {
     "2 servers, 2 workers, bsp": [*TWO, "cluster.consistency=bsp"],
     "4 workers, no cache": FOUR,
     **{f"4 workers, {policy}": [*FOUR, f"cluster.cache.policy={policy}"] for policy in POLICIES},
+    "4 workers, no capacity": [*FOUR, "cluster.cache={policy: lru, capacity: 1}"],
     **{
         f"4 workers, {policy} at 10%": [*FOUR, f"cluster.cache={{policy: {policy}, capacity: 10%}}"]
         for policy in POLICIES

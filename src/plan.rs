@@ -10,7 +10,7 @@ use sparsemill_core::{Failure, machine};
 use sparsemill_datasets::Dataset;
 use sparsemill_model::{table_rows, table_specs};
 use sparsemill_store::Table;
-use sparsemill_worker::Layout;
+use sparsemill_worker::{Layout, Placement};
 
 /// The program, its threads and its network buffers.
 const DAEMON_BYTES: u64 = 16 << 20;
@@ -25,6 +25,10 @@ impl Plan {
     /// For all roles on this machine.
     pub fn new(settings: &Settings, data: &Dataset) -> Self {
         let mut plan = Self { tables: Vec::new(), memory: Vec::new() };
+        let workers = settings.workers();
+        let layouts = Vec::from_iter(
+            (0..workers).map(|rank| Layout::new(settings, data, rank, workers as usize)),
+        );
         let mut server_bytes =
             vec![DAEMON_BYTES; settings.cluster.as_ref().map_or(0, |c| c.servers as usize)];
         for (index, (spec, rows)) in
@@ -38,6 +42,10 @@ impl Plan {
             ));
             let Some(cluster) = &settings.cluster else { continue };
             let table = cluster.sharding.plan(server_bytes.len(), index, spec.width);
+            let exchanging = layouts
+                .iter()
+                .filter(|layout| !matches!(layout.placements[index], Placement::Held(_)));
+            let step_rows: u64 = exchanging.map(|layout| layout.step_rows[index]).sum();
             for shard in &table.shards {
                 let (server, columns, groups) = (shard.server, &shard.columns, table.row_groups);
                 let bytes = u64::from(rows).div_ceil(groups as u64)
@@ -51,7 +59,11 @@ impl Plan {
                     "  server {server}: {rows}, columns {columns:?}, {}",
                     HumanBytes(bytes)
                 ));
-                server_bytes[server] += bytes;
+                // Every worker's push as it arrives and as it is summed, and its reply.
+                let message_bytes =
+                    (2 * columns.len() + spec.part(columns).stride()) * size_of::<f32>();
+                server_bytes[server] +=
+                    bytes + step_rows.div_ceil(groups as u64) * message_bytes as u64;
             }
         }
         if settings.cluster.is_some() {
@@ -60,8 +72,7 @@ impl Plan {
         for (rank, bytes) in (0..).zip(server_bytes) {
             plan.memory.push((Seat { role: Role::Server, rank }.to_string(), bytes, String::new()));
         }
-        for rank in 0..settings.workers() {
-            let layout = Layout::new(settings, data, rank, settings.workers() as usize);
+        for (rank, layout) in (0..).zip(layouts) {
             plan.memory.push((
                 Seat { role: Role::Worker, rank }.to_string(),
                 layout.memory_bytes,
@@ -87,7 +98,8 @@ impl Plan {
             self.memory.iter().max_by_key(|(_, bytes, _)| bytes).cloned().unwrap_or_default();
         Err(Failure::input(format!(
             "the job does not fit in memory: it needs about {} ({largest} alone {}), and this machine has {}; \
-             use a narrower model, a smaller batch or cache, or start the daemons on several machines",
+             use a narrower model, a smaller batch or cache, or cluster.user_rows servers, or start \
+             the daemons on several machines",
             HumanBytes(self.total_bytes()),
             HumanBytes(bytes),
             HumanBytes(available)

@@ -143,6 +143,7 @@ impl wire::CreateTableRequest {
         require(!self.name.is_empty(), "a table needs a name")?;
         let widths = format!("a table's width is from 1 to {MAX_TABLE_WIDTH}");
         require((1..=MAX_TABLE_WIDTH).contains(&self.width), &widths)?;
+        require(init.std == 0.0 || init.random_columns > 0, "std needs random_columns above 0")?;
         require(is_amount(init.std), "std is finite, and 0 or more")?;
         require(is_amount(optimizer.weight_decay as f32), "weight_decay is finite, and 0 or more")?;
         Ok(TableSpec {

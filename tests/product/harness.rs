@@ -16,7 +16,7 @@ use sparsemill_core::random::Stream;
 use tempfile::TempDir;
 
 /// Only a hang takes this long.
-pub const DEADLINE: Duration = Duration::from_secs(300);
+pub const DEADLINE: Duration = Duration::from_secs(240);
 
 pub const CLUSTER: [&str; 2] = ["cluster.servers=2", "cluster.workers=2"];
 pub const ENDLESS: &str = "train.epochs=1000000";

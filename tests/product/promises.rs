@@ -40,7 +40,7 @@ struct Case {
     seed: u64,
 }
 
-fn all_keys() -> impl Iterator<Item = u64> {
+fn all_keys() -> impl Iterator<Item = u64> + Clone {
     KEY_RUNS.into_iter().flat_map(|first| first..first + RUN_LEN).chain([u64::MAX]).chain(100..140)
 }
 
@@ -107,25 +107,12 @@ impl Case {
         for epoch in 0..EPOCHS {
             let (first, last) =
                 (epoch * self.steps_per_epoch + 1, (epoch + 1) * self.steps_per_epoch);
-            let announce = |home: &mut Home<TABLES>, step: usize| {
-                home.announce(|table, keys| {
-                    keys.extend(self.keys(rank, table, step).iter().filter(|_| step <= last))
-                });
-            };
-            let ahead = home.steps_ahead();
-            (first..first + ahead).for_each(|step| announce(&mut home, step));
-            home.begin_epoch()?;
-            for step in first..=last {
-                announce(&mut home, step + ahead);
-                self.step(&mut home, rank, step, &mut reads)?;
-            }
+            self.begin_epoch(&mut home, rank, first)?;
+            (first..=last).try_for_each(|step| self.step(&mut home, rank, step, &mut reads))?;
             home.end_epoch(epoch + 1 == EPOCHS)?;
             meet();
-            for (table, run) in (0..TABLES)
-                .flat_map(|table| KEY_RUNS.map(|first| (table, first..first + RUN_LEN)))
-                .chain([(0, 100..140)])
-            {
-                for (key, row) in run.clone().zip(home.weights(table, run)?.chunks(WIDTH)) {
+            for table in 0..TABLES {
+                for (key, row) in all_keys().zip(home.weights(table, all_keys())?.chunks(WIDTH)) {
                     reads.push(Read {
                         table,
                         key,
@@ -140,6 +127,24 @@ impl Case {
         Ok(reads)
     }
 
+    /// Makes known the step that is `ahead` of `step`, which is empty if it is in another epoch.
+    fn announce(&self, home: &mut Home<TABLES>, rank: usize, step: usize, ahead: usize) {
+        let is_in_epoch = (step - 1) % self.steps_per_epoch + ahead < self.steps_per_epoch;
+        home.announce(|table, keys| {
+            keys.extend(self.keys(rank, table, step + ahead).iter().filter(|_| is_in_epoch))
+        });
+    }
+
+    fn begin_epoch(
+        &self,
+        home: &mut Home<TABLES>,
+        rank: usize,
+        first: usize,
+    ) -> Result<(), Failure> {
+        (0..home.steps_ahead()).for_each(|ahead| self.announce(home, rank, first, ahead));
+        home.begin_epoch()
+    }
+
     fn step(
         &self,
         home: &mut Home<TABLES>,
@@ -147,6 +152,7 @@ impl Case {
         step: usize,
         reads: &mut Vec<Read>,
     ) -> Result<(), Failure> {
+        self.announce(home, rank, step, home.steps_ahead());
         home.acquire()?;
         let slots = [0, 1].map(|table| home.slots(table).to_vec());
         for (table, rows) in home.rows().into_iter().enumerate() {
@@ -177,7 +183,7 @@ impl Case {
         home.release(tick)
     }
 
-    fn run(&self) -> Vec<Vec<Read>> {
+    fn start_servers(&self) -> (tokio::runtime::Runtime, Vec<String>) {
         let runtime = transport::runtime("servers", 1).unwrap();
         let start_server = |_| {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -186,8 +192,12 @@ impl Case {
             runtime.spawn(sparsemill_server::serve(listener, job, SimdLevel::best()));
             address
         };
-        let (addresses, barrier) =
-            (&Vec::from_iter((0..self.servers).map(start_server)), &AtomicUsize::new(0));
+        let addresses = (0..self.servers).map(start_server).collect();
+        (runtime, addresses)
+    }
+
+    fn run(&self) -> Vec<Vec<Read>> {
+        let ((_runtime, addresses), barrier) = (&self.start_servers(), &AtomicUsize::new(0));
         std::thread::scope(|scope| {
             let workers = (0..self.workers)
                 .map(|rank| scope.spawn(move || self.work(rank, addresses, barrier)));
@@ -202,8 +212,11 @@ impl Case {
     /// the steps in which the reader and the other worker use the row.
     fn promised(&self, step: usize, own: &[usize], other: &[usize]) -> (usize, usize) {
         let until = |last: usize| other.partition_point(|&used| used <= last);
+        let earlier_epochs = (step - 1) / self.steps_per_epoch * self.steps_per_epoch;
         let (lag, lead) = match self.consistency {
-            Consistency::Asp => return (0, other.len()),
+            Consistency::Asp => {
+                return (until(earlier_epochs), until(earlier_epochs + self.steps_per_epoch));
+            }
             Consistency::Bsp => (0, 0),
             Consistency::Ssp { staleness } => (staleness as usize, staleness as usize + 1),
         };
@@ -216,7 +229,38 @@ impl Case {
                 .saturating_sub(bound - 1)
                 .max(until(heard_until.saturating_sub(10 * bound)))
         });
-        (fewest, until(step - 1 + lead))
+        (fewest.max(until(earlier_epochs)), until(step - 1 + lead))
+    }
+
+    fn check(&self, reads: Vec<Vec<Read>>) -> Result<(), TestCaseError> {
+        let mut uses = std::collections::HashMap::<_, Vec<usize>>::new();
+        for (worker, table) in (0..self.workers).flat_map(|worker| [(worker, 0), (worker, 1)]) {
+            for step in 1..=EPOCHS * self.steps_per_epoch {
+                self.keys(worker, table, step)
+                    .into_iter()
+                    .for_each(|key| uses.entry((worker, table, key)).or_default().push(step));
+            }
+        }
+        for (reader, reads) in reads.into_iter().enumerate() {
+            for read in reads {
+                let uses_of = |worker| {
+                    uses.get(&(worker, read.table, read.key)).map_or(&[][..], Vec::as_slice)
+                };
+                for (writer, &count) in read.row.iter().enumerate() {
+                    let (fewest, most) = if writer == reader || read.is_after_flush {
+                        let all = uses_of(writer).partition_point(|&used| used < read.step);
+                        (all, all)
+                    } else {
+                        self.promised(read.step, uses_of(reader), uses_of(writer))
+                    };
+                    prop_assert!(
+                        count.fract() == 0.0 && (fewest as f32..=most as f32).contains(&count),
+                        "worker {reader} read {count} of worker {writer}'s updates, not {fewest} to {most}: {read:?}"
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -292,6 +336,43 @@ fn case() -> impl Strategy<Value = Case> {
         )
 }
 
+/// Under `asp` nobody waits, so here one thread has the two workers take turns. A worker's
+/// message has arrived once it has finished another step.
+#[test]
+fn under_asp_a_cached_change_is_seen_within_the_limits() {
+    for (bound, round_steps) in [(1, 1), (3, 1), (12, 4)] {
+        let cache = CacheRules {
+            policy: CachePolicy::Lru,
+            bound,
+            capacity: 99,
+            holds_all: true,
+            horizon: 2,
+            round_steps,
+            is_measured: true,
+        };
+        let (sharding, consistency) = (Sharding::Grid { rows: 2, columns: 1 }, Consistency::Asp);
+        let case = Case {
+            workers: 2,
+            servers: 2,
+            sharding,
+            consistency,
+            cache: Some(cache),
+            steps_per_epoch: 400,
+            seed: 1,
+        };
+        let (_runtime, addresses) = case.start_servers();
+        let mut homes = [0, 1].map(|rank| case.home(rank, &addresses).unwrap());
+        let mut reads = vec![Vec::new(), Vec::new()];
+        for (step, rank) in (1..=case.steps_per_epoch).flat_map(|step| [(step, 0), (step, 1)]) {
+            if step == 1 {
+                case.begin_epoch(&mut homes[rank], rank, 1).unwrap();
+            }
+            case.step(&mut homes[rank], rank, step, &mut reads[rank]).unwrap();
+        }
+        Case { consistency: Consistency::Ssp { staleness: 3 }, ..case }.check(reads).unwrap();
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 300,
@@ -303,28 +384,6 @@ proptest! {
 
     #[test]
     fn updates_count_once_own_writes_are_read_and_staleness_is_bounded(case in case()) {
-        let mut uses = std::collections::HashMap::<_, Vec<usize>>::new();
-        for (worker, table) in (0..case.workers).flat_map(|worker| [(worker, 0), (worker, 1)]) {
-            for step in 1..=EPOCHS * case.steps_per_epoch {
-                case.keys(worker, table, step).into_iter().for_each(|key| uses.entry((worker, table, key)).or_default().push(step));
-            }
-        }
-        for (reader, reads) in case.run().into_iter().enumerate() {
-            for read in reads {
-                let uses_of = |worker| uses.get(&(worker, read.table, read.key)).map_or(&[][..], Vec::as_slice);
-                for (writer, &count) in read.row.iter().enumerate() {
-                    let (fewest, most) = if writer == reader || read.is_after_flush {
-                        let all = uses_of(writer).partition_point(|&used| used < read.step);
-                        (all, all)
-                    } else {
-                        case.promised(read.step, uses_of(reader), uses_of(writer))
-                    };
-                    prop_assert!(
-                        count.fract() == 0.0 && (fewest as f32..=most as f32).contains(&count),
-                        "worker {reader} read {count} of worker {writer}'s updates, not {fewest} to {most}: {read:?}"
-                    );
-                }
-            }
-        }
+        case.check(case.run())?;
     }
 }

@@ -44,11 +44,13 @@ fn lookahead_fetches_many_steps_in_one_message() {
 #[test]
 fn lookahead_has_the_best_hit_rate_in_a_small_cache() {
     let sandbox = sandbox();
-    let [lru, lookahead] = ["lru", "lookahead"].map(|policy| {
-        let cache = format!("cluster.cache={{policy: {policy}, capacity: 40%}}");
-        number(&second_epoch(&sandbox, policy, &[&cache])["cache_hit_rate"])
+    let [least, lru, lookahead] = [("lru", "1"), ("lru", "20%"), ("lookahead", "20%")].map(|(policy, capacity)| {
+        let cache = format!("cluster.cache={{policy: {policy}, capacity: {capacity}}}");
+        number(&second_epoch(&sandbox, &format!("{policy}-{capacity}"), &[&cache])["cache_hit_rate"])
     });
-    assert!((0.35..0.45).contains(&lru) && lookahead > 0.6, "{lru} {lookahead}");
+    // Items are about equally likely, and two steps' rows are a fifth of them.
+    assert!((0.15..0.22).contains(&least) && (0.35..0.42).contains(&lru), "{least} {lru}");
+    assert!(lookahead > 0.55, "{lookahead}");
 }
 
 #[test]
@@ -96,7 +98,7 @@ fn staleness_stays_within_what_is_promised() {
     assert!(
         (1.0..=2.0).contains(&worst("ssp2", &["cluster.consistency=ssp", "cluster.staleness=2"]))
     );
-    assert!(worst("asp", &[]) >= 1.0, "the overlap is a step of staleness");
+    assert_eq!(worst("asp", &["cluster.workers=1"]), 1.0, "the overlap is one step of staleness");
 }
 
 #[test]
@@ -113,7 +115,7 @@ fn a_dry_run_prints_a_job_file_with_the_plan_and_writes_nothing() {
         "item: 1,500 rows × 40 columns",
         "server 5: row group 2 of 2, columns 26..40",
         "worker 1 ",
-        "item rows cached (up to 150, bound 100)",
+        "item rows cached (capacity 150, bound 100)",
     ] {
         assert!(printed.contains(phrase), "{phrase} in {printed}");
     }

@@ -17,6 +17,9 @@ use crate::home::{CacheRules, Placement, cached_row_bytes};
 
 /// Every step changes every dense weight, so their copies drift apart much faster than a row's.
 const MAX_DENSE_BOUND: u32 = 16;
+/// The workers' changes to the dense weights add up. More unseen steps than this, all told,
+/// overshoot.
+const MAX_DENSE_STEPS_IN_JOB: u32 = 64;
 /// Rows are renewed up to a round early, so a round of fetching ahead is short beside the bound.
 /// One longer than the dense weights' bound would save no message.
 const ROUNDS_PER_BOUND: u32 = 6;
@@ -30,6 +33,8 @@ pub struct Layout {
     pub users: Range<u32>,
     pub threads: usize,
     pub placements: [Placement; TABLES],
+    /// At most, the rows of each table that one step touches.
+    pub step_rows: [u64; TABLES],
     /// An estimate of the peak, without the data, which the processes of a machine share.
     pub memory_bytes: u64,
 }
@@ -56,25 +61,22 @@ impl Layout {
                 placements
             }
         };
-        let mut layout = Self {
-            users,
-            threads: settings.training_threads(workers_here),
-            placements,
-            memory_bytes: 0,
-        };
-        layout.memory_bytes = layout.estimate_memory(settings, data);
+        let interactions = interactions_of(data, &users);
+        let groups = (interactions.end - interactions.start).min(settings.groups_per_step() as u64);
+        let samples = groups * u64::from(1 + settings.data.negatives);
+        let step_rows =
+            [groups.min(users.len() as u64), samples.min(rows[ITEMS].into()), rows[DENSE].into()];
+        let threads = settings.training_threads(workers_here);
+        let mut layout = Self { users, threads, placements, step_rows, memory_bytes: 0 };
+        layout.memory_bytes = layout.estimate_memory(settings, data, samples);
         layout
     }
 
-    fn estimate_memory(&self, settings: &Settings, data: &Dataset) -> u64 {
-        let (specs, rows) = (table_specs(settings), table_rows(settings, data).map(u64::from));
-        let interactions = interactions_of(data, &self.users);
-        let groups = (interactions.end - interactions.start).min(settings.groups_per_step() as u64);
-        let samples = groups * u64::from(1 + settings.data.negatives);
-        let touched = [groups.min(rows[USERS]), samples.min(rows[ITEMS]), rows[DENSE]];
+    fn estimate_memory(&self, settings: &Settings, data: &Dataset, samples: u64) -> u64 {
+        let specs = table_specs(settings);
         let bytes = |floats: usize| (floats * size_of::<f32>()) as u64;
-        let tables =
-            specs.iter().zip(&self.placements).zip(touched).map(|((spec, placement), touched)| {
+        let tables = specs.iter().zip(&self.placements).zip(self.step_rows).map(
+            |((spec, placement), touched)| {
                 // A step's gradients; and for rows on the servers, two steps' rows and their messages.
                 let (gradients, in_flight) =
                     (touched * bytes(spec.width), 4 * touched * bytes(spec.stride()));
@@ -83,16 +85,19 @@ impl Layout {
                         Placement::Held(keys) => (keys.end - keys.start) * bytes(spec.stride()),
                         Placement::Pulled => in_flight,
                         Placement::Cached(rules) => {
-                            in_flight + (rules.capacity * cached_row_bytes(spec)) as u64
+                            let beyond = if rules.holds_all { 0 } else { 2 * touched };
+                            in_flight
+                                + (rules.capacity as u64 + beyond) * cached_row_bytes(spec) as u64
                         }
                     }
-            });
+            },
+        );
         // Each thread has the dense weights in three layouts, and their gradient in two.
         let networks = self.threads as u64 * 5 * bytes(settings.model.shape.dense_len());
         let steps_known =
             3 + self.placements.iter().map(Placement::foreseen_steps).max().unwrap_or(0) as u64;
         let batches = samples * 32 * (1 + steps_known);
-        let evaluation = 2 * rows[ITEMS] * bytes(specs[ITEMS].width);
+        let evaluation = 2 * u64::from(data.items()) * bytes(specs[ITEMS].width);
         let sampler = Sampler::memory_bytes(data, &self.users, settings.data.negatives);
         BASE_BYTES + tables.sum::<u64>() + networks + batches + evaluation + sampler
     }
@@ -109,7 +114,8 @@ pub fn users_of(data: &Dataset, rank: u32, workers: u32) -> Range<u32> {
     share_of(data, &(0..data.users()), rank as usize, workers as usize)
 }
 
-/// Rows fit if they take at most half of this worker's share of the machine.
+/// Rows fit if they take at most a quarter of this worker's share of the machine. A server on the
+/// same machine gets another copy at the end, and the other tables need room too.
 fn holds_users(
     choice: UserRows,
     bytes: u64,
@@ -118,7 +124,7 @@ fn holds_users(
 ) -> bool {
     match choice {
         UserRows::Auto => {
-            machine_bytes.is_none_or(|memory| bytes <= memory / 2 / workers_here.max(1) as u64)
+            machine_bytes.is_none_or(|memory| bytes <= memory / 4 / workers_here.max(1) as u64)
         }
         choice => choice == UserRows::Worker,
     }
@@ -171,7 +177,7 @@ fn on_servers(
         Consistency::Bsp => Placement::Pulled,
         _ => Placement::Cached(CacheRules {
             policy: CachePolicy::Lru,
-            bound: bound.min(MAX_DENSE_BOUND),
+            bound: bound.min((MAX_DENSE_STEPS_IN_JOB / cluster.workers).clamp(1, MAX_DENSE_BOUND)),
             capacity: rows[DENSE] as usize,
             holds_all: true,
             horizon,
@@ -188,9 +194,9 @@ mod tests {
 
     #[test]
     fn users_too_large_for_a_worker_go_to_the_servers() {
-        assert!(holds_users(UserRows::Auto, 100, Some(800), 4));
-        assert!(!holds_users(UserRows::Auto, 101, Some(800), 4));
-        assert!(holds_users(UserRows::Worker, 101, Some(800), 4));
-        assert!(!holds_users(UserRows::Servers, 1, Some(800), 4));
+        assert!(holds_users(UserRows::Auto, 100, Some(1600), 4));
+        assert!(!holds_users(UserRows::Auto, 101, Some(1600), 4));
+        assert!(holds_users(UserRows::Worker, 101, Some(1600), 4));
+        assert!(!holds_users(UserRows::Servers, 1, Some(1600), 4));
     }
 }

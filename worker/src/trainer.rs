@@ -177,6 +177,6 @@ impl<'a> Trainer<'a> {
 
 impl ReadRows for Home<TABLES> {
     fn read(&mut self, table: usize, ids: Range<u32>) -> Result<Vec<f32>, Failure> {
-        self.weights(table, ids.start.into()..ids.end.into())
+        self.weights(table, ids.map(u64::from))
     }
 }

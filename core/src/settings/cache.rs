@@ -7,6 +7,10 @@ use serde_yaml::Value;
 use super::reader::Reader;
 use crate::Failure;
 
+const BOUND_KEY: &str = "cluster.cache.bound";
+const CAPACITY_KEY: &str = "cluster.cache.capacity";
+const DEFAULT_BOUND: u32 = 100;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CachePolicy {
@@ -36,14 +40,20 @@ impl CacheSettings {
     pub(super) fn read(reader: &mut Reader) -> Result<Option<Self>, Failure> {
         let name =
             reader.name("cluster.cache.policy", &["none", "lru", "lfu", "lfuopt", "lookahead"])?;
+        let bound = reader.count(BOUND_KEY, DEFAULT_BOUND, 0..=1_000_000_000)?;
+        let expected = "a size such as 512MiB, or a share of the rows up to 100%, such as 10%";
+        let capacity = reader.parse(CAPACITY_KEY, "1GiB", expected, parse_capacity)?;
         if name == "none" {
-            let keys = ["cluster.cache.bound", "cluster.cache.capacity"];
-            return reader.refuse(&keys, "while cluster.cache.policy is none").map(|()| None);
+            // The defaults may stand, so that changing the policy alone switches a cache off.
+            let changed = [
+                (BOUND_KEY, bound != DEFAULT_BOUND),
+                (CAPACITY_KEY, capacity != Capacity::Bytes(1 << 30)),
+            ];
+            let changed =
+                Vec::from_iter(changed.into_iter().filter_map(|(key, is)| is.then_some(key)));
+            return reader.refuse(&changed, "while cluster.cache.policy is none").map(|()| None);
         }
         let policy = serde_yaml::from_value(name.into()).map_err(Failure::run)?;
-        let bound = reader.count("cluster.cache.bound", 100, 0..=1_000_000_000)?;
-        let expected = "a size such as 512MiB, or a share of the rows up to 100%, such as 10%";
-        let capacity = reader.parse("cluster.cache.capacity", "1GiB", expected, parse_capacity)?;
         Ok((bound > 0).then_some(Self { policy, bound, capacity }))
     }
 }

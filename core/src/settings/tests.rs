@@ -89,6 +89,7 @@ fn caches_and_grids_are_read_in_each_spelling() {
     assert_eq!(capacity("1.5 MB"), Capacity::Bytes(1_500_000));
     assert_eq!(capacity("12.5%"), Capacity::Share(0.125));
     assert_eq!(cluster(&["cluster.cache.bound=0"]).cache, None);
+    assert_eq!(cluster(&["cluster.cache={policy: none, bound: 100, capacity: 1GiB}"]).cache, None);
     let grid = crate::sharding::Sharding::Grid { rows: 2, columns: 3 };
     assert_eq!(cluster(&["cluster.sharding={columns: 3, rows: 2}"]).sharding, grid);
     assert_eq!(cluster(&["cluster.sharding.rows=2", "cluster.sharding.columns=3"]).sharding, grid);

@@ -53,7 +53,7 @@ impl fmt::Display for Placement {
             Self::Held(keys) => write!(f, "held ({})", keys.end - keys.start),
             Self::Pulled => f.write_str("pulled each step"),
             Self::Cached(rules) => {
-                write!(f, "cached (up to {}, bound {})", rules.capacity, rules.bound)
+                write!(f, "cached (capacity {}, bound {})", rules.capacity, rules.bound)
             }
         }
     }
@@ -231,26 +231,33 @@ impl<const N: usize> Home<N> {
         }
     }
 
-    /// Between epochs, the weights of a run of keys: this worker's if it holds them all, and else
-    /// the servers'.
-    pub fn weights(&mut self, table: usize, keys: Range<u64>) -> Result<Vec<f32>, Failure> {
+    /// Between epochs, the weights of some rows: this worker's if it holds them all, and else the
+    /// servers'.
+    pub fn weights(
+        &mut self,
+        table: usize,
+        mut keys: impl Iterator<Item = u64> + Clone,
+    ) -> Result<Vec<f32>, Failure> {
         let width = self.specs[table].width;
-        let mut weights = Vec::with_capacity((keys.end - keys.start) as usize * width);
+        let mut weights = Vec::with_capacity(keys.size_hint().0 * width);
         match (&self.placements[table], &mut self.remote) {
-            (Placement::Held(held), _) if held.start <= keys.start && keys.end <= held.end => {
+            (Placement::Held(held), _) if keys.clone().all(|key| held.contains(&key)) => {
                 let rows = self.tables[table].rows();
                 keys.for_each(|key| {
                     weights.extend_from_slice(rows.weights((key - held.start) as u32))
                 });
             }
-            (_, Some(remote)) => {
-                let chunk_keys = CHUNK_FLOATS.div_ceil(width);
-                for first in keys.clone().step_by(chunk_keys) {
-                    self.mail[table].weights.keys.extend((first..keys.end).take(chunk_keys));
-                    remote.exchange(&mut self.mail, Moment::Aside)?;
-                    weights.extend_from_slice(&self.mail[table].weights.values);
+            (_, Some(remote)) => loop {
+                self.mail[table]
+                    .weights
+                    .keys
+                    .extend(keys.by_ref().take(CHUNK_FLOATS.div_ceil(width)));
+                if self.mail[table].weights.keys.is_empty() {
+                    break;
                 }
-            }
+                remote.exchange(&mut self.mail, Moment::Aside)?;
+                weights.extend_from_slice(&self.mail[table].weights.values);
+            },
             (_, None) => return Err(Failure::run("rows were asked for that no process holds")),
         }
         Ok(weights)

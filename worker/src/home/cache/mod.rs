@@ -30,7 +30,8 @@ const STEPS_PER_BOUND: u64 = 10;
 pub struct CacheRules {
     pub policy: CachePolicy,
     pub bound: u32,
-    /// In rows. The rows of steps under way stay even if they are more.
+    /// In rows, beside those of the steps under way. If those counted, a cache smaller than two
+    /// batches would leave the policy nothing to decide.
     pub capacity: usize,
     /// Whether every row that the worker could ask for fits, so that none is ever evicted.
     pub holds_all: bool,
@@ -86,6 +87,9 @@ pub struct Cache {
     eviction: Option<Eviction>,
     foresight: Option<Foresight>,
     steps_done: u64,
+    /// Rows that a planned step needs, and how many keys the latest such step has.
+    needed: usize,
+    last_step_keys: usize,
     next_round: u64,
     ages: Spread,
     fetches: u64,
@@ -111,6 +115,8 @@ impl Cache {
             eviction: (!rules.holds_all).then(|| Eviction::new(rules.policy, rules.capacity)),
             foresight: rules.foresees_evictions().then(Foresight::new).transpose()?,
             steps_done: 0,
+            needed: 0,
+            last_step_keys: 0,
             next_round: 0,
             ages: Spread::default(),
             fetches: 0,
@@ -146,7 +152,10 @@ impl Cache {
                 }
             }
         }
-        while self.index.count() + missing > self.rules.capacity && self.evict_one() {}
+        // Rows fetched further ahead than two steps do count.
+        let two_steps = keys.len() + std::mem::replace(&mut self.last_step_keys, keys.len());
+        let room = self.rules.capacity + two_steps.min(self.needed + missing);
+        while self.index.count() + missing > room && self.evict_one() {}
         if missing > 0 {
             self.index.reserve(missing)?;
             self.copies.reserve(self.index.count() + missing)?;
@@ -171,6 +180,7 @@ impl Cache {
     #[inline]
     fn count_use(&mut self, slot: u32, step: u64) {
         let entry = &mut self.entries[slot as usize];
+        self.needed += usize::from(entry.needed_until <= self.steps_done);
         (entry.needed_until, entry.uses) = (step, entry.uses + 1);
         self.ages.record(step - entry.fetched_for);
     }
@@ -334,6 +344,7 @@ impl Residence for Cache {
                 prefetch(&raw const self.entries[ahead as usize]);
             }
             let entry = &mut self.entries[slot as usize];
+            self.needed -= usize::from(entry.needed_until == step.number);
             entry.unsent += 1;
             if entry.unsent >= self.rules.bound {
                 self.flush(slot);
