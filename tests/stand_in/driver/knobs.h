@@ -1,0 +1,28 @@
+// What a test sets through the environment, and the counts that it can read back.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace stand_in {
+
+struct Knobs {
+    int gpus;
+    uint64_t memory_bytes;
+    int driver_version;
+    int nvrtc_major;
+    bool has_wrong_exp;
+    uint64_t hang_after_kernels;
+};
+
+const Knobs& knobs();
+
+// Atomic, because it is written out at exit without the driver's lock.
+struct Trace {
+    std::atomic<long long> device{-1}, kernel_launches{}, graph_launches{}, host_waits{}, bytes_to_device{},
+        bytes_to_host{}, overlapped_copies{}, gemms{}, compilations{};
+};
+
+Trace& trace();
+
+}  // namespace stand_in

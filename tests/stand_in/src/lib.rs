@@ -1,0 +1,67 @@
+//! Stand-ins for `libcuda`, `libnvrtc` and `libcublas`, with which tests run the real GPU path on
+//! a CPU. Modules are compiled by `c++` and cached. Work is deferred until the host polls an event,
+//! and then blocks and threads run one at a time, in a seeded shuffled order.
+//!
+//! # Faults
+//!
+//! A fault prints a line that starts with `stand-in driver: `, which `cuGetErrorString` repeats.
+//! Every later call on that host thread fails, and other threads go on.
+//!
+//! - Accesses out of bounds, misaligned, after a free, or to words that were never written.
+//! - Host and device pointers confused, and copies whose host side is not pinned.
+//! - Races within a launch, in shared or global memory. Only barriers order accesses.
+//! - Barriers and shuffles that some threads never reach.
+//! - Two streams that use one allocation, one of them writing, with no wait between them.
+//! - Bad launches, stale handles, a missing context, and calls that capture forbids.
+//! - In `cublasSgemm`: bad transposes and leading dimensions, overlap, no stream or workspace.
+//! - The host touching pinned memory that a copy it has not waited for still needs. This one
+//!   aborts the process, as there is no call to fail.
+//!
+//! # What it cannot catch
+//!
+//! Anything about speed, registers or NVRTC's own dialect; a GPU's rounding; an overrun that lands
+//! in another allocation over 64 KiB away; a parameter of the right size but the wrong layout; two
+//! streams racing on pinned memory; and an early touch of pinned memory that follows a fair one
+//! on the same page. It tracks 4-byte words, so threads that write neighbouring bytes seem to race.
+//! A thread that spins until another acts never ends.
+//!
+//! # Environment
+//!
+//! | Variable | Effect | Default |
+//! |---|---|---|
+//! | `CUDA_VISIBLE_DEVICES` | If empty, there is no device | |
+//! | `STAND_IN_GPUS` | How many GPUs there are | 1 |
+//! | `STAND_IN_MEMORY` | Bytes on each | 64 GiB |
+//! | `STAND_IN_DRIVER_VERSION` | What `cuDriverGetVersion` says | 13000 |
+//! | `STAND_IN_NVRTC_MAJOR` | What `nvrtcVersion` says | 13 |
+//! | `STAND_IN_WRONG_EXP` | If 1, kernels' `expf` returns 1.5 times the truth | 0 |
+//! | `STAND_IN_HANG_AFTER` | No event is ready once this many kernels were launched | |
+//! | `STAND_IN_TRACE` | A folder that gets `<pid>.json` at exit | |
+//!
+//! The trace has `device` (the ordinal retained, or -1), `kernel_launches` (outside graphs),
+//! `graph_launches`, `host_waits` (polls that ended a wait for work), `bytes_to_device`,
+//! `bytes_to_host`, `gemms` (these three with graphs' replays), `overlapped_copies` (to the device,
+//! not ordered after another stream's pending kernel) and `compilations` (by NVRTC).
+#![allow(unsafe_code)]
+
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+/// The folders of the driver, NVRTC and cuBLAS, for a child process's `LD_LIBRARY_PATH`.
+pub fn folders() -> [PathBuf; 3] {
+    ["driver", "nvrtc", "cublas"].map(|folder| Path::new(env!("OUT_DIR")).join(folder))
+}
+
+/// Loads the stand-ins for good, so that this process finds them when it asks for them by name.
+pub fn preload() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        for (folder, name) in folders().iter().zip(["libcuda.so", "libnvrtc.so", "libcublas.so"]) {
+            // SAFETY: this crate built the library, whose initialisers set up only its own state.
+            let library = unsafe { Library::open(Some(folder.join(name)), RTLD_NOW | RTLD_GLOBAL) };
+            std::mem::forget(library.expect("the build script made the library"));
+        }
+    });
+}
