@@ -1,7 +1,7 @@
 # Sourced by the other scripts, in the project's root. Installs only what is missing, and sets $venv.
 
 missing=()
-command -v cc >/dev/null || missing+=(build-essential)
+{ command -v cc && command -v c++; } >/dev/null || missing+=(build-essential)
 python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 [ -d "$HOME/.cargo/bin" ] && PATH=$PATH:$HOME/.cargo/bin
 command -v cargo >/dev/null || missing+=(ca-certificates curl)

@@ -33,6 +33,8 @@ pub enum Command {
     /// Inspect, download or generate data
     #[command(subcommand)]
     Data(DataCommand),
+    /// Report what this machine offers, and how to get what is missing
+    Doctor(DoctorArgs),
     /// Run a parameter server on its own, for other programs to use, and print its address
     Serve(ServeArgs),
     /// Run a job's scheduler, which keeps its membership and writes its metrics
@@ -92,6 +94,16 @@ pub struct TrainArgs {
     /// Print the settings, the sharding plan and each role's memory, and train nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    /// Also check every kernel of the first GPU against the CPU, and time training on it
+    #[arg(long)]
+    pub gpu: bool,
+    /// Divide the timings' sizes by this, for the tests
+    #[arg(long, hide = true, requires = "gpu", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub shrink: u16,
 }
 
 #[derive(Args)]

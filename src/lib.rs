@@ -5,6 +5,7 @@
 mod cli;
 mod commands;
 mod console;
+mod device;
 mod ending;
 mod logging;
 mod plan;
@@ -23,6 +24,7 @@ pub fn main(subcommand: Option<&str>) -> ! {
         Command::Train(args) => commands::train::run(&args, ending),
         Command::Eval(args) => commands::eval::run(&args),
         Command::Data(command) => commands::data::run(&command),
+        Command::Doctor(args) => commands::doctor::run(&args),
         Command::Serve(args) => commands::serve::run(&args),
         Command::Scheduler(args) => commands::daemons::scheduler(&args, ending),
         Command::Server(args) => commands::daemons::server(&args),

@@ -1,6 +1,7 @@
 //! Starts a cluster's processes on this machine, shows what they report, and if the job fails,
 //! picks the one message that names the cause.
 
+use std::collections::HashSet;
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use sparsemill_core::job::{Role, Seat};
 use sparsemill_core::settings::ClusterSettings;
 use sparsemill_core::{Failure, FailureKind};
 
-use crate::console::JobView;
+use crate::console::{self, JobView};
 use crate::ending::Ending;
 use crate::logging;
 use crate::run_folder::CONFIG_FILE;
@@ -73,7 +74,7 @@ impl<'a> Supervisor<'a> {
         self.start(Seat::SCHEDULER, &[])?;
         // The scheduler speaks every heartbeat. If it freezes, its members say so before this.
         let longest_silence = cluster.timeout + 2 * INQUEST;
-        let mut patience = longest_silence;
+        let (mut patience, mut notes) = (longest_silence, HashSet::new());
         while self.running > 0 && !patience.is_zero() {
             let start = Instant::now();
             let news = self.news.recv_timeout(SHORT_INQUEST);
@@ -85,6 +86,11 @@ impl<'a> Supervisor<'a> {
                     self.start_members(cluster, &address)?
                 }
                 Ok((_, Some(Uplink::Event(event)))) => view.show(&event)?,
+                Ok((_, Some(Uplink::Note(note)))) => {
+                    if notes.insert(note.clone()) {
+                        console::note(note);
+                    }
+                }
                 Ok((child, Some(Uplink::Failed(failure)))) => self.seats[child].1 = Some(failure),
                 Ok((child, None)) => {
                     patience = patience.min(match self.bury(child) {

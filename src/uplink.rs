@@ -11,6 +11,8 @@ pub enum Uplink {
     /// The scheduler's address.
     Listening(String),
     Event(Event),
+    /// For the user. One that another process has sent already is not shown again.
+    Note(String),
     Failed(Failure),
 }
 

@@ -27,6 +27,11 @@ impl Stream {
         Self(mix(seed.wrapping_add(GOLDEN_GAMMA))).fork_text(purpose)
     }
 
+    /// For a copy of the stream on a GPU.
+    pub fn state(self) -> u64 {
+        self.0
+    }
+
     /// An independent stream for one epoch, user, row or the like.
     #[inline]
     pub fn fork(self, label: u64) -> Self {

@@ -27,6 +27,8 @@ impl ModelKind {
 pub const TABLE_NAMES: [&str; 2] = ["user", "item"];
 pub const USERS: usize = 0;
 pub const ITEMS: usize = 1;
+/// The dense vector is kept as a table, cut into rows of this width.
+pub const DENSE_ROW_WIDTH: usize = 128;
 
 /// A fully connected layer. Its weights are `outputs` × `inputs`, as in `torch.nn.Linear`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,5 +84,9 @@ impl Shape {
 
     pub fn dense_len(&self) -> usize {
         self.head.bias.end
+    }
+
+    pub fn dense_rows(&self) -> usize {
+        self.dense_len().div_ceil(DENSE_ROW_WIDTH)
     }
 }

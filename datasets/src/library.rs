@@ -24,7 +24,6 @@ pub trait Observer {
 
 #[derive(Clone, Debug)]
 pub struct Library {
-    /// `None` for a user with no home folder.
     pub(crate) folder: Option<PathBuf>,
     pub(crate) base_url: String,
     pub(crate) limits: Limits,
@@ -38,6 +37,11 @@ impl Library {
     /// Keeps downloads and parsed data in `folder`, whatever the environment says.
     pub fn in_folder(folder: PathBuf) -> Self {
         Self { folder: Some(folder), ..Self::from_env() }
+    }
+
+    /// `None` for a user with no home folder.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
     }
 
     pub(crate) fn from_variables(

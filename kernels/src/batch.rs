@@ -1,5 +1,19 @@
 //! Training samples, in groups of one positive and its negatives.
 
+use sparsemill_core::random::Stream;
+
+/// All that fixes an epoch's order and negatives, for a sampler on a GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct EpochDraws {
+    pub groups: u64,
+    /// The shuffle's Feistel network.
+    pub keys: [u64; 6],
+    pub low_bits: u32,
+    pub high_bits: u32,
+    pub negatives: Stream,
+    pub max_retries: u8,
+}
+
 /// A group shares its user, so the user's row is read and multiplied once for all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Batch {
@@ -17,6 +31,21 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// For checking kernels: ids below `rows`, so with repeats, and now and then a lone positive.
+    pub fn random(groups: usize, group_len: usize, rows: u32, stream: Stream) -> Self {
+        let ids = |label, count: usize| {
+            (0..count as u64).map(|n| stream.fork(label).below(n, rows)).collect()
+        };
+        let is_lone = |&group: &u32| stream.fork(12).below(group.into(), 9) == 0;
+        Self {
+            group_len,
+            users: ids(10, groups),
+            items: ids(11, groups * group_len),
+            serials: (0..groups as u64).map(|group| stream.bits(group)).collect(),
+            lone_positives: (0..groups as u32).filter(is_lone).collect(),
+        }
+    }
+
     pub fn clear(&mut self, group_len: usize) {
         self.group_len = group_len;
         self.users.clear();

@@ -18,9 +18,9 @@ macro_rules! scatter {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout {
-    stream: Stream,
-    dropped_below: u32,
-    scale: f32,
+    pub stream: Stream,
+    pub dropped_below: u32,
+    pub scale: f32,
 }
 
 /// The mask of one vector that enters a layer.

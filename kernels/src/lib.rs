@@ -20,12 +20,12 @@ mod simd;
 mod team;
 mod update;
 
-pub use batch::Batch;
+pub use batch::{Batch, EpochDraws};
 pub use distinct::Distinct;
 pub use dropout::Dropout;
 pub use memory::{Floats, Pages};
 pub use network::{Embeddings, Network, Regularizers};
-pub use optimizer::Rule;
+pub use optimizer::{Method, Rule};
 pub use prefetch::prefetch;
 pub use rows::{Rows, RowsMut};
 pub use simd::SimdLevel;

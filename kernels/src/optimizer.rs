@@ -8,9 +8,9 @@ use crate::simd::{LANES, Vector, load, load_short};
 /// How a summed gradient changes a row, with everything that depends on the step worked out.
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
-    pub(crate) method: Method,
-    gradient_scale: f32,
-    weight_decay: f32,
+    pub method: Method,
+    pub gradient_scale: f32,
+    pub weight_decay: f32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -108,7 +108,7 @@ pub trait Formula<const N: usize>: Copy {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sgd {
-    lr: f32,
+    pub lr: f32,
 }
 
 impl Formula<1> for Sgd {
@@ -120,8 +120,8 @@ impl Formula<1> for Sgd {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Momentum {
-    lr: f32,
-    momentum: f32,
+    pub lr: f32,
+    pub momentum: f32,
 }
 
 impl Formula<2> for Momentum {
@@ -134,8 +134,8 @@ impl Formula<2> for Momentum {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Adagrad {
-    lr: f32,
-    eps: f32,
+    pub lr: f32,
+    pub eps: f32,
 }
 
 impl Formula<2> for Adagrad {
@@ -149,10 +149,10 @@ impl Formula<2> for Adagrad {
 #[derive(Clone, Copy, Debug)]
 pub struct Adam {
     /// The learning rate with both bias corrections in it.
-    step_size: f32,
+    pub step_size: f32,
     /// One minus each beta.
-    new_share: [f32; 2],
-    eps: f32,
+    pub new_share: [f32; 2],
+    pub eps: f32,
 }
 
 impl Formula<3> for Adam {

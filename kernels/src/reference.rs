@@ -1,9 +1,10 @@
 //! The same arithmetic in `f64`, one sample at a time, written to be read. Tests hold this to
-//! PyTorch, and the SIMD kernels to this.
+//! PyTorch, and the SIMD and CUDA kernels to this.
 
 use std::collections::BTreeSet;
 
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, ArrayViewMut1, Axis, s};
+use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Optimizer;
 use sparsemill_core::shape::{ITEMS, Linear, Shape, USERS};
 
@@ -30,6 +31,25 @@ struct Trace {
 impl Model {
     pub fn new(shape: Shape, weights: Tensors) -> Self {
         Self { shape, state: [zeros_like(&weights), zeros_like(&weights)], weights }
+    }
+
+    /// For checking kernels: weights at which signals neither fade nor grow with depth.
+    pub fn random(shape: &Shape, rows: usize, stream: Stream) -> Self {
+        let draw = |table: usize, (row, column): (usize, usize), std: f32| {
+            f64::from(
+                stream.fork(table as u64).fork(row as u64).normal_pair(column as u64)[0] * std,
+            )
+        };
+        let [users, items] = [USERS, ITEMS].map(|table| {
+            Array2::from_shape_fn((rows, shape.row_width()), |at| draw(table, at, 0.5))
+        });
+        let mut dense = Array2::zeros((1, shape.dense_len()));
+        for layer in shape.layers.iter().chain([&shape.head]) {
+            for at in (layer.weights.start..layer.bias.end).map(|column| (0, column)) {
+                dense[at] = draw(DENSE, at, (2.0 / (layer.inputs + 1) as f32).sqrt());
+            }
+        }
+        Self::new(shape.clone(), [users, items, dense])
     }
 
     pub fn logit(&self, user: u32, item: u32) -> f64 {

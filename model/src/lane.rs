@@ -1,11 +1,12 @@
 //! One thread's part of a training step.
 
-use sparsemill_core::shape::{ITEMS, Shape, USERS};
+use sparsemill_core::shape::{DENSE_ROW_WIDTH, ITEMS, Shape, USERS};
+use sparsemill_cuda::SlotBatch;
 use sparsemill_kernels::{
     Batch, Distinct, Embeddings, Floats, Gradients, Network, Regularizers, Rows, SimdLevel,
 };
 
-use crate::tables::{DENSE, DENSE_ROW_WIDTH, TABLES, dense_rows};
+use crate::tables::{DENSE, TABLES, dense_rows};
 
 /// One thread's samples of a step, and the rows that they touch.
 #[derive(Clone, Default)]
@@ -29,6 +30,17 @@ impl Slice {
         }
         if !self.batch.users.is_empty() {
             self.ids[DENSE].extend(0..dense_rows(shape));
+        }
+    }
+
+    /// A GPU takes all threads' slices as one batch.
+    pub fn append_to(&self, whole: &mut SlotBatch) {
+        let slots = [USERS, ITEMS].map(|table| {
+            self.places[table].iter().map(move |&place| self.slots[table][place as usize])
+        });
+        whole.extend(&self.batch, slots);
+        if whole.dense_slots.is_empty() {
+            whole.dense_slots.extend(&self.slots[DENSE]);
         }
     }
 }

@@ -3,17 +3,15 @@
 
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Settings;
-use sparsemill_core::shape::{Shape, TABLE_NAMES};
+use sparsemill_core::shape::{DENSE_ROW_WIDTH, Shape, TABLE_NAMES};
 use sparsemill_datasets::Dataset;
 use sparsemill_store::{RowInit, TableSpec};
 
 pub const DENSE: usize = 2;
 pub const TABLES: usize = 3;
 
-pub(crate) const DENSE_ROW_WIDTH: usize = 128;
-
 pub fn dense_rows(shape: &Shape) -> u32 {
-    shape.dense_len().div_ceil(DENSE_ROW_WIDTH) as u32
+    shape.dense_rows() as u32
 }
 
 /// How many rows each table has.

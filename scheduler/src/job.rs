@@ -126,6 +126,7 @@ impl<'a> Job<'a> {
                 servers: servers.clone(),
                 workers_on_host: self.roster.on_host_of(member, Role::Worker),
                 servers_on_host: self.roster.on_host_of(member, Role::Server),
+                rank_on_host: self.roster.rank_on_host(member),
             };
             self.actions.push(Action::Send(connection, scheduler_message::Body::Welcome(welcome)));
         }

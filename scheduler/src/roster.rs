@@ -95,7 +95,15 @@ impl Roster {
     }
 
     pub fn on_host_of(&self, member: &Attendee, role: Role) -> u32 {
-        self.with_role(role).filter(|other| other.origin.ip() == member.origin.ip()).count() as u32
+        self.neighbours(member, role).count() as u32
+    }
+
+    pub fn rank_on_host(&self, member: &Attendee) -> u32 {
+        self.neighbours(member, member.role).filter(|other| other.rank < member.rank).count() as u32
+    }
+
+    fn neighbours(&self, member: &Attendee, role: Role) -> impl Iterator<Item = &Attendee> {
+        self.with_role(role).filter(|other| other.origin.ip() == member.origin.ip())
     }
 
     fn with_role(&self, role: Role) -> impl Iterator<Item = &Attendee> {

@@ -14,6 +14,7 @@ use sparsemill_worker::{Assignment, train_with_servers};
 use super::load_data;
 use crate::cli::DaemonArgs;
 use crate::console::{self, JobView};
+use crate::device::{self, Choice};
 use crate::ending::Ending;
 use crate::plan::describe_mode;
 use crate::run_folder::{self, Recorder};
@@ -116,19 +117,15 @@ pub fn worker(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
     let is_free = if rank == 0 { run_folder::check_no_model(&args.out) } else { Ok(()) };
     let trained = is_free.and_then(|()| load_data(&mut settings)).and_then(|data| {
         tracing::info!("{}", data.summary());
-        tracing::info!(
-            "device: cpu ({level}); threads: {}",
-            settings.training_threads(workers_here)
-        );
-        let assignment = Assignment {
-            settings: &settings,
-            data: &data,
-            level,
-            rank,
-            workers_here,
-            run_folder: &args.out,
-        };
-        train_with_servers(assignment, &cluster, &member)
+        let assignment = Assignment { settings: &settings, data: &data, level, rank, workers_here };
+        let Choice { gpu, notes } = device::for_training(assignment, member.welcome.rank_on_host)?;
+        for note in notes {
+            tracing::info!("{note}");
+            if args.supervised {
+                uplink::send(&Uplink::Note(note));
+            }
+        }
+        train_with_servers(assignment, gpu, &args.out, &cluster, &member)
     });
     // The scheduler takes an earlier exit for a death.
     trained.and_then(|()| member.wait_for_end()).map_err(|failure| member.fail(failure))

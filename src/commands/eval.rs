@@ -1,7 +1,10 @@
 //! `sparsemill eval`.
 
 use sparsemill_core::Failure;
+use sparsemill_core::job::Evaluation;
 use sparsemill_core::settings::RawSettings;
+use sparsemill_cuda::{DeviceRows, Work};
+use sparsemill_datasets::Library;
 use sparsemill_kernels::{SimdLevel, Team};
 use sparsemill_model::folder::SavedModel;
 use sparsemill_model::{Scorer, Weights};
@@ -9,13 +12,14 @@ use sparsemill_model::{Scorer, Weights};
 use super::data::shapes_the_data;
 use super::load_data;
 use crate::cli::EvalArgs;
-use crate::{console, run_folder};
+use crate::{console, device, run_folder};
 
 pub fn run(args: &EvalArgs) -> Result<(), Failure> {
     let mut changes = RawSettings::default();
     args.overrides.apply(&mut changes)?;
     let applies = |key: &str| {
-        shapes_the_data(key) || ["eval.k", "eval.negatives", "train.threads"].contains(&key)
+        shapes_the_data(key)
+            || ["eval.k", "eval.negatives", "train.threads", "train.device"].contains(&key)
     };
     changes.restrict("eval", applies)?;
 
@@ -49,7 +53,7 @@ pub fn run(args: &EvalArgs) -> Result<(), Failure> {
 
     let mut team = Team::new(settings.train.threads_among(1))?;
     let scorer = Scorer { settings: &settings, data: &data, level };
-    let evaluation = scorer.evaluate(&mut team, 0..data.users(), Weights { users, items, dense });
+    let evaluation = evaluate(&scorer, &mut team, Weights { users, items, dense })?;
     if args.json {
         let mut object = serde_json::json!({});
         run_folder::add_evaluation(&mut object, &evaluation);
@@ -57,4 +61,23 @@ pub fn run(args: &EvalArgs) -> Result<(), Failure> {
     } else {
         console::result(console::describe_evaluation(&evaluation))
     }
+}
+
+fn evaluate(scorer: &Scorer, team: &mut Team, weights: Weights) -> Result<Evaluation, Failure> {
+    let (users, library) = (0..scorer.data.users(), Library::from_env());
+    let tables = [weights.users, weights.items, weights.dense];
+    let work = Work {
+        settings: scorer.settings,
+        turn: 0,
+        batch_groups: scorer.settings.groups_per_step(),
+        rows: [0; 2],
+        bytes: tables.map(size_of_val).iter().sum(),
+        cache_folder: library.folder(),
+    };
+    let choice = device::choose(&work, scorer.level, team.threads())?;
+    choice.notes.iter().for_each(console::note);
+    let Some(mut network) = choice.gpu else { return Ok(scorer.evaluate(team, users, weights)) };
+    let [user_rows, item_rows, dense_rows] =
+        [0, 1, 2].map(|at| DeviceRows::of_weights(&network.gpu, network.widths()[at], tables[at]));
+    scorer.evaluate_on_gpu(team, users, &mut network, ([&user_rows?, &item_rows?, &dense_rows?], 0))
 }

@@ -2,6 +2,7 @@
 
 pub mod daemons;
 pub mod data;
+pub mod doctor;
 pub mod eval;
 pub mod serve;
 pub mod train;

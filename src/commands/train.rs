@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::Report;
-use sparsemill_core::settings::{RawSettings, Settings};
-use sparsemill_datasets::Dataset;
+use sparsemill_core::settings::RawSettings;
+use sparsemill_cuda::Network;
 use sparsemill_kernels::SimdLevel;
 use sparsemill_scheduler::{Event, Ledger};
 use sparsemill_worker::{Assignment, Peers, train_alone};
@@ -14,6 +14,7 @@ use sparsemill_worker::{Assignment, Peers, train_alone};
 use super::load_data;
 use crate::cli::TrainArgs;
 use crate::console::{self, JobView};
+use crate::device::{self, Choice};
 use crate::ending::Ending;
 use crate::logging;
 use crate::plan::{Plan, describe_mode};
@@ -28,6 +29,9 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
     args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
     let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
     args.out.iter().try_for_each(|run| run_folder::check_free(run))?;
+    if !args.dry_run {
+        sparsemill_cuda::check_available(settings.train.device)?;
+    }
 
     // Loading here reports bad data before any process starts, and leaves it cached for them.
     let data = load_data(&mut settings)?;
@@ -42,13 +46,19 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
         return plan.check_fits();
     }
     plan.check_fits()?;
+    // A device that is refused leaves no run folder behind. A cluster's workers choose their own.
+    let alone = Assignment { settings: &settings, data: &data, level, rank: 0, workers_here: 1 };
+    let choice = if settings.cluster.is_none() {
+        device::for_training(alone, 0)?
+    } else {
+        Choice::default()
+    };
     let run = args.out.clone().map_or_else(run_folder::create_new, Ok)?;
     run_folder::claim(&run, &settings, ending)?;
     logging::start(Some(logging::open(&logging::path(&run, "train"))?), false);
     console::note(data.summary());
     console::note(describe_mode(&settings));
-    let threads = settings.training_threads(settings.workers() as usize);
-    console::note(format_args!("Device: cpu ({level}); threads per worker: {threads}"));
+    choice.notes.iter().for_each(console::note);
 
     let mut view = JobView::new(settings.train.epochs);
     match &settings.cluster {
@@ -56,23 +66,20 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
             drop(data);
             Supervisor::new(&run, ending).run(cluster, &mut view)?;
         }
-        None => train_here(&settings, &data, level, &run, view)?,
+        None => train_here(alone, choice.gpu, &run, view)?,
     }
     console::result(format_args!("Model: {}", run.join(sparsemill_model::folder::FOLDER).display()))
 }
 
 fn train_here(
-    settings: &Settings,
-    data: &Dataset,
-    level: SimdLevel,
+    assignment: Assignment,
+    gpu: Option<Network>,
     run: &Path,
     view: JobView,
 ) -> Result<(), Failure> {
     let now = Instant::now();
-    let (ledger, recorder) = (Ledger::new(settings, now), Recorder::new(run, None)?);
-    let assignment =
-        Assignment { settings, data, level, rank: 0, workers_here: 1, run_folder: run };
-    train_alone(assignment, &mut NoPeers { ledger, recorder, view, progress_due: now })
+    let (ledger, recorder) = (Ledger::new(assignment.settings, now), Recorder::new(run, None)?);
+    train_alone(assignment, gpu, run, &mut NoPeers { ledger, recorder, view, progress_due: now })
 }
 
 /// Does the scheduler's bookkeeping for a worker that is the whole job.

@@ -1,6 +1,7 @@
 //! Runs the programs in a scratch folder, with a deadline on everything.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fmt::Write;
 use std::fs::{self, File};
 use std::net::TcpListener;
@@ -24,16 +25,36 @@ pub const ENDLESS: &str = "train.epochs=1000000";
 pub struct Sandbox {
     folder: TempDir,
     started: AtomicU32,
-    closed_url: String,
+    variables: BTreeMap<&'static str, OsString>,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self {
-            folder: TempDir::new().unwrap(),
-            started: AtomicU32::new(0),
-            closed_url: format!("http://127.0.0.1:{}", free_port()),
-        }
+        let (folder, started) = (TempDir::new().unwrap(), AtomicU32::new(0));
+        let mut sandbox = Self { folder, started, variables: BTreeMap::new() };
+        sandbox.set_variable("SPARSEMILL_CACHE", sandbox.path("cache"));
+        // No test may reach the real download site, or a real GPU.
+        sandbox
+            .set_variable("SPARSEMILL_MOVIELENS_URL", format!("http://127.0.0.1:{}", free_port()));
+        sandbox.set_variable("CUDA_VISIBLE_DEVICES", "");
+        sandbox
+    }
+
+    /// With the stand-in driver, which leaves a file in `traces` for each process.
+    pub fn with_gpu() -> Self {
+        let mut sandbox = Self::new();
+        fs::create_dir(sandbox.path("traces")).unwrap();
+        sandbox.set_variable("STAND_IN_TRACE", sandbox.path("traces"));
+        sandbox.set_variable(
+            "LD_LIBRARY_PATH",
+            std::env::join_paths(sparsemill_stand_in::folders()).unwrap(),
+        );
+        sandbox.set_variable("CUDA_VISIBLE_DEVICES", "0,1");
+        sandbox
+    }
+
+    pub fn set_variable(&mut self, name: &'static str, value: impl Into<OsString>) {
+        self.variables.insert(name, value.into());
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -65,9 +86,7 @@ impl Sandbox {
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.folder.path()).stdin(Stdio::null());
-        command.env("SPARSEMILL_CACHE", self.path("cache")).env_remove("SPARSEMILL_SIMD");
-        // No test may reach the real download site.
-        command.env("SPARSEMILL_MOVIELENS_URL", &self.closed_url);
+        command.envs(&self.variables).env_remove("SPARSEMILL_SIMD");
         command
     }
 

@@ -3,10 +3,13 @@
 
 mod daemons;
 mod data;
+mod devices;
 mod equivalence;
 mod failures;
+mod gpu;
 mod harness;
 mod model_folder;
+mod nvrtc;
 mod promises;
 mod real_data;
 mod server;

@@ -84,6 +84,7 @@ impl Case {
             specs,
             [placement.clone(), placement],
             Some(remote),
+            &(),
             SimdLevel::best(),
             &mut Team::new(1)?,
         )

@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::path::Path;
 
 use sparsemill_core::machine;
 use sparsemill_core::settings::{
     CachePolicy, CacheSettings, Capacity, ClusterSettings, Consistency, Settings, UserRows,
 };
 use sparsemill_core::shape::{ITEMS, USERS};
+use sparsemill_cuda::{Replay, Work};
 use sparsemill_datasets::Dataset;
 use sparsemill_datasets::sample::{Sampler, interactions_of, share_of};
 use sparsemill_model::{DENSE, TABLES, table_rows, table_specs};
@@ -33,6 +35,8 @@ pub struct Layout {
     pub users: Range<u32>,
     pub threads: usize,
     pub placements: [Placement; TABLES],
+    /// At most, the groups of one step.
+    pub step_groups: usize,
     /// At most, the rows of each table that one step touches.
     pub step_rows: [u64; TABLES],
     /// An estimate of the peak, without the data, which the processes of a machine share.
@@ -67,9 +71,48 @@ impl Layout {
         let step_rows =
             [groups.min(users.len() as u64), samples.min(rows[ITEMS].into()), rows[DENSE].into()];
         let threads = settings.training_threads(workers_here);
-        let mut layout = Self { users, threads, placements, step_rows, memory_bytes: 0 };
+        let mut layout = Self {
+            users,
+            threads,
+            placements,
+            step_groups: groups as usize,
+            step_rows,
+            memory_bytes: 0,
+        };
         layout.memory_bytes = layout.estimate_memory(settings, data, samples);
         layout
+    }
+
+    /// What this worker would ask of a GPU. It is number `turn` of this machine's workers.
+    pub fn gpu_work<'a>(
+        &self,
+        (settings, data): (&'a Settings, &Dataset),
+        turn: u32,
+        cache_folder: Option<&'a Path>,
+    ) -> Work<'a> {
+        let (mut rows, mut floats) = ([0; TABLES], 0);
+        for (table, spec) in table_specs(settings).iter().enumerate() {
+            let touched = self.step_rows[table] as usize;
+            // A pulled row is in two trays, and has its gradient. A cache is copied when it grows.
+            let (slots, floats_each) = match &self.placements[table] {
+                Placement::Held(keys) => ((keys.end - keys.start) as usize, spec.stride()),
+                Placement::Pulled => (touched, 3 * spec.width),
+                Placement::Cached(rules) if rules.holds_all => {
+                    (rules.capacity, spec.stride() + spec.width)
+                }
+                Placement::Cached(rules) => {
+                    (rules.capacity + 2 * touched, 2 * spec.stride() + spec.width)
+                }
+            };
+            (rows[table], floats) = (slots, floats + slots * floats_each);
+        }
+        let beside = match settings.cluster {
+            None => Replay::memory_bytes(data.users() as usize, data.train_items().len()),
+            // Evaluation copies the items' weights.
+            Some(_) => data.items() as usize * settings.model.shape.row_width() * size_of::<f32>(),
+        };
+        let (rows, bytes) = ([rows[USERS], rows[ITEMS]], floats * size_of::<f32>() + beside);
+        Work { settings, turn, batch_groups: self.step_groups, rows, bytes, cache_folder }
     }
 
     fn estimate_memory(&self, settings: &Settings, data: &Dataset, samples: u64) -> u64 {

@@ -1,11 +1,13 @@
 //! The training loop. It is the same in every mode; modes differ in where the weights live
-//! ([`Home`]) and in whom the worker meets at a barrier ([`Peers`]).
+//! ([`Home`]), in what computes, and in whom the worker meets at a barrier ([`Peers`]).
 #![doc(hidden)]
 
-mod feed;
+mod compute;
 mod home;
 mod layout;
+mod pace;
 mod remote;
+mod steps;
 mod trainer;
 
 use std::path::Path;
@@ -13,15 +15,18 @@ use std::path::Path;
 use sparsemill_core::Failure;
 use sparsemill_core::job::Report;
 use sparsemill_core::settings::{ClusterSettings, Settings};
+use sparsemill_cuda::Network;
 use sparsemill_datasets::Dataset;
-use sparsemill_kernels::{SimdLevel, Team};
-use sparsemill_model::{DENSE, initial_dense, table_specs};
+use sparsemill_kernels::SimdLevel;
+use sparsemill_model::table_specs;
 use sparsemill_proto::Member;
 
+use crate::compute::{CpuCompute, GpuCompute};
 pub use crate::home::{CacheRules, Home, Placement};
 pub use crate::layout::Layout;
 pub use crate::remote::{Contact, Remote};
-use crate::trainer::Trainer;
+use crate::steps::{Fed, Replayed};
+use crate::trainer::{Rig, Trainer};
 
 /// Everything that a worker needs to know.
 #[derive(Clone, Copy)]
@@ -32,8 +37,6 @@ pub struct Assignment<'a> {
     pub rank: u32,
     /// How many workers share this machine's cores and memory.
     pub workers_here: usize,
-    /// Where worker 0 writes the model.
-    pub run_folder: &'a Path,
 }
 
 /// The rest of the job, as a worker sees it. A failure of either call stops the worker.
@@ -55,14 +58,21 @@ impl Peers for &Member {
     }
 }
 
-/// Trains with all weights in this process.
-pub fn train_alone(assignment: Assignment, peers: &mut dyn Peers) -> Result<(), Failure> {
-    train(assignment, None, peers)
+/// Trains with all weights in this process, on the CPU if there is no `gpu`.
+pub fn train_alone(
+    assignment: Assignment,
+    gpu: Option<Network>,
+    run_folder: &Path,
+    peers: &mut dyn Peers,
+) -> Result<(), Failure> {
+    train(assignment, gpu, None, run_folder, peers)
 }
 
-/// Trains as one worker of a cluster.
+/// Trains as one worker of a cluster. Only worker 0 writes to `run_folder`.
 pub fn train_with_servers(
     assignment: Assignment,
+    gpu: Option<Network>,
+    run_folder: &Path,
     cluster: &ClusterSettings,
     mut member: &Member,
 ) -> Result<(), Failure> {
@@ -78,22 +88,31 @@ pub fn train_with_servers(
     };
     let specs = table_specs(assignment.settings);
     let remote = Remote::connect(contact, &specs, cluster.sharding, cluster.consistency)?;
-    train(assignment, Some(remote), &mut member)
+    train(assignment, gpu, Some(remote), run_folder, &mut member)
 }
 
 fn train(
     assignment: Assignment,
+    gpu: Option<Network>,
     remote: Option<Remote>,
+    run_folder: &Path,
     peers: &mut dyn Peers,
 ) -> Result<(), Failure> {
-    let Assignment { settings, data, level, rank, workers_here, .. } = assignment;
+    let Assignment { settings, data, level, rank, workers_here } = assignment;
     let layout = Layout::new(settings, data, rank, workers_here);
     tracing::info!("{layout}");
-    let mut team = Team::new(layout.threads)?;
-    let mut home =
-        Home::new(table_specs(settings), layout.placements.clone(), remote, level, &mut team)?;
-    if rank == 0 {
-        home.assign(DENSE, &initial_dense(&settings.model.shape, settings.train.seed))?;
+    let Some(network) = gpu else {
+        let compute = CpuCompute::new(level, settings, layout.threads);
+        let rig = Rig::new(assignment, &layout, compute, remote)?;
+        return Trainer::new(assignment, &layout, Fed::new(settings, &rig), rig)?
+            .run(run_folder, peers);
+    };
+    let rig = Rig::new(assignment, &layout, GpuCompute::new(network), remote)?;
+    match settings.cluster {
+        Some(_) => {
+            Trainer::new(assignment, &layout, Fed::new(settings, &rig), rig)?.run(run_folder, peers)
+        }
+        None => Trainer::new(assignment, &layout, Replayed::new(assignment, &rig)?, rig)?
+            .run(run_folder, peers),
     }
-    Trainer::new(assignment, &layout, team, home)?.run(peers)
 }

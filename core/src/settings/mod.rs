@@ -22,7 +22,7 @@ pub use self::eval::EvalSettings;
 pub use self::model::ModelSettings;
 pub use self::raw::RawSettings;
 use self::reader::Reader;
-pub use self::train::{Optimizer, TrainSettings};
+pub use self::train::{Device, Optimizer, TrainSettings};
 use crate::Failure;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,5 +1,7 @@
 //! The `train` section.
 
+use std::fmt;
+
 use super::reader::{Reader, is_fraction};
 use crate::Failure;
 use crate::schedule::Schedule;
@@ -70,6 +72,37 @@ impl Optimizer {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Auto,
+    Cpu,
+    /// With no number, a machine's workers take its GPUs in turn.
+    Cuda(Option<u32>),
+}
+
+impl Device {
+    fn read(reader: &mut Reader) -> Result<Self, Failure> {
+        let expected = "auto, cpu, cuda, or one GPU such as cuda:0";
+        reader.parse("train.device", "auto", expected, |value| match value.as_str()? {
+            "auto" => Some(Self::Auto),
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(None)),
+            name => Some(Self::Cuda(Some(name.strip_prefix("cuda:")?.parse().ok()?))),
+        })
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(None) => f.write_str("cuda"),
+            Self::Cuda(Some(ordinal)) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct TrainSettings {
     pub epochs: u32,
@@ -80,13 +113,14 @@ pub struct TrainSettings {
     pub weight_decay: f64,
     pub embedding_l2: f64,
     pub seed: u64,
+    pub device: Device,
     /// `None` for `auto`.
     pub threads: Option<usize>,
 }
 
 impl TrainSettings {
     pub(super) fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        let settings = Self {
+        Ok(Self {
             epochs: reader.count("train.epochs", 7, 1..=1_000_000)?,
             batch_size: reader.count("train.batch_size", 1024, 1..=1 << 26)?,
             optimizer: Optimizer::read(reader)?,
@@ -97,10 +131,8 @@ impl TrainSettings {
             embedding_l2: reader.non_negative("train.embedding_l2", 0.0)?,
             seed: reader.seed("train.seed", 123)?,
             threads: read_threads(reader)?,
-        };
-        // Both choices mean the CPU, the only device there is.
-        reader.name("train.device", &["auto", "cpu"])?;
-        Ok(settings)
+            device: Device::read(reader)?,
+        })
     }
 
     /// Threads for one of `workers_here` workers that share this machine.

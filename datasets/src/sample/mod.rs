@@ -10,7 +10,7 @@ mod training;
 use std::ops::Range;
 
 pub use self::candidates::Candidates;
-pub use self::training::Sampler;
+pub use self::training::{Sampler, epoch_draws};
 use crate::Dataset;
 
 /// The numbers of the training interactions of `users`.

@@ -7,15 +7,15 @@ const ROUND_PAIRS: usize = 3;
 
 pub struct Permutation {
     len: u64,
-    low_bits: u32,
-    high_bits: u32,
-    keys: [[u64; 2]; ROUND_PAIRS],
+    pub low_bits: u32,
+    pub high_bits: u32,
+    pub keys: [u64; 2 * ROUND_PAIRS],
 }
 
 impl Permutation {
     pub fn new(len: u64, stream: Stream) -> Self {
         let bits = len.next_power_of_two().trailing_zeros().max(2);
-        let keys = std::array::from_fn(|pair| [0, 1].map(|n| stream.bits(2 * pair as u64 + n)));
+        let keys = std::array::from_fn(|round| stream.bits(round as u64));
         Self { len, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
     }
 
@@ -37,7 +37,7 @@ impl Permutation {
             (product ^ product >> 29).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> (64 - bits)
         };
         let (mut high, mut low) = (value >> self.low_bits, value & ((1 << self.low_bits) - 1));
-        for [first, second] in self.keys {
+        for &[first, second] in self.keys.as_chunks().0 {
             high ^= round(low, first, self.high_bits);
             low ^= round(high, second, self.low_bits);
         }

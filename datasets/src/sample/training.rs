@@ -3,12 +3,13 @@
 //! A negative is a hash of its interaction's number and a retry count. Checking that it is unseen
 //! is cheap in user order and slow in shuffled order, so an epoch starts with a pass in user order
 //! that stores each retry count. Filling a batch then reads one short record for each group.
+//! `batch.cu` draws the same samples on a GPU.
 
 use std::ops::Range;
 
 use sparsemill_core::Failure;
 use sparsemill_core::random::Stream;
-use sparsemill_kernels::{Batch, Pages, Team, prefetch};
+use sparsemill_kernels::{Batch, EpochDraws, Pages, Team, prefetch};
 
 use super::item_set::ItemSet;
 use super::permutation::Permutation;
@@ -68,6 +69,20 @@ impl Draws {
     }
 }
 
+/// An epoch's order of the interactions `serials`, and its stream of negatives.
+fn randomness(seed: u64, epoch: u32, serials: &Range<u64>) -> (Permutation, Stream) {
+    let [order, negatives] =
+        ["order", "negatives"].map(|purpose| Stream::new(seed, purpose).fork(epoch.into()));
+    (Permutation::new(serials.end - serials.start, order.fork(serials.start)), negatives)
+}
+
+pub fn epoch_draws(seed: u64, epoch: u32, serials: Range<u64>) -> EpochDraws {
+    let (Permutation { keys, low_bits, high_bits, .. }, negatives) =
+        randomness(seed, epoch, &serials);
+    let groups = serials.end - serials.start;
+    EpochDraws { groups, keys, low_bits, high_bits, negatives, max_retries: MAX_RETRIES }
+}
+
 /// The samples of one worker's users. They depend on the seed, the epoch, the data and those
 /// users, and not on the number of threads.
 pub struct Sampler<'a> {
@@ -111,10 +126,12 @@ impl<'a> Sampler<'a> {
         self.groups() + with_negatives * self.draws.negatives as u64
     }
 
+    pub fn draws_of(&self, epoch: u32) -> EpochDraws {
+        epoch_draws(self.seed, epoch, self.serials.clone())
+    }
+
     pub fn begin_epoch(&mut self, epoch: u32, team: &mut Team) {
-        let order = Stream::new(self.seed, "order").fork(epoch.into()).fork(self.serials.start);
-        self.order = Permutation::new(self.groups(), order);
-        self.draws.stream = Stream::new(self.seed, "negatives").fork(epoch.into());
+        (self.order, self.draws.stream) = randomness(self.seed, epoch, &self.serials);
         let (data, draws) = (self.data, self.draws);
         let mut rest = &mut self.records[..];
         let mut parts: Vec<_> = (0..team.threads())

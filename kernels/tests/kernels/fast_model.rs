@@ -9,6 +9,8 @@ use sparsemill_kernels::{
     Updater,
 };
 
+use crate::subject::Subject;
+
 /// Room for the weights and any optimizer's state.
 const RUNS: usize = 3;
 
@@ -35,60 +37,6 @@ impl FastModel {
             sizes: weights.each_ref().map(Array2::dim),
             slabs: weights.each_ref().map(slab),
         }
-    }
-
-    pub fn weights(&self) -> Tensors {
-        [0, 1, 2].map(|table| {
-            let stride = RUNS * self.sizes[table].1;
-            Array2::from_shape_fn(self.sizes[table], |(r, c)| {
-                self.slabs[table][r * stride + c].into()
-            })
-        })
-    }
-
-    pub fn score(&mut self, user: u32, items: &[u32]) -> Vec<f64> {
-        let [users, rows] =
-            [0, 1].map(|t| Rows::new(&self.slabs[t], self.sizes[t].1, RUNS * self.sizes[t].1));
-        let mut logits = vec![0.0; items.len()];
-        self.network.load(&self.slabs[DENSE]);
-        self.network.score(users.weights(user), rows, items, &mut logits);
-        logits.into_iter().map(f64::from).collect()
-    }
-
-    pub fn gradients(&mut self, batch: &Batch, regularizers: Regularizers) -> (f64, Tensors) {
-        let (loss, slots, values) = self.compute(batch, regularizers);
-        let mut tensors = self.sizes.map(Array2::zeros);
-        for ((tensor, slots), values) in tensors.iter_mut().zip(slots).zip(values) {
-            let width = tensor.ncols();
-            for (at, value) in values.into_iter().enumerate() {
-                tensor[(slots[at / width] as usize, at % width)] = value.into();
-            }
-        }
-        (loss, tensors)
-    }
-
-    pub fn train(
-        &mut self,
-        batch: &Batch,
-        regularizers: Regularizers,
-        (optimizer, weight_decay): (Optimizer, f64),
-        (step, lr): (u64, f64),
-    ) -> f64 {
-        let (loss, slots, values) = self.compute(batch, regularizers);
-        for table in (0..3).filter(|&table| self.sizes[table].1 > 0) {
-            let (optimizer, decay) = if table == DENSE {
-                (optimizer, weight_decay)
-            } else {
-                (optimizer.for_rows(), 0.0)
-            };
-            let width = self.sizes[table].1;
-            let gradients =
-                Gradients { slots: &slots[table], values: bytemuck::cast_slice(&values[table]) };
-            let rule = Rule::new(optimizer, decay, step, lr, batch.items.len() as u64);
-            let mut rows = RowsMut::new(&mut self.slabs[table], width, RUNS * width);
-            self.updater.apply(&mut rows, &rule, std::iter::once(gradients));
-        }
-        loss
     }
 
     fn compute(
@@ -119,5 +67,61 @@ impl FastModel {
             values.each_mut().map(Vec::as_mut_slice),
         );
         (loss, slots, values)
+    }
+}
+
+impl Subject for FastModel {
+    fn weights(&self) -> Tensors {
+        [0, 1, 2].map(|table| {
+            let stride = RUNS * self.sizes[table].1;
+            Array2::from_shape_fn(self.sizes[table], |(r, c)| {
+                self.slabs[table][r * stride + c].into()
+            })
+        })
+    }
+
+    fn score(&mut self, user: u32, items: &[u32]) -> Vec<f64> {
+        let [users, rows] =
+            [0, 1].map(|t| Rows::new(&self.slabs[t], self.sizes[t].1, RUNS * self.sizes[t].1));
+        let mut logits = vec![0.0; items.len()];
+        self.network.load(&self.slabs[DENSE]);
+        self.network.score(users.weights(user), rows, items, &mut logits);
+        logits.into_iter().map(f64::from).collect()
+    }
+
+    fn gradients(&mut self, batch: &Batch, regularizers: Regularizers) -> (f64, Tensors) {
+        let (loss, slots, values) = self.compute(batch, regularizers);
+        let mut tensors = self.sizes.map(Array2::zeros);
+        for ((tensor, slots), values) in tensors.iter_mut().zip(slots).zip(values) {
+            let width = tensor.ncols();
+            for (at, value) in values.into_iter().enumerate() {
+                tensor[(slots[at / width] as usize, at % width)] = value.into();
+            }
+        }
+        (loss, tensors)
+    }
+
+    fn train(
+        &mut self,
+        batch: &Batch,
+        regularizers: Regularizers,
+        (optimizer, weight_decay): (Optimizer, f64),
+        (step, lr): (u64, f64),
+    ) -> f64 {
+        let (loss, slots, values) = self.compute(batch, regularizers);
+        for table in (0..3).filter(|&table| self.sizes[table].1 > 0) {
+            let (optimizer, decay) = if table == DENSE {
+                (optimizer, weight_decay)
+            } else {
+                (optimizer.for_rows(), 0.0)
+            };
+            let width = self.sizes[table].1;
+            let gradients =
+                Gradients { slots: &slots[table], values: bytemuck::cast_slice(&values[table]) };
+            let rule = Rule::new(optimizer, decay, step, lr, batch.items.len() as u64);
+            let mut rows = RowsMut::new(&mut self.slabs[table], width, RUNS * width);
+            self.updater.apply(&mut rows, &rule, std::iter::once(gradients));
+        }
+        loss
     }
 }

@@ -1,9 +1,11 @@
-//! The reference against PyTorch, and the SIMD kernels against both.
+//! The reference against PyTorch, and the SIMD and CUDA kernels against both.
 #![allow(clippy::unwrap_used)]
 
 mod fast_model;
+mod gpu;
 mod properties;
 mod pytorch;
+mod subject;
 
 /// Fails on NaN, and on a difference above `tolerance` times the largest expected value.
 #[track_caller]

@@ -1,7 +1,7 @@
-//! The SIMD kernels against the reference, on odd sizes and repeated rows.
+//! The kernels against the reference, on odd sizes and repeated rows.
 
-use ndarray::Array2;
 use proptest::prelude::*;
+use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Optimizer;
@@ -12,14 +12,12 @@ use sparsemill_kernels::{
 };
 
 use crate::assert_close;
-use crate::fast_model::FastModel;
+use crate::subject::{CPU, Device, GPU, on_each_device};
 
 const ROWS: u32 = 11;
 
 fn shape() -> impl Strategy<Value = Shape> {
-    let kind = prop::sample::select(
-        &[ModelKind::NeuMf, ModelKind::Gmf, ModelKind::Mlp, ModelKind::Mf][..],
-    );
+    let kind = select(&[ModelKind::NeuMf, ModelKind::Gmf, ModelKind::Mlp, ModelKind::Mf][..]);
     let widths = (1..36usize, prop::collection::vec(1..42usize, 0..4));
     (kind, 1..35usize, widths, any::<bool>()).prop_map(|(kind, factors, (half, rest), bias)| {
         Shape::new(kind, factors, &[vec![2 * half], rest].concat(), bias)
@@ -27,7 +25,7 @@ fn shape() -> impl Strategy<Value = Shape> {
 }
 
 fn optimizer() -> impl Strategy<Value = Optimizer> {
-    prop::sample::select(vec![
+    select(vec![
         Optimizer::Sgd,
         Optimizer::Momentum { momentum: 0.9 },
         Optimizer::Adagrad { eps: 1e-3 },
@@ -36,40 +34,9 @@ fn optimizer() -> impl Strategy<Value = Optimizer> {
     ])
 }
 
-fn random_model(shape: &Shape, stream: Stream) -> Model {
-    let fan_in = shape.layers.iter().map(|layer| layer.inputs).max().unwrap_or(1) as f32;
-    let sizes = [
-        (ROWS as usize, shape.row_width()),
-        (ROWS as usize, shape.row_width()),
-        (1, shape.dense_len()),
-    ];
-    let weights = [0, 1, 2].map(|table| {
-        let std = if table == 2 { 1.5 / fan_in.sqrt() } else { 0.5 };
-        let draw = |(row, column)| {
-            stream.fork(table as u64).fork(row as u64).normal_pair(column as u64)[0]
-        };
-        Array2::from_shape_fn(sizes[table], |at| f64::from(draw(at) * std))
-    });
-    Model::new(shape.clone(), weights)
-}
-
-fn random_batch(groups: usize, group_len: usize, stream: Stream) -> Batch {
-    let ids = |label, count: usize| {
-        (0..count as u64).map(|n| stream.fork(label).below(n, ROWS)).collect()
-    };
-    Batch {
-        group_len,
-        users: ids(10, groups),
-        items: ids(11, groups * group_len),
-        serials: (0..groups as u64).map(|group| stream.bits(group)).collect(),
-        lone_positives: (0..groups as u32)
-            .filter(|&group| stream.fork(12).below(group.into(), 9) == 0)
-            .collect(),
-    }
-}
-
 /// Runs a second, shorter batch through the same buffers, so that leftovers would show.
 fn check_kernels(
+    device: Device,
     shape: &Shape,
     groups: usize,
     group_len: usize,
@@ -77,13 +44,12 @@ fn check_kernels(
     seed: u64,
 ) {
     let stream = Stream::new(seed, "kernels");
-    let reference = random_model(shape, stream);
+    let reference = Model::random(shape, ROWS as usize, stream);
     let batches = [groups, groups / 3]
-        .map(|groups| random_batch(groups, group_len, stream.fork(groups as u64)));
+        .map(|groups| Batch::random(groups, group_len, ROWS, stream.fork(groups as u64)));
     let expected = batches.each_ref().map(|batch| reference.gradients(batch, regularizers));
     let logits: Vec<f64> = batches[0].items.iter().map(|&item| reference.logit(3, item)).collect();
-    for level in SimdLevel::available() {
-        let mut fast = FastModel::new(level, shape, group_len, &reference.weights);
+    for (level, mut fast) in device(shape, group_len, &reference.weights) {
         for (batch, (expected_loss, expected)) in batches.iter().zip(&expected) {
             let (loss, gradients) = fast.gradients(batch, regularizers);
             assert_close([&loss], [expected_loss], 1e-5, &format!("{level} loss"));
@@ -100,10 +66,28 @@ fn check_kernels(
     }
 }
 
-#[test]
-fn wide_towers_match_the_reference() {
+on_each_device!(
+    wide_towers_match_the_reference,
+    groups_longer_than_a_tile_match_the_reference,
+    a_nan_anywhere_reaches_the_loss
+);
+
+fn groups_longer_than_a_tile_match_the_reference(device: Device) {
     let regularizers = Regularizers { dropout: Dropout::new(0.1, 1, 1), embedding_l2: 0.01 };
     check_kernels(
+        device,
+        &Shape::new(ModelKind::NeuMf, 4, &[8, 8, 4], true),
+        4,
+        301,
+        regularizers,
+        3,
+    );
+}
+
+fn wide_towers_match_the_reference(device: Device) {
+    let regularizers = Regularizers { dropout: Dropout::new(0.1, 1, 1), embedding_l2: 0.01 };
+    check_kernels(
+        device,
         &Shape::new(ModelKind::NeuMf, 64, &[256, 256, 128, 64], true),
         53,
         5,
@@ -111,6 +95,7 @@ fn wide_towers_match_the_reference() {
         1,
     );
     check_kernels(
+        device,
         &Shape::new(ModelKind::Mlp, 0, &[270, 129, 67], true),
         131,
         2,
@@ -119,8 +104,7 @@ fn wide_towers_match_the_reference() {
     );
 }
 
-#[test]
-fn a_nan_anywhere_reaches_the_loss() {
+fn a_nan_anywhere_reaches_the_loss(device: Device) {
     let shape = Shape::new(ModelKind::NeuMf, 3, &[6, 5, 4], true);
     let batch = Batch {
         group_len: 2,
@@ -129,36 +113,50 @@ fn a_nan_anywhere_reaches_the_loss() {
         serials: vec![0],
         lone_positives: vec![],
     };
-    for level in SimdLevel::available() {
-        for (table, columns) in
-            [shape.row_width(), shape.row_width(), shape.dense_len()].into_iter().enumerate()
-        {
-            for column in 0..columns {
-                let mut weights = random_model(&shape, Stream::new(0, "nan")).weights;
-                weights[table][(0, column)] = f64::NAN;
-                let (loss, _) = FastModel::new(level, &shape, 2, &weights)
-                    .gradients(&batch, Regularizers::default());
-                assert!(loss.is_nan(), "{level}: table {table}, column {column}");
+    for (table, columns) in
+        [shape.row_width(), shape.row_width(), shape.dense_len()].into_iter().enumerate()
+    {
+        for column in 0..columns {
+            let mut weights = Model::random(&shape, 2, Stream::new(0, "nan")).weights;
+            weights[table][(0, column)] = f64::NAN;
+            for (name, mut subject) in device(&shape, 2, &weights) {
+                let (loss, _) = subject.gradients(&batch, Regularizers::default());
+                assert!(loss.is_nan(), "{name}: table {table}, column {column}");
             }
         }
     }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
-    #[test]
-    fn loss_gradients_and_scores_match_the_reference(
-        shape in shape(),
-        groups in 1..40usize,
-        group_len in 1..9usize,
-        dropout in prop::sample::select(&[0.0, 0.3][..]),
-        embedding_l2 in prop::sample::select(&[0.0, 0.02][..]),
-        seed: u64,
-    ) {
+fn check_random_models(device: Device, cases: u32) {
+    let rates = (select(&[0.0, 0.3][..]), select(&[0.0, 0.02][..]));
+    proptest!(seeded(cases), |(shape in shape(), groups in 1..70usize, group_len in 1..9usize, (dropout, embedding_l2) in rates, seed: u64)| {
         let dropout = Dropout::new(dropout, seed, 1).filter(|_| !shape.layers.is_empty());
-        check_kernels(&shape, groups, group_len, Regularizers { dropout, embedding_l2 }, seed);
+        check_kernels(device, &shape, groups, group_len, Regularizers { dropout, embedding_l2 }, seed);
+    });
+}
+
+#[test]
+fn loss_gradients_and_scores_match_the_reference_on_the_cpu() {
+    check_random_models(CPU, 200);
+}
+
+/// Fewer, since each model is compiled.
+#[test]
+fn loss_gradients_and_scores_match_the_reference_on_the_stand_in_gpu() {
+    check_random_models(GPU, 24);
+}
+
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
     }
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
 
     #[test]
     fn updates_sum_their_sources_and_have_the_same_bits_on_any_number_of_threads(

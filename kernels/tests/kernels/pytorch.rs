@@ -8,10 +8,10 @@ use sparsemill_core::schedule::Schedule;
 use sparsemill_core::settings::Optimizer;
 use sparsemill_core::shape::{ModelKind, Shape};
 use sparsemill_kernels::reference::{Model, Tensors};
-use sparsemill_kernels::{Batch, Regularizers, SimdLevel};
+use sparsemill_kernels::{Batch, Regularizers};
 
 use crate::assert_close;
-use crate::fast_model::FastModel;
+use crate::subject::{Device, Subject, on_each_device};
 
 const FLOAT64: f64 = 1e-10;
 const FLOAT32: f64 = 3e-6;
@@ -62,8 +62,8 @@ impl Vectors {
         Regularizers { dropout: None, embedding_l2: self.embedding_l2 }
     }
 
-    /// The reference, and the kernels at each level.
-    fn models(&self, case: &Case) -> (Model, Vec<FastModel>) {
+    /// The reference, and the device's kernels.
+    fn models(&self, case: &Case, device: Device) -> (Model, Vec<Box<dyn Subject>>) {
         let shape = Shape::new(case.kind, case.factors, &case.layers, case.bias);
         let sizes = [
             (self.rows[0], shape.row_width()),
@@ -72,8 +72,8 @@ impl Vectors {
         ];
         let weights =
             [0, 1, 2].map(|t| Array2::from_shape_vec(sizes[t], case.weights[t].clone()).unwrap());
-        let fast = |level| FastModel::new(level, &shape, self.batch(0).group_len, &weights);
-        let fast = SimdLevel::available().into_iter().map(fast).collect();
+        let subjects = device(&shape, self.batch(0).group_len, &weights);
+        let fast = subjects.into_iter().map(|(_, subject)| subject).collect();
         (Model::new(shape, weights), fast)
     }
 }
@@ -85,13 +85,14 @@ fn assert_tensors(actual: &Tensors, expected: &[Vec<f64>; 3], tolerance: f64, wh
         .for_each(|(actual, expected)| assert_close(actual, expected, tolerance, what));
 }
 
-#[test]
-fn gradients_match_pytorch() {
+on_each_device!(gradients_match_pytorch, losses_and_optimizer_steps_match_pytorch);
+
+fn gradients_match_pytorch(device: Device) {
     let vectors = Vectors::load();
     let (batch, regularizers) = (vectors.batch(0), vectors.regularizers());
     assert_eq!(vectors.models.len(), 6);
     for case in &vectors.models {
-        let (reference, fast) = vectors.models(case);
+        let (reference, fast) = vectors.models(case, device);
         let fast =
             fast.into_iter().map(|mut model| (model.gradients(&batch, regularizers), FLOAT32));
         for ((_, sums), tolerance) in
@@ -103,8 +104,7 @@ fn gradients_match_pytorch() {
     }
 }
 
-#[test]
-fn losses_and_optimizer_steps_match_pytorch() {
+fn losses_and_optimizer_steps_match_pytorch(device: Device) {
     let vectors = Vectors::load();
     let Vectors { betas, eps, momentum, lr, weight_decay, .. } = vectors;
     let optimizers = [
@@ -117,7 +117,7 @@ fn losses_and_optimizer_steps_match_pytorch() {
         vectors.models.iter().flat_map(|case| optimizers.map(|o| (case, o)))
     {
         let (what, run) = (format!("{:?} with {name}", case.kind), &case.runs[name]);
-        let (mut reference, mut fast) = vectors.models(case);
+        let (mut reference, mut fast) = vectors.models(case, device);
         for (step, expected) in run.losses.iter().enumerate() {
             let (batch, regularizers) = (vectors.batch(step), vectors.regularizers());
             let (rule, tick) = ((optimizer, weight_decay), (step as u64 + 1, lr));

@@ -3,41 +3,55 @@
 use std::ops::Range;
 
 use sparsemill_core::Failure;
-use sparsemill_kernels::{Rows, RowsMut, Rule, Team};
+use sparsemill_kernels::{Rule, Team};
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_store::{Slab, TableSpec, Tick};
+use sparsemill_store::{TableSpec, Tick};
 
+use super::RowSlab;
 use super::residence::Residence;
 use crate::remote::Mail;
 
-pub struct Held {
+pub struct Held<S> {
     spec: TableSpec,
     keys: Range<u64>,
-    slab: Slab,
+    slab: S,
 }
 
-impl Held {
-    pub fn new(spec: TableSpec, keys: Range<u64>, team: &mut Team) -> Result<Self, Failure> {
-        let rows = (keys.end - keys.start) as usize;
-        let mut slab = Slab::new(spec.width, spec.stride(), rows)?;
-        let (initialize, per_thread) = (spec.initializer(), rows.div_ceil(team.threads()).max(1));
-        let mut parts: Vec<_> = slab.floats_mut().chunks_mut(per_thread * spec.stride()).collect();
-        parts.resize_with(team.threads(), Default::default);
-        team.each(&mut parts, |thread, part| {
-            let keys = keys.start + (thread * per_thread) as u64..;
-            part.chunks_mut(spec.stride()).zip(keys).for_each(|(row, key)| initialize(key, row));
-        });
+impl<S: RowSlab> Held<S> {
+    /// First values are drawn on the host, so that they are the same on any device.
+    pub fn new(
+        spec: TableSpec,
+        keys: Range<u64>,
+        place: &S::Place,
+        team: &mut Team,
+    ) -> Result<Self, Failure> {
+        let (rows, stride) = ((keys.end - keys.start) as usize, spec.stride());
+        let (mut slab, initialize) =
+            (S::zeros(place, spec.width, stride, rows)?, spec.initializer());
+        slab.fill(|first, floats| {
+            let per_thread = (floats.len() / stride).div_ceil(team.threads()).max(1);
+            let mut parts: Vec<_> = floats.chunks_mut(per_thread * stride).collect();
+            parts.resize_with(team.threads(), Default::default);
+            team.each(&mut parts, |thread, part| {
+                let keys = keys.start + (first + thread * per_thread) as u64..;
+                part.chunks_mut(stride).zip(keys).for_each(|(row, key)| initialize(key, row));
+            });
+        })?;
         Ok(Self { spec, keys, slab })
     }
 }
 
-impl Residence for Held {
-    fn rows(&self) -> Rows<'_> {
-        self.slab.rows()
+impl<S: RowSlab> Residence<S> for Held<S> {
+    fn rows(&self) -> S::Source<'_> {
+        self.slab.source()
     }
 
-    fn update_target(&mut self, tick: Tick) -> (RowsMut<'_>, Rule) {
-        (self.slab.rows_mut(), self.spec.rule(tick))
+    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule) {
+        (self.slab.target(), self.spec.rule(tick))
+    }
+
+    fn held(&mut self) -> Option<&mut S> {
+        Some(&mut self.slab)
     }
 
     /// A worker evaluates its own users, so nobody else needs these rows before the model is saved.
@@ -45,10 +59,9 @@ impl Residence for Held {
         if is_last { (self.keys.end - self.keys.start) as usize } else { 0 }
     }
 
-    fn write_back(&mut self, slots: Range<u32>, mail: &mut Mail) {
-        for slot in slots {
-            let row = self.slab.rows().with_state(slot);
-            mail.push(Kind::Assign, self.keys.start + u64::from(slot), row.iter().copied());
-        }
+    fn write_back(&mut self, slots: Range<u32>, mail: &mut Mail) -> Result<(), Failure> {
+        let rows = mail.pushes_mut(Kind::Assign);
+        rows.keys.extend(slots.clone().map(|slot| self.keys.start + u64::from(slot)));
+        self.slab.read(&Vec::from_iter(slots), 0..self.spec.stride(), &mut rows.values)
     }
 }

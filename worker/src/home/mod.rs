@@ -6,9 +6,12 @@
 //! so asks for the rows of the step after that.
 
 mod cache;
+mod gpu_slab;
 mod held;
+mod host_slab;
 mod pulled;
 mod residence;
+mod slab;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -16,19 +19,21 @@ use std::ops::Range;
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::Traffic;
-use sparsemill_kernels::{Rows, RowsMut, Rule, SimdLevel, Team};
+use sparsemill_kernels::{Rule, SimdLevel, Team};
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_store::{TableSpec, Tick};
+use sparsemill_store::{Slab, TableSpec, Tick};
 
 use self::cache::Cache;
 pub use self::cache::{CacheRules, cached_row_bytes};
 use self::held::Held;
 use self::pulled::Pulled;
 use self::residence::{Planning, Residence, Step};
+pub use self::slab::RowSlab;
 use crate::remote::{Mail, Moment, Remote};
 
 /// Keeps a message, and the copies made of it, small beside the tables.
 const CHUNK_FLOATS: usize = 1 << 21;
+pub const HOMELESS: &str = "rows were asked for that no process holds";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Placement {
@@ -64,10 +69,10 @@ impl fmt::Display for Placement {
 /// 1. `announce` for the first `steps_ahead` steps, and `begin_epoch`;
 /// 2. for each step: `announce` one more, `acquire`, read `rows`, add to `update_targets`, `release`;
 /// 3. `end_epoch`. Steps announced beyond the last must have been empty.
-pub struct Home<const N: usize> {
+pub struct Home<const N: usize, S = Slab> {
     specs: [TableSpec; N],
     placements: [Placement; N],
-    tables: [Box<dyn Residence>; N],
+    tables: [Box<dyn Residence<S>>; N],
     /// For each table, the announced steps from the current one on.
     windows: [VecDeque<Step>; N],
     spare_steps: Vec<Step>,
@@ -78,21 +83,22 @@ pub struct Home<const N: usize> {
     planned: usize,
 }
 
-impl<const N: usize> Home<N> {
+impl<const N: usize, S: RowSlab> Home<N, S> {
     /// With no `remote`, every table must be held.
     pub fn new(
         specs: [TableSpec; N],
         placements: [Placement; N],
         remote: Option<Remote>,
+        place: &S::Place,
         level: SimdLevel,
         team: &mut Team,
     ) -> Result<Self, Failure> {
-        let mut tables: Vec<Box<dyn Residence>> = Vec::new();
+        let mut tables: Vec<Box<dyn Residence<S>>> = Vec::new();
         for (spec, placement) in specs.iter().cloned().zip(&placements) {
             tables.push(match placement {
-                Placement::Held(keys) => Box::new(Held::new(spec, keys.clone(), team)?),
+                Placement::Held(keys) => Box::new(Held::new(spec, keys.clone(), place, team)?),
                 Placement::Pulled => Box::new(Pulled::new(spec, level)),
-                Placement::Cached(rules) => Box::new(Cache::new(spec, *rules)?),
+                Placement::Cached(rules) => Box::new(Cache::new(spec, *rules, place)?),
             });
         }
         Ok(Self {
@@ -154,8 +160,13 @@ impl<const N: usize> Home<N> {
         if self.remote.as_ref().is_some_and(Remote::overlaps) { Ok(()) } else { self.receive() }
     }
 
-    pub fn rows(&self) -> [Rows<'_>; N] {
+    pub fn rows(&self) -> [S::Source<'_>; N] {
         self.tables.each_ref().map(|table| table.rows())
+    }
+
+    /// Each table that is held, whole.
+    pub fn held(&mut self) -> [Option<&mut S>; N] {
+        self.tables.each_mut().map(|table| table.held())
     }
 
     /// The slot of each key that was announced for the current step.
@@ -164,7 +175,7 @@ impl<const N: usize> Home<N> {
     }
 
     /// What the current step's gradients are to be applied to, by slot, and how.
-    pub fn update_targets(&mut self, tick: Tick) -> ([RowsMut<'_>; N], [Rule; N]) {
+    pub fn update_targets(&mut self, tick: Tick) -> ([S::Target<'_>; N], [Rule; N]) {
         let targets = self.tables.each_mut().map(|table| table.update_target(tick));
         let rules = targets.each_ref().map(|(_, rule)| *rule);
         (targets.map(|(rows, _)| rows), rules)
@@ -199,7 +210,7 @@ impl<const N: usize> Home<N> {
                 residence.write_back(
                     first as u32..slots.min(first + chunk_slots) as u32,
                     &mut self.mail[table],
-                );
+                )?;
                 remote.exchange(&mut self.mail, Moment::Aside)?;
             }
         }
@@ -209,25 +220,23 @@ impl<const N: usize> Home<N> {
         Ok(traffic)
     }
 
-    /// Before the first step, gives the rows from key 0 on these weights.
+    /// Before the first step, gives all rows, from key 0 on, these weights.
     pub fn assign(&mut self, table: usize, weights: &[f32]) -> Result<(), Failure> {
         let (width, stride) = (self.specs[table].width, self.specs[table].stride());
-        let rows = weights.chunks(width).zip(0u32..);
-        match (self.held_from()[table], &mut self.remote) {
+        match (self.tables[table].held(), &mut self.remote) {
+            (Some(held), _) => held.fill(|first, floats| {
+                let rows = floats.chunks_mut(stride).zip(weights.chunks(width).skip(first));
+                rows.for_each(|(row, weights)| row[..width].copy_from_slice(weights));
+            }),
             (None, Some(remote)) => {
-                for (row, key) in rows {
+                for (row, key) in weights.chunks(width).zip(0..) {
                     let padded =
                         row.iter().copied().chain(std::iter::repeat_n(0.0, stride - width));
-                    self.mail[table].push(Kind::Assign, key.into(), padded);
+                    self.mail[table].push(Kind::Assign, key, padded);
                 }
                 remote.exchange(&mut self.mail, Moment::Aside)
             }
-            _ => {
-                let (mut held, _) =
-                    self.tables[table].update_target(Tick { step: 1, lr: 0.0, samples: 1 });
-                rows.for_each(|(row, slot)| held.with_state(slot)[..width].copy_from_slice(row));
-                Ok(())
-            }
+            (None, None) => Err(Failure::run(HOMELESS)),
         }
     }
 
@@ -240,14 +249,16 @@ impl<const N: usize> Home<N> {
     ) -> Result<Vec<f32>, Failure> {
         let width = self.specs[table].width;
         let mut weights = Vec::with_capacity(keys.size_hint().0 * width);
-        match (&self.placements[table], &mut self.remote) {
-            (Placement::Held(held), _) if keys.clone().all(|key| held.contains(&key)) => {
-                let rows = self.tables[table].rows();
-                keys.for_each(|key| {
-                    weights.extend_from_slice(rows.weights((key - held.start) as u32))
-                });
+        match (&self.placements[table], self.tables[table].held(), &mut self.remote) {
+            (Placement::Held(held), Some(slab), _)
+                if keys.clone().all(|key| held.contains(&key)) =>
+            {
+                let slots = Vec::from_iter(keys.map(|key| (key - held.start) as u32));
+                for slots in slots.chunks(CHUNK_FLOATS.div_ceil(width)) {
+                    slab.read(slots, 0..width, &mut weights)?;
+                }
             }
-            (_, Some(remote)) => loop {
+            (.., Some(remote)) => loop {
                 self.mail[table]
                     .weights
                     .keys
@@ -258,7 +269,7 @@ impl<const N: usize> Home<N> {
                 remote.exchange(&mut self.mail, Moment::Aside)?;
                 weights.extend_from_slice(&self.mail[table].weights.values);
             },
-            (_, None) => return Err(Failure::run("rows were asked for that no process holds")),
+            (.., None) => return Err(Failure::run(HOMELESS)),
         }
         Ok(weights)
     }
@@ -285,7 +296,7 @@ impl<const N: usize> Home<N> {
             self.tables
                 .iter_mut()
                 .zip(&mut self.mail)
-                .for_each(|(table, mail)| table.receive(mail));
+                .try_for_each(|(table, mail)| table.receive(mail))?;
         }
         Ok(())
     }

@@ -7,10 +7,11 @@
 use std::collections::VecDeque;
 
 use sparsemill_core::Failure;
-use sparsemill_kernels::{Distinct, Gradients, Rows, RowsMut, Rule, SimdLevel, Updater};
+use sparsemill_kernels::{Distinct, Gradients, RowsMut, Rule, SimdLevel, Updater};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::{TableSpec, Tick};
 
+use super::RowSlab;
 use super::residence::{Planning, Residence, Step};
 use crate::remote::Mail;
 
@@ -56,7 +57,7 @@ impl Pulled {
     }
 }
 
-impl Residence for Pulled {
+impl<S: RowSlab> Residence<S> for Pulled {
     fn plan(&mut self, Planning { step, .. }: Planning, mail: &mut Mail) -> Result<(), Failure> {
         let mut stage = std::mem::take(&mut self.spare);
         let earlier = self.stages.back().map_or(&[][..], |stage| &stage.keys);
@@ -83,8 +84,8 @@ impl Residence for Pulled {
         Ok(())
     }
 
-    fn receive(&mut self, mail: &mut Mail) {
-        let Some(stage) = self.stages.back_mut() else { return };
+    fn receive(&mut self, mail: &mut Mail) -> Result<(), Failure> {
+        let Some(stage) = self.stages.back_mut() else { return Ok(()) };
         let (width, stride) = (self.spec.width, self.spec.stride());
         std::mem::swap(&mut stage.weights, &mut mail.weights.values);
         self.shared_slots.clear();
@@ -105,17 +106,18 @@ impl Residence for Pulled {
             std::iter::once(pending),
         );
         shared.chunks(stride).for_each(|row| stage.weights.extend_from_slice(&row[..width]));
+        Ok(())
     }
 
-    fn rows(&self) -> Rows<'_> {
-        Rows::new(&self.stages[0].weights, self.spec.width, self.spec.width)
+    fn rows(&self) -> S::Source<'_> {
+        S::host_source(&self.stages[0].weights, self.spec.width)
     }
 
-    fn update_target(&mut self, tick: Tick) -> (RowsMut<'_>, Rule) {
+    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule) {
         self.rule = self.spec.rule(tick);
         self.gradients.clear();
         self.gradients.resize(self.stages[0].weights.len(), 0.0);
-        (RowsMut::new(&mut self.gradients, self.spec.width, self.spec.width), Rule::ADD)
+        (S::host_target(&mut self.gradients, self.spec.width), Rule::ADD)
     }
 
     fn finish_step(&mut self, _: &Step, mail: &mut Mail) {

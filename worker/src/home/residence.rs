@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::Traffic;
-use sparsemill_kernels::{Rows, RowsMut, Rule};
+use sparsemill_kernels::Rule;
 use sparsemill_store::Tick;
 
+use super::RowSlab;
 use crate::remote::Mail;
 
 /// The rows of one table that a step touches.
@@ -23,19 +24,26 @@ pub struct Planning<'a> {
     pub later: &'a mut [Step],
 }
 
-pub trait Residence {
+pub trait Residence<S: RowSlab> {
     /// Gives a step its slots, and asks for the rows that it lacks.
     fn plan(&mut self, _planning: Planning, _mail: &mut Mail) -> Result<(), Failure> {
         Ok(())
     }
 
     /// Takes in what the last `plan` asked for.
-    fn receive(&mut self, _mail: &mut Mail) {}
+    fn receive(&mut self, _mail: &mut Mail) -> Result<(), Failure> {
+        Ok(())
+    }
 
     /// The current step's rows.
-    fn rows(&self) -> Rows<'_>;
+    fn rows(&self) -> S::Source<'_>;
 
-    fn update_target(&mut self, tick: Tick) -> (RowsMut<'_>, Rule);
+    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule);
+
+    /// The whole table, if it is held.
+    fn held(&mut self) -> Option<&mut S> {
+        None
+    }
 
     /// Posts what is due after the current step's update.
     fn finish_step(&mut self, _step: &Step, _mail: &mut Mail) {}
@@ -44,7 +52,9 @@ pub trait Residence {
     /// be called for.
     fn end_epoch(&mut self, is_last: bool) -> usize;
 
-    fn write_back(&mut self, _slots: Range<u32>, _mail: &mut Mail) {}
+    fn write_back(&mut self, _slots: Range<u32>, _mail: &mut Mail) -> Result<(), Failure> {
+        Ok(())
+    }
 
     fn take_cache_figures(&mut self, _traffic: &mut Traffic) {}
 }

@@ -2,31 +2,31 @@
 
 use sparsemill_core::Failure;
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_store::{Slab, TableSpec};
+use sparsemill_store::TableSpec;
 
+use crate::home::RowSlab;
 use crate::remote::Mail;
 
-const PREFETCH_ROWS_AHEAD: usize = 8;
-
-pub struct Copies {
+pub struct Copies<S> {
     width: usize,
     stride: usize,
     /// Weights and optimizer state.
-    pub rows: Slab,
+    pub rows: S,
     /// The weights as last fetched or sent. What a row has beyond these is its unsent change.
-    settled: Slab,
+    settled: S,
     /// The slots that the exchange in flight brings whole rows for, and weights for.
     awaiting_whole: Vec<u32>,
     awaiting_weights: Vec<u32>,
     /// Keys and slots.
-    changes_due: Vec<(u64, u32)>,
-    states_due: Vec<(u64, u32)>,
+    changes_due: (Vec<u64>, Vec<u32>),
+    states_due: (Vec<u64>, Vec<u32>),
 }
 
-impl Copies {
-    pub fn new(spec: &TableSpec) -> Result<Self, Failure> {
+impl<S: RowSlab> Copies<S> {
+    pub fn new(spec: &TableSpec, slots: usize, place: &S::Place) -> Result<Self, Failure> {
         let (width, stride) = (spec.width, spec.stride());
-        let (rows, settled) = (Slab::new(width, stride, 0)?, Slab::new(width, width, 0)?);
+        let (rows, settled) =
+            (S::zeros(place, width, stride, slots)?, S::zeros(place, width, width, slots)?);
         Ok(Self {
             width,
             stride,
@@ -34,8 +34,8 @@ impl Copies {
             settled,
             awaiting_whole: Vec::new(),
             awaiting_weights: Vec::new(),
-            changes_due: Vec::new(),
-            states_due: Vec::new(),
+            changes_due: Default::default(),
+            states_due: Default::default(),
         })
     }
 
@@ -54,65 +54,35 @@ impl Copies {
     }
 
     pub fn send_change(&mut self, key: u64, slot: u32) {
-        self.changes_due.push((key, slot));
+        self.changes_due.extend([(key, slot)]);
     }
 
     pub fn send_state(&mut self, key: u64, slot: u32) {
         if self.stride > self.width {
-            self.states_due.push((key, slot));
+            self.states_due.extend([(key, slot)]);
         }
     }
 
-    /// Puts what is due into `mail`, all at once so that the rows can be prefetched. It must be
-    /// called before the rows next change.
-    pub fn post(&mut self, mail: &mut Mail) {
-        for (at, &(key, slot)) in self.changes_due.iter().enumerate() {
-            self.prefetch(self.changes_due.get(at + PREFETCH_ROWS_AHEAD).map(|(_, slot)| slot));
-            let (weights, mut settled) = (self.rows.rows().weights(slot), self.settled.rows_mut());
-            let settled = settled.with_state(slot);
-            mail.push(
-                Kind::Add,
-                key,
-                weights.iter().zip(&*settled).map(|(weight, settled)| weight - settled),
-            );
-            settled.copy_from_slice(weights);
-        }
-        self.changes_due.clear();
-        for (key, slot) in self.states_due.drain(..) {
-            mail.push(
-                Kind::AssignState,
-                key,
-                self.rows.rows().with_state(slot)[self.width..].iter().copied(),
-            );
-        }
+    /// Puts what is due into `mail`, all at once so that the rows can be prefetched, or cross from a
+    /// GPU in one copy. It must be called before the rows next change.
+    pub fn post(&mut self, mail: &mut Mail) -> Result<(), Failure> {
+        let ((keys, slots), changes) = (&mut self.changes_due, mail.pushes_mut(Kind::Add));
+        changes.keys.append(keys);
+        self.rows.take_changes(&mut self.settled, slots, &mut changes.values)?;
+        slots.clear();
+        let ((keys, slots), states) = (&mut self.states_due, mail.pushes_mut(Kind::AssignState));
+        states.keys.append(keys);
+        self.rows.read(slots, self.width..self.stride, &mut states.values)?;
+        slots.clear();
+        Ok(())
     }
 
     /// Updates made while the weights were on their way are kept, on top of them.
-    pub fn receive(&mut self, mail: &Mail) {
-        for (at, fetched) in mail.with_state.values.chunks(self.stride).enumerate() {
-            self.prefetch(self.awaiting_whole.get(at + PREFETCH_ROWS_AHEAD));
-            let slot = self.awaiting_whole[at];
-            self.rows.rows_mut().with_state(slot).copy_from_slice(fetched);
-            self.settled.rows_mut().with_state(slot).copy_from_slice(&fetched[..self.width]);
-        }
-        for (at, fetched) in mail.weights.values.chunks(self.width).enumerate() {
-            self.prefetch(self.awaiting_weights.get(at + PREFETCH_ROWS_AHEAD));
-            let (slot, mut rows, mut settled) =
-                (self.awaiting_weights[at], self.rows.rows_mut(), self.settled.rows_mut());
-            for ((weight, settled), &fetched) in
-                rows.with_state(slot).iter_mut().zip(settled.with_state(slot)).zip(fetched)
-            {
-                *weight = fetched + (*weight - std::mem::replace(settled, fetched));
-            }
-        }
+    pub fn receive(&mut self, mail: &Mail) -> Result<(), Failure> {
+        self.rows.admit(&mut self.settled, &self.awaiting_whole, &mail.with_state.values)?;
+        self.rows.renew(&mut self.settled, &self.awaiting_weights, &mail.weights.values)?;
         self.awaiting_whole.clear();
         self.awaiting_weights.clear();
-    }
-
-    fn prefetch(&self, slot: Option<&u32>) {
-        if let Some(&slot) = slot {
-            self.rows.rows().prefetch(slot);
-            self.settled.rows().prefetch(slot);
-        }
+        Ok(())
     }
 }

@@ -14,12 +14,13 @@ use std::ops::Range;
 use sparsemill_core::Failure;
 use sparsemill_core::job::{Spread, Traffic};
 use sparsemill_core::settings::CachePolicy;
-use sparsemill_kernels::{Rows, RowsMut, Rule, prefetch};
+use sparsemill_kernels::{Rule, prefetch};
 use sparsemill_store::{KeyIndex, TableSpec, Tick};
 
 use self::copies::Copies;
 use self::eviction::Eviction;
 use self::foresight::Foresight;
+use super::RowSlab;
 use super::residence::{Planning, Residence, Step};
 use crate::remote::Mail;
 
@@ -74,10 +75,10 @@ struct Entry {
     unsent: u32,
 }
 
-pub struct Cache {
+pub struct Cache<S> {
     spec: TableSpec,
     rules: CacheRules,
-    copies: Copies,
+    copies: Copies<S>,
     index: KeyIndex,
     entries: Vec<Entry>,
     free_slots: Vec<u32>,
@@ -104,10 +105,10 @@ struct Need {
     margin: u32,
 }
 
-impl Cache {
-    pub fn new(spec: TableSpec, rules: CacheRules) -> Result<Self, Failure> {
+impl<S: RowSlab> Cache<S> {
+    pub fn new(spec: TableSpec, rules: CacheRules, place: &S::Place) -> Result<Self, Failure> {
         Ok(Self {
-            copies: Copies::new(&spec)?,
+            copies: Copies::new(&spec, rules.capacity, place)?,
             index: KeyIndex::new()?,
             entries: Vec::new(),
             free_slots: Vec::new(),
@@ -303,7 +304,7 @@ impl Cache {
     }
 }
 
-impl Residence for Cache {
+impl<S: RowSlab> Residence<S> for Cache<S> {
     fn plan(&mut self, mut planning: Planning, mail: &mut Mail) -> Result<(), Failure> {
         self.foresee(&planning)?;
         self.prefetch_round(&mut planning, mail)?;
@@ -321,20 +322,19 @@ impl Residence for Cache {
             }
             eviction.end_planning();
         }
-        self.copies.post(mail);
-        Ok(())
+        self.copies.post(mail)
     }
 
-    fn receive(&mut self, mail: &mut Mail) {
-        self.copies.receive(mail);
+    fn receive(&mut self, mail: &mut Mail) -> Result<(), Failure> {
+        self.copies.receive(mail)
     }
 
-    fn rows(&self) -> Rows<'_> {
-        self.copies.rows.rows()
+    fn rows(&self) -> S::Source<'_> {
+        self.copies.rows.source()
     }
 
-    fn update_target(&mut self, tick: Tick) -> (RowsMut<'_>, Rule) {
-        (self.copies.rows.rows_mut(), self.spec.rule(tick))
+    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule) {
+        (self.copies.rows.target(), self.spec.rule(tick))
     }
 
     fn finish_step(&mut self, step: &Step, mail: &mut Mail) {
@@ -360,9 +360,9 @@ impl Residence for Cache {
         self.entries.len()
     }
 
-    fn write_back(&mut self, slots: Range<u32>, mail: &mut Mail) {
+    fn write_back(&mut self, slots: Range<u32>, mail: &mut Mail) -> Result<(), Failure> {
         slots.for_each(|slot| self.retire(slot));
-        self.copies.post(mail);
+        self.copies.post(mail)
     }
 
     fn take_cache_figures(&mut self, traffic: &mut Traffic) {

@@ -7,11 +7,10 @@ use sparsemill_datasets::sample::Sampler;
 use sparsemill_kernels::{Distinct, Each, Team};
 use sparsemill_model::{Slice, TABLES};
 
-use crate::home::Home;
+use crate::home::{Home, RowSlab};
 
 pub struct Feed<'a> {
     settings: &'a Settings,
-    pub sampler: Sampler<'a>,
     /// The current step first.
     steps: VecDeque<Vec<Slice>>,
     /// Steps of this epoch that have been sampled.
@@ -20,33 +19,31 @@ pub struct Feed<'a> {
 }
 
 impl<'a> Feed<'a> {
-    pub fn new(
-        settings: &'a Settings,
-        sampler: Sampler<'a>,
-        team: &Team,
-        home: &Home<TABLES>,
-    ) -> Self {
+    pub fn new(settings: &'a Settings, team: &Team, home: &Home<TABLES, impl RowSlab>) -> Self {
         let steps =
             (0..=home.steps_ahead()).map(|_| vec![Slice::default(); team.threads()]).collect();
-        Self {
-            settings,
-            sampler,
-            steps,
-            sampled: 0,
-            scratch: vec![Distinct::default(); team.threads()],
-        }
+        Self { settings, steps, sampled: 0, scratch: vec![Distinct::default(); team.threads()] }
     }
 
     /// Samples the steps that `home` needs to know before the first.
-    pub fn begin_epoch(&mut self, epoch: u32, team: &mut Team, home: &mut Home<TABLES>) {
-        self.sampler.begin_epoch(epoch, team);
+    pub fn begin_epoch(
+        &mut self,
+        sampler: &Sampler,
+        team: &mut Team,
+        home: &mut Home<TABLES, impl RowSlab>,
+    ) {
         self.sampled = 0;
-        (0..home.steps_ahead()).for_each(|_| self.advance(team, home));
+        (0..home.steps_ahead()).for_each(|_| self.advance(sampler, team, home));
     }
 
     /// Moves on to the next step, and samples one more. Past the end of the data, steps are empty.
-    pub fn advance(&mut self, team: &mut Team, home: &mut Home<TABLES>) {
-        let (sampler, threads) = (&self.sampler, team.threads() as u64);
+    pub fn advance(
+        &mut self,
+        sampler: &Sampler,
+        team: &mut Team,
+        home: &mut Home<TABLES, impl RowSlab>,
+    ) {
+        let threads = team.threads() as u64;
         let per_step = self.settings.groups_per_step() as u64;
         let first = (self.sampled * per_step).min(sampler.groups());
         let groups = per_step.min(sampler.groups() - first);
@@ -67,7 +64,7 @@ impl<'a> Feed<'a> {
     }
 
     /// The current step, with the slots that `home` has chosen for it.
-    pub fn current(&mut self, home: &Home<TABLES>) -> &[Slice] {
+    pub fn current(&mut self, home: &Home<TABLES, impl RowSlab>) -> &[Slice] {
         for table in (0..TABLES).filter(|&table| home.held_from()[table].is_none()) {
             let slot_of_place = home.slots(table);
             let places = self.steps[0].iter_mut().flat_map(|slice| &mut slice.slots[table]);

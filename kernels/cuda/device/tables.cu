@@ -1,0 +1,60 @@
+// Kernels that are the same for every model: moving rows in and out of a table or a cache, ranking,
+// and indexing the interactions.
+
+// Calls `visit(slot, column, value)` for each float of the listed rows.
+template <class Visit>
+DEVICE void for_each_value(const RowList& list, Visit visit) {
+    for (u64 at = grid_thread(); at < u64(list.count) * list.columns; at += grid_threads()) {
+        visit(list.slots[at / list.columns], list.first_column + u32(at % list.columns), list.values[at]);
+    }
+}
+
+extern "C" __global__ void KERNEL_BOUNDS read_rows(RowList list) {
+    for_each_value(list, [&](u32 slot, u32 column, float& value) { value = row_at(list.table, slot)[column]; });
+}
+
+// Hands out what cached rows have gained since they were settled, and settles them.
+extern "C" __global__ void KERNEL_BOUNDS take_changes(RowList list) {
+    for_each_value(list, [&](u32 slot, u32 column, float& change) {
+        const float weight = row_at(list.table, slot)[column];
+        float& settled = row_at(list.settled, slot)[column];
+        change = weight - settled;
+        settled = weight;
+    });
+}
+
+// Takes in fetched rows with their optimizer state.
+extern "C" __global__ void KERNEL_BOUNDS admit_rows(RowList list) {
+    for_each_value(list, [&](u32 slot, u32 column, float fetched) {
+        row_at(list.table, slot)[column] = fetched;
+        if (column < list.settled.stride) row_at(list.settled, slot)[column] = fetched;
+    });
+}
+
+// Takes in fetched weights, and keeps the unsent changes on top of them.
+extern "C" __global__ void KERNEL_BOUNDS renew_rows(RowList list) {
+    for_each_value(list, [&](u32 slot, u32 column, float fetched) {
+        float &weight = row_at(list.table, slot)[column], &settled = row_at(list.settled, slot)[column];
+        weight = fetched + (weight - settled);
+        settled = fetched;
+    });
+}
+
+// A warp ranks the first of a list's logits. Ties and NaN count against it.
+extern "C" __global__ void KERNEL_BOUNDS rank_first(Ranking args) {
+    for (u64 at = grid_thread(); at < u64(args.count) * WARP; at += grid_threads()) {
+        const Candidates list = args.lists[at / WARP];
+        const float* logits = args.logits + list.first;
+        const float own = logits[0];
+        u32 ahead = 0;
+        for (u32 other = 1 + at % WARP; other < list.count; other += WARP) ahead += !(logits[other] < own);
+        ahead = sum_over_lanes<WARP>(ahead);
+        if (at % WARP == 0) args.ranks[at / WARP] = own == own ? ahead : ~0u;
+    }
+}
+
+extern "C" __global__ void KERNEL_BOUNDS find_owners(Interactions data) {
+    for (u64 serial = grid_thread(); serial < data.offsets[data.users]; serial += grid_threads()) {
+        data.owners[serial] = partition_point(data.users, [&](u32 user) { return data.offsets[user + 1] <= serial; });
+    }
+}

@@ -1,0 +1,24 @@
+//! Training and ranking on an NVIDIA GPU. The kernels are the CUDA C++ in `device/`, compiled at run
+//! time; nothing here needs CUDA to build, or to start.
+#![doc(hidden)]
+#![allow(unsafe_code)]
+
+pub mod check;
+mod driver;
+mod gpu;
+pub mod limits;
+mod network;
+mod program;
+mod replay;
+mod rows;
+mod select;
+mod twin;
+
+pub use driver::{Card, Driver, Library, Search};
+pub use gpu::Gpu;
+pub use network::{Network, Outcome, SlotBatch, Source, Target};
+pub use program::{Blueprint, Compiler, Tower, tables_source};
+pub use replay::{Replay, Stretch};
+pub use rows::DeviceRows;
+pub use select::{Selection, Work, check_available, select};
+pub use twin::Twin;

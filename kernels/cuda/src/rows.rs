@@ -1,0 +1,155 @@
+//! A slab of rows on the device: a whole table, or a cache's copies.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use sparsemill_core::Failure;
+
+use crate::Gpu;
+use crate::driver::{Buffer, Kernel, Ptr};
+use crate::program::arguments::{RowList, Table};
+
+/// Rows of `width` weights, each followed by its optimizer state.
+pub struct DeviceRows {
+    gpu: Rc<Gpu>,
+    floats: Buffer<f32>,
+    width: usize,
+    stride: usize,
+}
+
+impl DeviceRows {
+    pub fn zeros(
+        gpu: &Rc<Gpu>,
+        width: usize,
+        stride: usize,
+        slots: usize,
+    ) -> Result<Self, Failure> {
+        let floats = Buffer::zeros(&gpu.context, slots.saturating_mul(stride))?;
+        Ok(Self { gpu: Rc::clone(gpu), floats, width, stride })
+    }
+
+    /// Rows with no optimizer state. The last may be short.
+    pub fn of_weights(gpu: &Rc<Gpu>, width: usize, weights: &[f32]) -> Result<Self, Failure> {
+        let mut rows = Self::zeros(gpu, width, width, weights.len().div_ceil(width))?;
+        rows.write(0, weights).map(|()| rows)
+    }
+
+    pub fn slots(&self) -> usize {
+        self.floats.len() / self.stride
+    }
+
+    pub fn stride(&self) -> usize {
+        self.stride
+    }
+
+    /// Makes room for `slots` rows, and keeps the present ones.
+    pub fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+        if slots > self.slots() {
+            let slots = slots.max(self.slots() + self.slots() / 4);
+            let grown = Self::zeros(&self.gpu, self.width, self.stride, slots)?;
+            self.gpu.context.copy(self.floats.ptr(), grown.floats.ptr(), self.floats.len())?;
+            *self = grown;
+        }
+        Ok(())
+    }
+
+    /// Sets whole rows, from slot `first` on.
+    pub fn write(&mut self, first: usize, rows: &[f32]) -> Result<(), Failure> {
+        assert!(first * self.stride + rows.len() <= self.floats.len());
+        self.gpu.write(rows, self.floats.ptr().add(first * self.stride))
+    }
+
+    /// Appends these columns of each row to `values`.
+    pub fn read(
+        &self,
+        slots: &[u32],
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        self.hand_out(&self.gpu.kernels.read_rows, self.list(self, slots, columns), slots, values)
+    }
+
+    /// Appends what each row's weights have beyond `settled`, and makes `settled` equal to them.
+    pub fn take_changes(
+        &self,
+        settled: &mut Self,
+        slots: &[u32],
+        changes: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        let list = self.list(settled, slots, 0..self.width);
+        self.hand_out(&self.gpu.kernels.take_changes, list, slots, changes)
+    }
+
+    /// Sets whole rows, and `settled` to their weights.
+    pub fn admit(
+        &mut self,
+        settled: &mut Self,
+        slots: &[u32],
+        rows: &[f32],
+    ) -> Result<(), Failure> {
+        let list = self.list(settled, slots, 0..self.stride);
+        self.take_in(&self.gpu.kernels.admit_rows, list, slots, rows)
+    }
+
+    /// Sets `settled` to `weights`, and moves the rows by as much.
+    pub fn renew(
+        &mut self,
+        settled: &mut Self,
+        slots: &[u32],
+        weights: &[f32],
+    ) -> Result<(), Failure> {
+        let list = self.list(settled, slots, 0..self.width);
+        self.take_in(&self.gpu.kernels.renew_rows, list, slots, weights)
+    }
+
+    pub(crate) fn table(&self) -> Table {
+        Table { rows: self.floats.ptr(), stride: self.stride as u64 }
+    }
+
+    fn list(&self, settled: &Self, slots: &[u32], columns: Range<usize>) -> RowList {
+        RowList {
+            table: self.table(),
+            settled: settled.table(),
+            slots: Ptr::NULL,
+            values: Ptr::NULL,
+            count: slots.len() as u64,
+            first_column: columns.start as u32,
+            columns: columns.len() as u32,
+        }
+    }
+
+    fn hand_out(
+        &self,
+        kernel: &Kernel<RowList>,
+        list: RowList,
+        slots: &[u32],
+        values: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        let (start, len) = (values.len(), slots.len() * list.columns as usize);
+        if len == 0 {
+            return Ok(());
+        }
+        let [slots] = self.gpu.inbox.borrow_mut().send([bytemuck::cast_slice(slots)])?;
+        values.resize(start + len, 0.0);
+        self.gpu.fetch(&mut values[start..], |values| {
+            kernel.launch(len, &RowList { slots: slots.cast(), values, ..list })
+        })
+    }
+
+    fn take_in(
+        &self,
+        kernel: &Kernel<RowList>,
+        list: RowList,
+        slots: &[u32],
+        values: &[f32],
+    ) -> Result<(), Failure> {
+        let len = values.len();
+        assert_eq!(len, slots.len() * list.columns as usize);
+        if len == 0 {
+            return Ok(());
+        }
+        let parts = [bytemuck::cast_slice(slots), bytemuck::cast_slice(values)];
+        let [slots, values] = self.gpu.inbox.borrow_mut().send(parts)?;
+        kernel.launch(len, &RowList { slots: slots.cast(), values: values.cast(), ..list })
+    }
+}

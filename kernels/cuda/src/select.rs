@@ -1,0 +1,105 @@
+//! Turns `train.device` into a GPU that has passed its check, or a reason to use the CPU.
+
+use std::fs;
+use std::path::Path;
+
+use bytesize::ByteSize;
+use sparsemill_core::Failure;
+use sparsemill_core::settings::{Device, Settings};
+
+use crate::driver::HOW_TO_FIT;
+use crate::{Blueprint, Driver, Gpu, Network, Search, check};
+
+/// A few tiles, the last of them short.
+const CHECK_SAMPLES: usize = 70;
+/// Staging buffers, an evaluation's lists and the kernels' code.
+const SPARE_BYTES: usize = 128 << 20;
+
+/// What a GPU is wanted for.
+pub struct Work<'a> {
+    pub settings: &'a Settings,
+    /// Which of this machine's workers this is, from 0.
+    pub turn: u32,
+    /// At most, the groups of a step, and the user and item rows that are on the device at once.
+    pub batch_groups: usize,
+    pub rows: [usize; 2],
+    /// For tables and data.
+    pub bytes: usize,
+    pub cache_folder: Option<&'a Path>,
+}
+
+pub enum Selection {
+    Gpu(Box<Network>),
+    /// `train.device` asks for it.
+    CpuAsAsked,
+    NoGpu,
+    /// There is a GPU, which cannot be used for this reason.
+    PassedOver(Failure),
+}
+
+pub fn select(work: &Work) -> Result<Selection, Failure> {
+    let device = work.settings.train.device;
+    if device == Device::Cpu {
+        return Ok(Selection::CpuAsAsked);
+    }
+    let driver = Driver::start();
+    let is_present = driver.as_ref().map_or_else(|_| has_nvidia_card(), |driver| driver.gpus > 0);
+    match driver.and_then(|driver| prepare(&driver, work)) {
+        Ok(network) => Ok(Selection::Gpu(network.into())),
+        Err(cause) if device != Device::Auto => Err(refusal(device, cause)),
+        Err(cause) if is_present => Ok(Selection::PassedOver(cause)),
+        Err(_) => Ok(Selection::NoGpu),
+    }
+}
+
+/// Fails if `device` demands a GPU that no worker on this machine could open.
+pub fn check_available(device: Device) -> Result<(), Failure> {
+    let Device::Cuda(_) = device else { return Ok(()) };
+    let checked = Driver::start().and_then(|driver| {
+        ordinal(&driver, device, 0)?;
+        Search::from_env(Some(driver.major())).nvrtc().map(drop)
+    });
+    checked.map_err(|cause| refusal(device, cause))
+}
+
+fn refusal(device: Device, Failure { kind, message }: Failure) -> Failure {
+    Failure { kind, message: format!("train.device is {device}, but {message}") }
+}
+
+fn ordinal(driver: &Driver, device: Device, turn: u32) -> Result<u32, Failure> {
+    let ordinal = match device {
+        Device::Cuda(Some(ordinal)) => ordinal,
+        _ => turn % driver.gpus.max(1),
+    };
+    driver.check_has(ordinal).map(|()| ordinal)
+}
+
+fn prepare(driver: &Driver, work: &Work) -> Result<Network, Failure> {
+    let Work { settings, batch_groups, .. } = *work;
+    let ordinal = ordinal(driver, settings.train.device, work.turn)?;
+    let gpu = Gpu::open(driver, ordinal, work.cache_folder, Gpu::PATIENCE)?;
+    let group_len = 1 + settings.data.negatives as usize;
+    let blueprint = Blueprint::new(&settings.model.shape, group_len, batch_groups, gpu.card());
+    let needed =
+        work.bytes + Network::memory_bytes(&blueprint, batch_groups, work.rows) + SPARE_BYTES;
+    let free = gpu.context.free_bytes()?;
+    if needed as u64 > free {
+        return Err(Failure::input(format!(
+            "the job needs about {} of GPU memory, and {} has {} free; {HOW_TO_FIT}",
+            ByteSize(needed as u64),
+            gpu.card(),
+            ByteSize(free)
+        )));
+    }
+    check::step(Network::new(&gpu, blueprint)?, settings.train.optimizer, CHECK_SAMPLES)
+}
+
+/// Looks on the PCI bus, which needs no driver.
+fn has_nvidia_card() -> bool {
+    const NVIDIA: &str = "0x10de";
+    const DISPLAY_CLASS: &str = "0x03";
+    fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten().any(|device| {
+        let read = |name| fs::read_to_string(device.path().join(name)).unwrap_or_default();
+        read("vendor").starts_with(NVIDIA) && read("class").starts_with(DISPLAY_CLASS)
+    })
+}

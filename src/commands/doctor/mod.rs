@@ -1,0 +1,74 @@
+//! `sparsemill doctor`.
+
+mod checks;
+mod speed;
+
+use std::env;
+use std::fmt::Display;
+
+use indicatif::HumanBytes;
+use sparsemill_core::{Failure, machine};
+use sparsemill_cuda::{Driver, Gpu, Search};
+use sparsemill_datasets::Library;
+use sparsemill_kernels::SimdLevel;
+
+use crate::cli::DoctorArgs;
+use crate::console;
+
+pub fn run(args: &DoctorArgs) -> Result<(), Failure> {
+    let (level, cores) = (SimdLevel::from_env()?, machine::cores());
+    let levels: Vec<String> = SimdLevel::available().iter().map(SimdLevel::to_string).collect();
+    let memory = machine::memory_bytes().map(|bytes| format!(", {} of memory", HumanBytes(bytes)));
+    report("CPU", Ok(format!("{cores} cores{}", memory.unwrap_or_default())))?;
+    report("SIMD", Ok(format!("{level} (this CPU has {})", levels.join(", "))))?;
+
+    let driver = Driver::start();
+    let found = driver.as_ref().map_err(Failure::clone);
+    report("Driver", found.map(|driver| format!("for CUDA {}", driver.library)))?;
+    if let Ok(driver) = &driver {
+        (0..driver.gpus).try_for_each(|ordinal| report("GPU", driver.card(ordinal)))?;
+        if driver.gpus == 0 {
+            report("GPU", driver.check_has(0).map(|()| ""))?;
+        }
+    }
+    let search = Search::from_env(driver.as_ref().ok().map(Driver::major));
+    report("NVRTC", search.nvrtc())?;
+    report("cuBLAS", search.cublas())?;
+    report("NCCL", search.nccl())?;
+    report("MPI", find_mpirun())?;
+    console::result(
+        "A GPU needs the driver and NVRTC, and cuBLAS for a wide tower. No mode uses NCCL or MPI.",
+    )?;
+    if args.gpu { examine(&driver?, args.shrink.into()) } else { Ok(()) }
+}
+
+fn report(name: &str, finding: Result<impl Display, Failure>) -> Result<(), Failure> {
+    match finding {
+        Ok(found) => console::result(format_args!("{name:<8}ok       {found}")),
+        Err(cause) => console::result(format_args!("{name:<8}missing  {cause}")),
+    }
+}
+
+fn find_mpirun() -> Result<String, Failure> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).map(|folder| folder.join("mpirun")).find(|at| at.is_file());
+    found.map(|program| program.display().to_string()).ok_or_else(|| {
+        Failure::input(
+            "mpirun is not on the PATH; install Open MPI, such as with `apt install openmpi-bin`",
+        )
+    })
+}
+
+/// Does all that it can, so that one report has everything.
+fn examine(driver: &Driver, shrink: usize) -> Result<(), Failure> {
+    driver.check_has(0)?;
+    let gpu = Gpu::open(driver, 0, Library::from_env().folder(), Gpu::PATIENCE)?;
+    console::result(format_args!("\nChecks of {} against the CPU", gpu.card()))?;
+    let failed = checks::run(&gpu)? + speed::run(&gpu, shrink)?;
+    if failed > 0 {
+        return Err(Failure::run(format!(
+            "{failed} of the GPU's checks and timings failed; see above"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! The kernels under NVIDIA's real compiler, which needs no GPU.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use sparsemill_core::settings::RawSettings;
+use sparsemill_cuda::{Blueprint, Card, Compiler, Search, Tower, tables_source};
+
+use crate::harness::{Sandbox, project_file};
+
+/// Architecture, multiprocessors and a block's shared memory, of the A100 and the H100.
+const CARDS: [(usize, usize, usize); 2] = [(80, 108, 166_912), (90, 132, 232_448)];
+const STRICT: [&str; 4] = [
+    "--ptxas-options=--verbose",
+    "--ptxas-options=--warn-on-spills",
+    "--ptxas-options=--warn-on-local-memory-usage",
+    "--ptxas-options=--warning-as-error",
+];
+const MODELS: [&[&str]; 9] = [
+    &[],
+    &["model.kind=gmf"],
+    &["model.kind=mlp"],
+    &["model.kind=mf", "model.factors=192", "data.negatives=8"],
+    &["model.kind=mf", "model.factors=4097", "model.bias=false"],
+    &["model.factors=16", "model.layers=[128,64,32,16]"],
+    &["model.factors=64", "model.layers=[256,256,128,64]"],
+    &["model.factors=3", "model.layers=[22,9,5]", "data.negatives=0"],
+    &["model.layers=[16]", "data.negatives=1000"],
+];
+
+/// The Python environment that has the pinned wheel.
+fn prefix() -> PathBuf {
+    PathBuf::from(std::env::var_os("SPARSEMILL_TEST_PYTHON").unwrap())
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .into()
+}
+
+fn jobs() -> Vec<RawSettings> {
+    let examples = std::fs::read_dir(project_file("configs")).unwrap().map(|entry| {
+        let mut raw = RawSettings::default();
+        raw.read_file(&entry.unwrap().path()).unwrap();
+        raw
+    });
+    let models = MODELS.into_iter().map(|changes| {
+        let mut raw = RawSettings::default();
+        changes.iter().for_each(|change| raw.set(change).unwrap());
+        raw
+    });
+    examples.chain(models).collect()
+}
+
+#[test]
+#[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
+fn every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills() {
+    let compiler = Compiler::new(&Search::in_prefixes([prefix()], None), None).unwrap();
+    for (architecture, multiprocessors, shared_bytes) in CARDS {
+        let card = Card { multiprocessors, shared_bytes, ..Card::default() };
+        let (mut sources, mut towers) = (BTreeSet::from([tables_source()]), BTreeSet::new());
+        for settings in jobs().iter().map(|raw| raw.resolve().unwrap()) {
+            let group_len = 1 + settings.data.negatives as usize;
+            for samples in [1 << 10, 10_000, 1 << 20] {
+                let blueprint =
+                    Blueprint::new(&settings.model.shape, group_len, samples / group_len, &card);
+                towers.insert(if let Tower::Fused { tile } = blueprint.tower { tile } else { 0 });
+                sources.insert(blueprint.source());
+            }
+        }
+        assert!(towers.is_superset(&[0, 32, 64].into()), "{towers:?}");
+        for source in &sources {
+            let (cubin, log) = compiler.compile(source, architecture, &STRICT).unwrap();
+            // Each kernel is declared, and then defined.
+            let kernels = source.matches("__global__").count() / 2;
+            assert!(cubin.starts_with(b"\x7fELF") && kernels > 0);
+            assert_eq!(log.matches("Compiling entry function").count(), kernels, "{log}");
+            assert!(log.matches(" 0 bytes spill stores").count() >= kernels, "{log}");
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
+fn a_spill_fails_that_check() {
+    let compiler = Compiler::new(&Search::in_prefixes([prefix()], None), None).unwrap();
+    let greedy =
+        "extern \"C\" __global__ void __launch_bounds__(1024, 2) greedy(volatile float* all) {
+        float kept[64];
+        #pragma unroll
+        for (int at = 0; at < 64; ++at) kept[at] = all[at];
+        #pragma unroll
+        for (int at = 0; at < 64; ++at) all[at] = kept[63 - at];
+    }";
+    compiler.compile(greedy, 90, &[]).unwrap();
+    assert!(
+        compiler
+            .compile(greedy, 90, &STRICT)
+            .unwrap_err()
+            .message
+            .contains("Registers are spilled")
+    );
+}
+
+#[test]
+#[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
+fn nvrtc_is_found_in_a_wheel_in_conda_and_in_a_toolkit() {
+    let sandbox = Sandbox::new();
+    let wheel = Search::in_prefixes([prefix()], None).nvrtc().unwrap();
+    assert_eq!(wheel.version, [13, 0], "the pinned one");
+    for (variable, folder) in [
+        ("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/cu13/lib"),
+        ("CONDA_PREFIX", "targets/x86_64-linux/lib"),
+        ("CUDA_HOME", "lib64"),
+    ] {
+        let folder = sandbox.path(variable).join(folder);
+        std::fs::create_dir_all(folder.parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(wheel.path.parent().unwrap(), &folder).unwrap();
+        let mut command = sandbox.command(env!("CARGO_BIN_EXE_sparsemill"));
+        command.arg("doctor").env_clear().env(variable, sandbox.path(variable));
+        let report = sandbox.spawn(&mut command).finish().succeeded().stdout;
+        assert!(
+            report.contains(&format!("NVRTC   ok       13.0 ({}", folder.display())),
+            "{report}"
+        );
+    }
+}

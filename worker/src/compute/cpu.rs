@@ -1,0 +1,90 @@
+//! A step on the CPU: each thread computes a slice, and then updates the rows that it owns.
+
+use std::ops::Range;
+
+use sparsemill_core::Failure;
+use sparsemill_core::job::Evaluation;
+use sparsemill_core::settings::Settings;
+use sparsemill_core::shape::{ITEMS, USERS};
+use sparsemill_kernels::{SimdLevel, Team, Updater};
+use sparsemill_model::folder::ReadRows;
+use sparsemill_model::{DENSE, Lane, Scorer, Slice, TABLES, Weights, dense_rows};
+use sparsemill_store::Slab;
+
+use super::{Compute, diverged, evaluation_chunks};
+use crate::home::Home;
+use crate::pace::Beat;
+
+pub struct CpuCompute {
+    lanes: Vec<Lane>,
+    updaters: Vec<Updater>,
+    loss_sum: f64,
+}
+
+impl CpuCompute {
+    pub fn new(level: SimdLevel, settings: &Settings, threads: usize) -> Self {
+        let (shape, group_len) = (&settings.model.shape, 1 + settings.data.negatives as usize);
+        Self {
+            lanes: (0..threads).map(|_| Lane::new(level, shape, group_len)).collect(),
+            updaters: (0..threads).map(|_| Updater::new(level)).collect(),
+            loss_sum: 0.0,
+        }
+    }
+}
+
+impl Compute for CpuCompute {
+    type Slab = Slab;
+
+    fn place(&self) -> &() {
+        &()
+    }
+
+    fn train(
+        &mut self,
+        beat: &Beat,
+        slices: &[Slice],
+        home: &mut Home<TABLES>,
+        team: &mut Team,
+    ) -> Result<(), Failure> {
+        let rows = home.rows();
+        team.each(&mut self.lanes, |thread, lane| {
+            lane.compute(&slices[thread], rows, beat.regularizers)
+        });
+        let lanes = &self.lanes;
+        let loss: f64 = lanes.iter().map(|lane| lane.loss).sum();
+        if !loss.is_finite() {
+            return Err(diverged("the loss is NaN or infinite", beat.step + 1, beat.epoch));
+        }
+        let (targets, rules) = home.update_targets(beat.applied);
+        team.each_sharing(&mut self.updaters, targets, |_, updater, mut shares| {
+            for (table, rows) in shares.iter_mut().enumerate() {
+                let gradients =
+                    lanes.iter().zip(slices).map(|(lane, slice)| lane.gradients(slice, table));
+                updater.apply(rows, &rules[table], gradients);
+            }
+        });
+        self.loss_sum += loss;
+        Ok(())
+    }
+
+    fn take_loss(&mut self, _: u32) -> Result<f64, Failure> {
+        Ok(std::mem::take(&mut self.loss_sum))
+    }
+
+    fn evaluate(
+        &mut self,
+        scorer: &Scorer,
+        users: Range<u32>,
+        home: &mut Home<TABLES>,
+        team: &mut Team,
+    ) -> Result<Evaluation, Failure> {
+        let (shape, mut evaluation) = (&scorer.settings.model.shape, scorer.empty());
+        let items = &home.read(ITEMS, 0..scorer.data.items())?;
+        let dense = &home.read(DENSE, 0..dense_rows(shape))?;
+        for chunk in evaluation_chunks(users, shape) {
+            let users = &home.read(USERS, chunk.clone())?;
+            evaluation.absorb(&scorer.evaluate(team, chunk, Weights { users, items, dense }));
+        }
+        Ok(evaluation)
+    }
+}

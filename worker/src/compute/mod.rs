@@ -1,0 +1,62 @@
+//! What computes: the CPU's threads, or a GPU.
+
+mod cpu;
+mod gpu;
+
+use std::ops::Range;
+
+use sparsemill_core::Failure;
+use sparsemill_core::job::Evaluation;
+use sparsemill_core::shape::Shape;
+use sparsemill_kernels::Team;
+use sparsemill_model::{Scorer, Slice, TABLES};
+
+pub use self::cpu::CpuCompute;
+pub use self::gpu::GpuCompute;
+use crate::home::{Home, RowSlab};
+use crate::pace::Beat;
+
+const EVALUATION_CHUNK_FLOATS: usize = 1 << 21;
+
+pub trait Compute {
+    type Slab: RowSlab;
+
+    /// Where its slabs go.
+    fn place(&self) -> &<Self::Slab as RowSlab>::Place;
+
+    /// Applies the gradients of the current step, whose rows are resident.
+    fn train(
+        &mut self,
+        beat: &Beat,
+        slices: &[Slice],
+        home: &mut Home<TABLES, Self::Slab>,
+        team: &mut Team,
+    ) -> Result<(), Failure>;
+
+    /// At the end of an epoch, its summed loss.
+    fn take_loss(&mut self, epoch: u32) -> Result<f64, Failure>;
+
+    fn evaluate(
+        &mut self,
+        scorer: &Scorer,
+        users: Range<u32>,
+        home: &mut Home<TABLES, Self::Slab>,
+        team: &mut Team,
+    ) -> Result<Evaluation, Failure>;
+}
+
+/// `number` is from 1.
+fn diverged(symptom: &str, number: u64, epoch: u32) -> Failure {
+    Failure::run(format!(
+        "training diverged: {symptom} at step {number} of epoch {epoch}; lower train.lr"
+    ))
+}
+
+/// Runs of users whose rows are few enough to be copied at once.
+fn evaluation_chunks(users: Range<u32>, shape: &Shape) -> impl Iterator<Item = Range<u32>> {
+    let len = EVALUATION_CHUNK_FLOATS.div_ceil(shape.row_width());
+    users
+        .clone()
+        .step_by(len)
+        .map(move |first| first..first.saturating_add(len as u32).min(users.end))
+}

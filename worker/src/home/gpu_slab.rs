@@ -1,0 +1,75 @@
+//! Rows in a GPU's memory.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use sparsemill_core::Failure;
+use sparsemill_cuda::{DeviceRows, Gpu, Source, Target};
+
+use super::{CHUNK_FLOATS, RowSlab};
+
+impl RowSlab for DeviceRows {
+    type Place = Rc<Gpu>;
+    type Source<'a> = Source<'a>;
+    type Target<'a> = Target<'a>;
+
+    fn zeros(gpu: &Rc<Gpu>, width: usize, stride: usize, slots: usize) -> Result<Self, Failure> {
+        Self::zeros(gpu, width, stride, slots)
+    }
+
+    fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+        Self::reserve(self, slots)
+    }
+
+    fn fill(&mut self, mut write: impl FnMut(usize, &mut [f32])) -> Result<(), Failure> {
+        let (mut floats, chunk_slots) = (Vec::new(), CHUNK_FLOATS.div_ceil(self.stride()));
+        (0..self.slots()).step_by(chunk_slots).try_for_each(|first| {
+            floats.clear();
+            floats.resize(chunk_slots.min(self.slots() - first) * self.stride(), 0.0);
+            write(first, &mut floats);
+            self.write(first, &floats)
+        })
+    }
+
+    fn read(
+        &self,
+        slots: &[u32],
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        Self::read(self, slots, columns, values)
+    }
+
+    fn take_changes(
+        &self,
+        settled: &mut Self,
+        slots: &[u32],
+        changes: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        Self::take_changes(self, settled, slots, changes)
+    }
+
+    fn admit(&mut self, settled: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+        Self::admit(self, settled, slots, rows)
+    }
+
+    fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
+        Self::renew(self, settled, slots, weights)
+    }
+
+    fn source(&self) -> Source<'_> {
+        Source::Device(self)
+    }
+
+    fn target(&mut self) -> Target<'_> {
+        Target::Device(self)
+    }
+
+    fn host_source(weights: &[f32], _: usize) -> Source<'_> {
+        Source::Host(weights)
+    }
+
+    fn host_target(zeros: &mut [f32], _: usize) -> Target<'_> {
+        Target::Host(zeros)
+    }
+}

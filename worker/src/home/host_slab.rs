@@ -1,0 +1,103 @@
+//! Rows in the host's memory.
+
+use std::ops::Range;
+
+use sparsemill_core::Failure;
+use sparsemill_kernels::{Rows, RowsMut};
+use sparsemill_store::Slab;
+
+use super::RowSlab;
+
+const PREFETCH_ROWS_AHEAD: usize = 8;
+
+impl RowSlab for Slab {
+    type Place = ();
+    type Source<'a> = Rows<'a>;
+    type Target<'a> = RowsMut<'a>;
+
+    fn zeros((): &(), width: usize, stride: usize, slots: usize) -> Result<Self, Failure> {
+        Self::new(width, stride, slots)
+    }
+
+    fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+        Self::reserve(self, slots)
+    }
+
+    fn fill(&mut self, mut write: impl FnMut(usize, &mut [f32])) -> Result<(), Failure> {
+        write(0, self.floats_mut());
+        Ok(())
+    }
+
+    fn read(
+        &self,
+        slots: &[u32],
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        for &slot in slots {
+            values.extend_from_slice(&self.rows().with_state(slot)[columns.clone()]);
+        }
+        Ok(())
+    }
+
+    fn take_changes(
+        &self,
+        settled: &mut Self,
+        slots: &[u32],
+        changes: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        for (at, &slot) in slots.iter().enumerate() {
+            prefetch([self, settled], slots, at);
+            let (weights, mut settled) = (self.rows().weights(slot), settled.rows_mut());
+            let settled = settled.with_state(slot);
+            changes.extend(weights.iter().zip(&*settled).map(|(weight, settled)| weight - settled));
+            settled.copy_from_slice(weights);
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, settled: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+        let (width, stride) = (self.rows().width(), self.rows().stride());
+        for (at, row) in rows.chunks(stride).enumerate() {
+            prefetch([self, settled], slots, at);
+            self.rows_mut().with_state(slots[at]).copy_from_slice(row);
+            settled.rows_mut().with_state(slots[at]).copy_from_slice(&row[..width]);
+        }
+        Ok(())
+    }
+
+    fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
+        for (at, fetched) in weights.chunks(self.rows().width()).enumerate() {
+            prefetch([self, settled], slots, at);
+            let (mut rows, mut settled) = (self.rows_mut(), settled.rows_mut());
+            let pairs = rows.with_state(slots[at]).iter_mut().zip(settled.with_state(slots[at]));
+            for ((weight, settled), &fetched) in pairs.zip(fetched) {
+                *weight = fetched + (*weight - std::mem::replace(settled, fetched));
+            }
+        }
+        Ok(())
+    }
+
+    fn source(&self) -> Rows<'_> {
+        self.rows()
+    }
+
+    fn target(&mut self) -> RowsMut<'_> {
+        self.rows_mut()
+    }
+
+    fn host_source(weights: &[f32], width: usize) -> Rows<'_> {
+        Rows::new(weights, width, width)
+    }
+
+    fn host_target(zeros: &mut [f32], width: usize) -> RowsMut<'_> {
+        RowsMut::new(zeros, width, width)
+    }
+}
+
+#[inline]
+fn prefetch(slabs: [&Slab; 2], slots: &[u32], at: usize) {
+    if let Some(&slot) = slots.get(at + PREFETCH_ROWS_AHEAD) {
+        slabs.iter().for_each(|slab| slab.rows().prefetch(slot));
+    }
+}

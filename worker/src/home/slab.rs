@@ -1,0 +1,59 @@
+//! Where a residence keeps its floats: in the host's memory, or in a GPU's.
+
+use std::ops::Range;
+
+use sparsemill_core::Failure;
+
+/// Rows of weights, each followed by its optimizer state. No list of slots has a repeat.
+pub trait RowSlab: Sized + 'static {
+    /// What it takes to make one.
+    type Place;
+    /// Rows as this memory's kernels read them, and as they update them.
+    type Source<'a>;
+    type Target<'a>;
+
+    fn zeros(
+        place: &Self::Place,
+        width: usize,
+        stride: usize,
+        slots: usize,
+    ) -> Result<Self, Failure>;
+
+    fn reserve(&mut self, slots: usize) -> Result<(), Failure>;
+
+    /// Before training, has `write` set all rows, a run at a time. It is given the first slot of
+    /// the run, and rows of zeros.
+    fn fill(&mut self, write: impl FnMut(usize, &mut [f32])) -> Result<(), Failure>;
+
+    /// Appends these columns of each row to `values`.
+    fn read(
+        &self,
+        slots: &[u32],
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<(), Failure>;
+
+    /// Appends what each row's weights have beyond `settled`, and makes `settled` equal to them.
+    fn take_changes(
+        &self,
+        settled: &mut Self,
+        slots: &[u32],
+        changes: &mut Vec<f32>,
+    ) -> Result<(), Failure>;
+
+    /// Sets whole rows, and `settled` to their weights.
+    fn admit(&mut self, settled: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure>;
+
+    /// Sets `settled` to `weights`, and moves the rows by as much.
+    fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure>;
+
+    fn source(&self) -> Self::Source<'_>;
+
+    fn target(&mut self) -> Self::Target<'_>;
+
+    /// For rows that stay on the host, and have no optimizer state.
+    fn host_source(weights: &[f32], width: usize) -> Self::Source<'_>;
+
+    /// As above, for rows of zeros.
+    fn host_target(zeros: &mut [f32], width: usize) -> Self::Target<'_>;
+}

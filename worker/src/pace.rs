@@ -1,0 +1,67 @@
+//! How many steps an epoch has, and what each step's optimizer and dropout go by.
+
+use sparsemill_core::settings::{Consistency, Settings};
+use sparsemill_datasets::sample::interactions_of;
+use sparsemill_kernels::{Dropout, Regularizers};
+use sparsemill_store::Tick;
+
+use crate::Assignment;
+use crate::layout::users_of;
+
+pub struct Pace<'a> {
+    settings: &'a Settings,
+    rank: usize,
+    /// Each worker's groups in an epoch.
+    groups: Vec<u64>,
+    /// Those of the worker with the most data. The others take empty steps at the end.
+    pub steps_per_epoch: u64,
+}
+
+/// One step of the job.
+#[derive(Clone, Copy)]
+pub struct Beat {
+    pub epoch: u32,
+    /// From 0 in each epoch.
+    pub step: u64,
+    pub regularizers: Regularizers,
+    /// What the servers are told.
+    pub sent: Tick,
+    /// What rows updated in this worker go by. Under `bsp` it counts the whole job's samples, as the
+    /// servers will.
+    pub applied: Tick,
+}
+
+impl<'a> Pace<'a> {
+    pub fn new(Assignment { settings, data, rank, .. }: Assignment<'a>) -> Self {
+        let interactions = (0..settings.workers())
+            .map(|rank| interactions_of(data, &users_of(data, rank, settings.workers())));
+        let groups: Vec<u64> = interactions.map(|serials| serials.end - serials.start).collect();
+        let most = groups.iter().copied().max().unwrap_or(0);
+        let steps_per_epoch = most.div_ceil(settings.groups_per_step() as u64);
+        Self { settings, rank: rank as usize, groups, steps_per_epoch }
+    }
+
+    pub fn beat(&self, epoch: u32, step: u64) -> Beat {
+        let settings = self.settings;
+        let (train, per_step) = (&settings.train, settings.groups_per_step() as u64);
+        let samples = |groups: &u64| {
+            groups.saturating_sub(step * per_step).min(per_step)
+                * u64::from(1 + settings.data.negatives)
+        };
+        let done = u64::from(epoch - 1) * self.steps_per_epoch + step;
+        let lr =
+            train.lr * train.schedule.factor(done, u64::from(train.epochs) * self.steps_per_epoch);
+        let sent = Tick { step: done + 1, lr, samples: samples(&self.groups[self.rank]) };
+        let applied = match settings.cluster.as_ref().map(|cluster| cluster.consistency) {
+            Some(Consistency::Bsp) => {
+                Tick { samples: self.groups.iter().map(samples).sum(), ..sent }
+            }
+            _ => sent,
+        };
+        let regularizers = Regularizers {
+            dropout: Dropout::new(settings.model.dropout, train.seed, epoch),
+            embedding_l2: train.embedding_l2 as f32,
+        };
+        Beat { epoch, step, regularizers, sent, applied }
+    }
+}

@@ -1,0 +1,146 @@
+//! Where steps come from: the host's sampler, or a graph that samples on the GPU.
+
+mod feed;
+
+use sparsemill_core::Failure;
+use sparsemill_core::settings::Settings;
+use sparsemill_cuda::{Replay, Stretch};
+use sparsemill_datasets::sample::Sampler;
+use sparsemill_model::{TABLES, table_specs};
+use sparsemill_store::TableSpec;
+
+use self::feed::Feed;
+use crate::Assignment;
+use crate::compute::{Compute, GpuCompute};
+use crate::home::HOMELESS;
+use crate::pace::Pace;
+use crate::trainer::Rig;
+
+/// How far an epoch has come.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub epoch: u32,
+    pub steps: u64,
+    pub samples: u64,
+}
+
+pub trait Steps<C: Compute> {
+    fn begin_epoch(
+        &mut self,
+        _epoch: u32,
+        _sampler: &mut Sampler,
+        _rig: &mut Rig<C>,
+    ) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Takes one step or more.
+    fn advance(
+        &mut self,
+        at: &mut Position,
+        pace: &Pace,
+        sampler: &Sampler,
+        rig: &mut Rig<C>,
+    ) -> Result<(), Failure>;
+}
+
+/// Each step is sampled on the host, and has its rows made resident.
+pub struct Fed<'a>(Feed<'a>);
+
+impl<'a> Fed<'a> {
+    pub fn new(settings: &'a Settings, rig: &Rig<impl Compute>) -> Self {
+        Self(Feed::new(settings, &rig.team, &rig.home))
+    }
+}
+
+impl<C: Compute> Steps<C> for Fed<'_> {
+    fn begin_epoch(
+        &mut self,
+        epoch: u32,
+        sampler: &mut Sampler,
+        rig: &mut Rig<C>,
+    ) -> Result<(), Failure> {
+        sampler.begin_epoch(epoch, &mut rig.team);
+        self.0.begin_epoch(sampler, &mut rig.team, &mut rig.home);
+        rig.home.begin_epoch()
+    }
+
+    fn advance(
+        &mut self,
+        at: &mut Position,
+        pace: &Pace,
+        sampler: &Sampler,
+        rig: &mut Rig<C>,
+    ) -> Result<(), Failure> {
+        let (Rig { home, team, compute }, beat) = (rig, pace.beat(at.epoch, at.steps));
+        self.0.advance(sampler, team, home);
+        home.acquire()?;
+        let slices = self.0.current(home);
+        compute.train(&beat, slices, home, team)?;
+        at.steps += 1;
+        at.samples += slices.iter().map(|slice| slice.batch.samples()).sum::<u64>();
+        home.release(beat.sent)
+    }
+}
+
+/// For a GPU that holds every table. The host only writes the steps' plans ahead.
+pub struct Replayed {
+    replay: Replay,
+    specs: [TableSpec; TABLES],
+    step_samples: u64,
+    epoch_samples: u64,
+}
+
+impl Replayed {
+    pub fn new(
+        Assignment { settings, data, .. }: Assignment,
+        rig: &Rig<GpuCompute>,
+    ) -> Result<Self, Failure> {
+        let interactions = (data.train_offsets(), data.train_items(), data.items());
+        let (network, groups) = (&rig.compute.network, settings.groups_per_step());
+        Ok(Self {
+            replay: Replay::new(network, interactions, groups)?,
+            specs: table_specs(settings),
+            step_samples: (groups * network.blueprint.group_len) as u64,
+            epoch_samples: 0,
+        })
+    }
+}
+
+impl Steps<GpuCompute> for Replayed {
+    fn begin_epoch(
+        &mut self,
+        _: u32,
+        sampler: &mut Sampler,
+        _: &mut Rig<GpuCompute>,
+    ) -> Result<(), Failure> {
+        self.epoch_samples = sampler.samples();
+        Ok(())
+    }
+
+    fn advance(
+        &mut self,
+        at: &mut Position,
+        pace: &Pace,
+        sampler: &Sampler,
+        rig: &mut Rig<GpuCompute>,
+    ) -> Result<(), Failure> {
+        let [Some(users), Some(items), Some(dense)] = rig.home.held() else {
+            return Err(Failure::run(HOMELESS));
+        };
+        let (epoch, end) =
+            (at.epoch, pace.steps_per_epoch.min(at.steps + self.replay.stretch_steps()));
+        let stretch = Stretch {
+            steps: at.steps..end,
+            draws: sampler.draws_of(epoch),
+            regularizers: pace.beat(epoch, at.steps).regularizers,
+            rules: &|step| {
+                let tick = pace.beat(epoch, step).applied;
+                self.specs.each_ref().map(|spec| spec.rule(tick))
+            },
+        };
+        self.replay.queue(&mut rig.compute.network, [users, items, dense], &stretch)?;
+        (at.steps, at.samples) = (end, self.epoch_samples.min(end * self.step_samples));
+        rig.compute.catch_up(epoch)
+    }
+}
