@@ -1,6 +1,4 @@
-"""Prints how many samples a second PyTorch trains the default NeuMF at, with sparse SGD on the CPU.
-
-usage: pytorch_trainer.py modules|indexed|compiled THREADS SECONDS
+"""Prints how many samples a second PyTorch trains NeuMF at, with sparse SGD.
 
 The tables have MovieLens-25M's shape. Batches are made beforehand, so sampling costs nothing.
   modules:  nn.Embedding(sparse=True) and optim.SGD
@@ -8,8 +6,8 @@ The tables have MovieLens-25M's shape. Batches are made beforehand, so sampling 
   compiled: the same, with the tower under torch.compile
 """
 
+import argparse
 import itertools
-import sys
 import time
 from collections.abc import Callable
 
@@ -17,28 +15,34 @@ import torch
 from torch import Tensor, nn
 
 TABLE_ROWS = (162_541, 59_047)
-FACTORS, WIDTHS, BATCH, GROUP, LR = 8, (64, 32, 16, 8), 1024, 5, 0.01
-LABELS = (torch.arange(BATCH) % GROUP == 0).float()
+GROUP, LR = 5, 0.01
+# Factors and layers.
+DEFAULT, WIDE = (8, (64, 32, 16, 8)), (64, (256, 256, 128, 64))
 Step = Callable[[list[Tensor]], None]
+Loss = Callable[[list[Tensor], list[Tensor]], Tensor]
 
 
-def make_batch() -> list[Tensor]:
+def make_batch(labels: Tensor) -> list[Tensor]:
     """A user for each group, a popular item as its positive, and uniform negatives."""
-    users = torch.randint(TABLE_ROWS[0], (BATCH,))[torch.arange(BATCH) // GROUP]
-    skew = torch.where(LABELS > 0, 6, 1)
-    return [users, (torch.rand(BATCH).pow(skew) * (TABLE_ROWS[1] - 1)).long()]
+    users = torch.randint(TABLE_ROWS[0], labels.shape)[torch.arange(len(labels)) // GROUP]
+    skew = torch.where(labels > 0, 6, 1)
+    return [users, (torch.rand(labels.shape).pow(skew) * (TABLE_ROWS[1] - 1)).long()]
 
 
-def loss(rows: list[Tensor], weights: list[Tensor]) -> Tensor:
+def make_loss(factors: int, labels: Tensor) -> Loss:
     """Without biases, which spares PyTorch some of the work that sparsemill does."""
-    hidden = torch.cat([row[:, FACTORS:] for row in rows], dim=1)
-    for weight in weights[:-1]:
-        hidden = hidden.mm(weight).relu()
-    features = torch.cat([rows[0][:, :FACTORS] * rows[1][:, :FACTORS], hidden], dim=1)
-    return nn.functional.binary_cross_entropy_with_logits(features.mm(weights[-1]).view(-1), LABELS)
+
+    def loss(rows: list[Tensor], weights: list[Tensor]) -> Tensor:
+        hidden = torch.cat([row[:, factors:] for row in rows], dim=1)
+        for weight in weights[:-1]:
+            hidden = hidden.mm(weight).relu()
+        features = torch.cat([rows[0][:, :factors] * rows[1][:, :factors], hidden], dim=1)
+        return nn.functional.binary_cross_entropy_with_logits(features.mm(weights[-1]).view(-1), labels)
+
+    return loss
 
 
-def with_modules(tables: list[Tensor], weights: list[Tensor]) -> Step:
+def with_modules(tables: list[Tensor], weights: list[Tensor], loss: Loss) -> Step:
     embeddings = [nn.Embedding.from_pretrained(table, freeze=False, sparse=True) for table in tables]
     optimizer = torch.optim.SGD([embedding.weight for embedding in embeddings] + weights, LR)
 
@@ -50,12 +54,12 @@ def with_modules(tables: list[Tensor], weights: list[Tensor]) -> Step:
     return step
 
 
-def with_indexing(tables: list[Tensor], weights: list[Tensor], tower: Callable[..., Tensor]) -> Step:
+def with_indexing(tables: list[Tensor], weights: list[Tensor], loss: Loss) -> Step:
     plain_weights = [weight.data for weight in weights]
 
     def step(batch: list[Tensor]) -> None:
         rows = [torch.index_select(table, 0, ids).requires_grad_() for table, ids in zip(tables, batch, strict=True)]
-        *dense, of_users, of_items = torch.autograd.grad(tower(rows, weights), weights + rows)
+        *dense, of_users, of_items = torch.autograd.grad(loss(rows, weights), weights + rows)
         torch._foreach_sub_(plain_weights, dense, alpha=LR)
         # Scaling first is quicker than index_add_'s own alpha.
         tables[0].index_add_(0, batch[0], of_users.mul_(-LR))
@@ -64,26 +68,48 @@ def with_indexing(tables: list[Tensor], weights: list[Tensor], tower: Callable[.
     return step
 
 
-def main(style: str, threads: int, seconds: float) -> None:
-    torch.set_num_threads(threads)
-    torch.set_flush_denormal(True)
-    tables = [0.01 * torch.randn(rows, FACTORS + WIDTHS[0] // 2) for rows in TABLE_ROWS]
-    sizes = [*itertools.pairwise(WIDTHS), (FACTORS + WIDTHS[-1], 1)]
+def make_step(style: str, wide: bool, labels: Tensor) -> Step:
+    factors, widths = WIDE if wide else DEFAULT
+    tables = [0.01 * torch.randn(rows, factors + widths[0] // 2) for rows in TABLE_ROWS]
+    sizes = [*itertools.pairwise(widths), (factors + widths[-1], 1)]
     weights = [nn.init.xavier_uniform_(torch.empty(size, requires_grad=True)) for size in sizes]
+    loss = make_loss(factors, labels)
     if style == "modules":
-        step = with_modules(tables, weights)
-    else:
-        step = with_indexing(tables, weights, torch.compile(loss) if style == "compiled" else loss)
-    batches = itertools.cycle([make_batch() for _ in range(500)])
-    for batch in itertools.islice(batches, 100):
-        step(batch)
-    start = time.perf_counter()
-    for done, batch in enumerate(batches, 1):
-        step(batch)
-        if (elapsed := time.perf_counter() - start) > seconds:
-            print(done * BATCH / elapsed)
-            return
+        return with_modules(tables, weights, loss)
+    return with_indexing(tables, weights, torch.compile(loss) if style == "compiled" else loss)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("style", choices=["modules", "indexed", "compiled"])
+    parser.add_argument("threads", type=int)
+    parser.add_argument("seconds", type=float)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--batch", type=int, default=1024)
+    parser.add_argument("--wide", action="store_true", help="NVIDIA's NCF, with TF32 on a GPU")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    torch.set_flush_denormal(True)
+    torch.backends.cuda.matmul.allow_tf32 = args.wide
+    with torch.device(args.device):
+        labels = (torch.arange(args.batch) % GROUP == 0).float()
+        step = make_step(args.style, args.wide, labels)
+        pool = [make_batch(labels) for _ in range(max(4, 512_000 // args.batch))]
+    batches, round_steps = itertools.cycle(pool), min(100, len(pool))
+
+    def run_round() -> None:
+        for batch in itertools.islice(batches, round_steps):
+            step(batch)
+        if args.device == "cuda":
+            torch.cuda.synchronize()
+
+    run_round()
+    start, rounds = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < args.seconds:
+        run_round()
+        rounds += 1
+    print(rounds * round_steps * args.batch / elapsed)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]))
+    main()
