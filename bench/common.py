@@ -31,7 +31,8 @@ def ratings(binary: Path, folder: Path) -> Path:
 
 
 def train_command(binary: Path, data: Path, run: Path, settings: list[str]) -> list[str]:
-    return [str(binary), "train", f"--data={data}", f"--out={run}", *(f"--set={setting}" for setting in settings)]
+    changes = (f"--set={setting}" for setting in ["train.device=cpu", *settings])
+    return [str(binary), "train", f"--data={data}", f"--out={run}", *changes]
 
 
 def metrics(run: Path) -> list[dict[str, Any]]:

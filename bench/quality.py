@@ -3,6 +3,8 @@
 import subprocess
 import tempfile
 from pathlib import Path
+from statistics import mean
+from typing import Any
 
 import common
 
@@ -23,22 +25,30 @@ JOBS = {
 }
 
 
+def train(binary: Path, split: Path, settings: list[str]) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as run:
+        command = common.train_command(binary, split, Path(run), [*settings, "train.epochs=20", "eval.every=20"])
+        subprocess.run(command, check=True, capture_output=True)
+        return common.metrics(Path(run))
+
+
+def spread(values: list[float]) -> str:
+    return f"{mean(values):.3f}" + (f" ({min(values):.3f}–{max(values):.3f})" if len(values) > 1 else "")
+
+
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("split", type=Path, help="a folder in He et al.'s layout")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[123], help="one run for each train.seed")
     args = parser.parse_args()
     print("| Job | HR@10 | NDCG@10 | Network, GB | Hit rate |\n|---|---|---|---|---|")
     for name in args.only:
-        with tempfile.TemporaryDirectory() as run:
-            settings = [*JOBS[name], "train.epochs=20", "eval.every=20"]
-            subprocess.run(
-                common.train_command(args.binary, args.split, Path(run), settings), check=True, capture_output=True
-            )
-            epochs = common.metrics(Path(run))
-        last, gigabytes = epochs[-1], sum(epoch["network_bytes"] for epoch in epochs) / 1e9
+        runs = [train(args.binary, args.split, [*JOBS[name], f"train.seed={seed}"]) for seed in args.seeds]
+        hr, ndcg = (spread([epochs[-1][field] for epochs in runs]) for field in ("hr", "ndcg"))
+        last, gigabytes = runs[0][-1], sum(epoch["network_bytes"] for epoch in runs[0]) / 1e9
         hit_rate = f"{last['cache_hit_rate']:.1%}" if "cache_hit_rate" in last else ""
-        print(f"| {name} | {last['hr']:.3f} | {last['ndcg']:.3f} | {gigabytes:.2f} | {hit_rate} |", flush=True)
+        print(f"| {name} | {hr} | {ndcg} | {gigabytes:.2f} | {hit_rate} |", flush=True)
 
 
 if __name__ == "__main__":

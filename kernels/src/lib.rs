@@ -29,5 +29,5 @@ pub use optimizer::{Method, Rule};
 pub use prefetch::prefetch;
 pub use rows::{Rows, RowsMut};
 pub use simd::SimdLevel;
-pub use team::{Each, Team};
+pub use team::Team;
 pub use update::{Gradients, Updater};

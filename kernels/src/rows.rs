@@ -2,8 +2,6 @@
 
 use std::marker::PhantomData;
 
-use crate::team::Divide;
-
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
     floats: &'a [f32],
@@ -52,28 +50,25 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// The right to change the rows of a slab: all of them or, once a [`Team`](crate::Team) has
-/// divided it, those whose slots hash to one thread.
+/// The right to change the rows of a slab.
 pub struct RowsMut<'a> {
     start: *mut f32,
     len: usize,
     width: usize,
     stride: usize,
-    owner: u32,
-    owners: u32,
     slab: PhantomData<&'a mut [f32]>,
 }
 
 // SAFETY: this stands for a `&mut` to floats, and reaches them only through `&mut self`.
 unsafe impl Send for RowsMut<'_> {}
-// SAFETY: as above; a shared reference gives no access to the floats.
+// SAFETY: as above; a shared reference reaches the floats only through the unsafe `alias`.
 unsafe impl Sync for RowsMut<'_> {}
 
 impl<'a> RowsMut<'a> {
     pub fn new(floats: &'a mut [f32], width: usize, stride: usize) -> Self {
         assert!(0 < width && width <= stride);
         let (start, len) = (floats.as_mut_ptr(), floats.len() / stride);
-        Self { start, len, width, stride, owner: 0, owners: 1, slab: PhantomData }
+        Self { start, len, width, stride, slab: PhantomData }
     }
 
     #[inline(always)]
@@ -86,16 +81,16 @@ impl<'a> RowsMut<'a> {
         self.stride
     }
 
-    #[inline(always)]
-    pub fn owns(&self, slot: u32) -> bool {
-        let scattered = u64::from(slot.wrapping_mul(0x9E37_79B9));
-        ((scattered * u64::from(self.owners)) >> 32) as u32 == self.owner
+    /// # Safety
+    /// While aliases exist, no two of them, or one and `self`, may use the same slot.
+    pub(crate) unsafe fn alias(&self) -> RowsMut<'_> {
+        RowsMut { ..*self }
     }
 
     #[inline(always)]
     pub fn with_state(&mut self, slot: u32) -> &mut [f32] {
-        assert!((slot as usize) < self.len && self.owns(slot));
-        // SAFETY: the row lies within the slab, and no other share owns it.
+        assert!((slot as usize) < self.len);
+        // SAFETY: the row lies within the slab, and no alias uses it.
         unsafe {
             std::slice::from_raw_parts_mut(self.start.add(slot as usize * self.stride), self.stride)
         }
@@ -105,15 +100,5 @@ impl<'a> RowsMut<'a> {
     #[inline(always)]
     pub(crate) fn address(&self, slot: u32) -> usize {
         self.start.wrapping_add(slot as usize * self.stride) as usize
-    }
-}
-
-// SAFETY: `owns` gives each slot to exactly one of `count` owners.
-unsafe impl<'a> Divide for RowsMut<'a> {
-    type Share = RowsMut<'a>;
-
-    unsafe fn share(&self, index: usize, count: usize) -> Self {
-        assert_eq!(self.owners, 1, "a share cannot be divided again");
-        Self { owner: index as u32, owners: count as u32, ..*self }
     }
 }

@@ -17,20 +17,8 @@ use sparsemill_core::Failure;
 const SPINS: u32 = 64;
 const YIELD_TIME: Duration = Duration::from_micros(300);
 
-/// Something of which each thread of a team can have a part to itself.
-///
-/// # Safety
-/// Shares with different indices below one count must not give access to the same memory.
-pub unsafe trait Divide: Sync {
-    type Share;
-
-    /// # Safety
-    /// Call at most once for each `index` below `count`, always with the same `count`.
-    unsafe fn share(&self, index: usize, count: usize) -> Self::Share;
-}
-
 /// A slice with one element for each thread.
-pub struct Each<'a, T> {
+struct Each<'a, T> {
     start: *mut T,
     len: usize,
     slice: PhantomData<&'a mut [T]>,
@@ -40,29 +28,16 @@ pub struct Each<'a, T> {
 unsafe impl<T: Send> Sync for Each<'_, T> {}
 
 impl<'a, T> Each<'a, T> {
-    pub fn of(slice: &'a mut [T]) -> Self {
+    fn of(slice: &'a mut [T]) -> Self {
         Self { start: slice.as_mut_ptr(), len: slice.len(), slice: PhantomData }
     }
-}
 
-// SAFETY: different indices give different elements.
-unsafe impl<'a, T: Send> Divide for Each<'a, T> {
-    type Share = &'a mut T;
-
-    unsafe fn share(&self, index: usize, count: usize) -> &'a mut T {
-        assert_eq!(self.len, count, "one element for each thread");
+    /// # Safety
+    /// Call at most once for each `index`.
+    unsafe fn take(&self, index: usize) -> &'a mut T {
+        assert!(index < self.len);
         // SAFETY: `index` is below the length, and the caller asks for it once.
         unsafe { &mut *self.start.add(index) }
-    }
-}
-
-// SAFETY: each part is divided on its own.
-unsafe impl<T: Divide, const N: usize> Divide for [T; N] {
-    type Share = [T::Share; N];
-
-    unsafe fn share(&self, index: usize, count: usize) -> Self::Share {
-        // SAFETY: the caller's promise covers each part.
-        self.each_ref().map(|part| unsafe { part.share(index, count) })
     }
 }
 
@@ -115,23 +90,10 @@ impl Team {
 
     /// Runs `work` on every thread, with the thread's number and its element of `states`.
     pub fn each<T: Send>(&mut self, states: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
-        self.each_sharing(states, [] as [Each<()>; 0], |index, state, []| work(index, state));
-    }
-
-    /// Like [`each`](Self::each), and also hands each thread its share of `whole`.
-    pub fn each_sharing<T: Send, D: Divide>(
-        &mut self,
-        states: &mut [T],
-        whole: D,
-        work: impl Fn(usize, &mut T, D::Share) + Sync,
-    ) {
-        let count = self.threads();
+        assert_eq!(states.len(), self.threads(), "one element for each thread");
         let states = Each::of(states);
-        self.run(&|index| {
-            // SAFETY: `run` calls this once for each index below `count`.
-            let (state, share) = unsafe { (states.share(index, count), whole.share(index, count)) };
-            work(index, state, share);
-        });
+        // SAFETY: `run` calls this once for each index.
+        self.run(&|index| work(index, unsafe { states.take(index) }));
     }
 
     fn run<'a>(&mut self, phase: &'a (dyn Fn(usize) + Sync + 'a)) {
@@ -196,28 +158,18 @@ fn wait_until(is_ready: impl Fn() -> bool) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::RowsMut;
 
     #[test]
-    fn every_row_has_one_owner_in_every_phase() {
+    fn every_thread_takes_part_in_every_phase() {
         let mut team = Team::new(5).unwrap();
-        let mut slab = vec![0.0; 100];
-        let mut phases = [0; 5];
+        let mut sums = [0; 5];
         for round in 0..2000 {
             if round % 500 == 0 {
                 thread::sleep(YIELD_TIME * 10);
             }
-            team.each_sharing(&mut phases, RowsMut::new(&mut slab, 1, 1), |_, seen, mut rows| {
-                *seen += 1;
-                for slot in 0..100 {
-                    if rows.owns(slot) {
-                        rows.with_state(slot)[0] += 1.0;
-                    }
-                }
-            });
+            team.each(&mut sums, |thread, sum| *sum += thread + 1);
         }
-        assert_eq!(phases, [2000; 5]);
-        assert_eq!(slab, [2000.0; 100]);
+        assert_eq!(sums, [2000, 4000, 6000, 8000, 10_000]);
     }
 
     #[test]

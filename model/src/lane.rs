@@ -85,11 +85,11 @@ impl Lane {
         self.loss = self.network.train(&slice.batch, tables, regularizers, gradients);
     }
 
-    /// The gradients of `table` for the slice that was last computed.
-    pub fn gradients<'a>(&'a self, slice: &'a Slice, table: usize) -> Gradients<'a> {
-        Gradients {
+    /// Each table's gradients for the slice that was last computed.
+    pub fn gradients<'a>(&'a self, slice: &'a Slice) -> [Gradients<'a>; TABLES] {
+        std::array::from_fn(|table| Gradients {
             slots: &slice.slots[table],
             values: bytemuck::cast_slice(&self.gradients[table]),
-        }
+        })
     }
 }

@@ -162,8 +162,7 @@ proptest! {
     fn updates_sum_their_sources_and_have_the_same_bits_on_any_number_of_threads(
         optimizer in optimizer(),
         width in 1..28usize,
-        sources in prop::collection::vec(prop::collection::vec(0..ROWS, 0..15), 1..4),
-        threads in 2..5usize,
+        sources in prop::collection::vec(prop::collection::vec(0..ROWS, 0..15), 1..6),
         seed: u64,
     ) {
         let stride = width * (1 + optimizer.state_len());
@@ -187,14 +186,16 @@ proptest! {
         }
 
         for level in SimdLevel::available() {
-            let [alone, shared] = [1, threads].map(|threads| {
-                let (mut slab, mut updaters) = (start.clone(), Vec::from_iter((0..threads).map(|_| Updater::new(level))));
-                let (rule, rows) = (Rule::new(optimizer, 0.01, 3, 0.1, 7), RowsMut::new(&mut slab, width, stride));
-                Team::new(threads).unwrap().each_sharing(&mut updaters, rows, |_, updater, mut rows| {
-                    updater.apply(&mut rows, &rule, gradients.clone());
-                });
-                slab.into_iter().map(f64::from).collect::<Vec<_>>()
-            });
+            let (mut alone, mut shared) = (start.clone(), start.clone());
+            let rule = Rule::new(optimizer, 0.01, 3, 0.1, 7);
+            Updater::new(level).apply(&mut RowsMut::new(&mut alone, width, stride), &rule, gradients.clone());
+            Updater::apply_together(
+                &mut Team::new(sources.len()).unwrap(),
+                &mut Vec::from_iter(sources.iter().map(|_| Updater::new(level))),
+                ([RowsMut::new(&mut shared, width, stride)], [rule]),
+                &Vec::from_iter(gradients.clone().map(|source| [source])),
+            );
+            let [alone, shared] = [alone, shared].map(|slab| Vec::from_iter(slab.into_iter().map(f64::from)));
             assert_close(&alone, &expected, 1e-6, "rows");
             prop_assert_eq!(alone, shared);
         }

@@ -1,4 +1,4 @@
-//! A step on the CPU: each thread computes a slice, and then updates the rows that it owns.
+//! A step on the CPU: each thread computes a slice, and then updates its share of that slice's rows.
 
 use std::ops::Range;
 
@@ -55,14 +55,9 @@ impl Compute for CpuCompute {
         if !loss.is_finite() {
             return Err(diverged("the loss is NaN or infinite", beat.step + 1, beat.epoch));
         }
-        let (targets, rules) = home.update_targets(beat.applied);
-        team.each_sharing(&mut self.updaters, targets, |_, updater, mut shares| {
-            for (table, rows) in shares.iter_mut().enumerate() {
-                let gradients =
-                    lanes.iter().zip(slices).map(|(lane, slice)| lane.gradients(slice, table));
-                updater.apply(rows, &rules[table], gradients);
-            }
-        });
+        let sources = lanes.iter().zip(slices).map(|(lane, slice)| lane.gradients(slice));
+        let targets = home.update_targets(beat.applied);
+        Updater::apply_together(team, &mut self.updaters, targets, &Vec::from_iter(sources));
         self.loss_sum += loss;
         Ok(())
     }

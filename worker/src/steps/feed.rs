@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use sparsemill_core::settings::Settings;
 use sparsemill_datasets::sample::Sampler;
-use sparsemill_kernels::{Distinct, Each, Team};
+use sparsemill_kernels::{Distinct, Team};
 use sparsemill_model::{Slice, TABLES};
 
 use crate::home::{Home, RowSlab};
@@ -50,7 +50,8 @@ impl<'a> Feed<'a> {
         let boundary = |thread: usize| first + groups * thread as u64 / threads;
         let (shape, held_from) = (&self.settings.model.shape, home.held_from());
         let mut slices = self.steps.pop_front().unwrap_or_default();
-        team.each_sharing(&mut slices, Each::of(&mut self.scratch), |thread, slice, scratch| {
+        let mut parts = Vec::from_iter(slices.iter_mut().zip(&mut self.scratch));
+        team.each(&mut parts, |thread, (slice, scratch)| {
             sampler.fill(boundary(thread)..boundary(thread + 1), &mut slice.batch);
             slice.index(shape, scratch);
             for ((slots, ids), first) in slice.slots.iter_mut().zip(&slice.ids).zip(held_from) {
