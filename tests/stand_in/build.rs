@@ -1,4 +1,4 @@
-//! Builds the three stand-in libraries, and the program with the planted bugs.
+//! Builds the four stand-in libraries, and the program with the planted bugs.
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -10,13 +10,14 @@ const OPTIONS: [&str; 5] = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-pthre
 const MODULE_HEADERS: [&str; 2] = ["prelude.h", "module_abi.h"];
 
 fn main() -> io::Result<()> {
-    for folder in ["driver", "libraries", "planted"] {
+    for folder in ["driver", "libraries", "nccl", "planted"] {
         println!("cargo::rerun-if-changed={folder}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let driver = out.join("driver/libcuda.so");
     let nvrtc = out.join("nvrtc/libnvrtc.so");
     let cublas = out.join("cublas/libcublas.so");
+    let nccl = out.join("nccl/libnccl.so.2");
 
     finish(library(&driver)?.arg("-O2").args(one_unit("driver")?).arg("-ldl").spawn()?)?;
     for header in MODULE_HEADERS {
@@ -30,11 +31,17 @@ fn main() -> io::Result<()> {
             .args(["-O3", "libraries/cublas.cpp", beside_driver])
             .arg(&driver)
             .spawn()?,
+        library(&nccl)?
+            .arg("-O1")
+            .args(one_unit("nccl")?)
+            .arg(beside_driver)
+            .arg(&driver)
+            .spawn()?,
     ];
     builds.into_iter().try_for_each(finish)?;
 
     let mut planted = compiler(&out.join("planted"));
-    finish(planted.args(one_unit("planted")?).args([&driver, &nvrtc, &cublas]).spawn()?)
+    finish(planted.args(one_unit("planted")?).args([&driver, &nvrtc, &cublas, &nccl]).spawn()?)
 }
 
 fn compiler(output: &Path) -> Command {

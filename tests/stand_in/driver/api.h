@@ -15,6 +15,7 @@ enum Result : int {
     INVALID_DEVICE = 101,
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
+    OPERATING_SYSTEM = 304,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     NOT_READY = 600,
@@ -33,6 +34,19 @@ constexpr int MAX_DYNAMIC_SHARED_ATTRIBUTE = 8;
 constexpr int CAPTURE_THREAD_LOCAL = 1, CAPTURE_RELAXED = 2;
 constexpr int OP_N = 0, OP_T = 1, OP_C = 2;
 constexpr int DEFAULT_MATH = 0, PEDANTIC_MATH = 2, TF32_MATH = 3;
+constexpr int NCCL_FLOAT32 = 7, NCCL_SUM = 0;
+
+enum NcclResult : int {
+    NCCL_SUCCESS = 0,
+    NCCL_UNHANDLED_CUDA_ERROR = 1,
+    NCCL_SYSTEM_ERROR = 2,
+    NCCL_INVALID_ARGUMENT = 4,
+    NCCL_INVALID_USAGE = 5,
+};
+
+struct UniqueId {
+    char internal[128];
+};
 
 extern "C" {
 
@@ -102,6 +116,18 @@ int cublasSetMathMode(Handle handle, int mode);
 int cublasGetProperty(int property, int* value);
 int cublasSgemm_v2(Handle handle, int op_a, int op_b, int m, int n, int k, const float* alpha, Address a, int lda,
                    Address b, int ldb, const float* beta, Address c, int ldc);
+
+NcclResult ncclGetVersion(int* version);
+const char* ncclGetErrorString(NcclResult result);
+NcclResult ncclGetUniqueId(UniqueId* id);
+NcclResult ncclCommInitRank(Handle* communicator, int ranks, UniqueId id, int rank);
+NcclResult ncclCommAbort(Handle communicator);
+NcclResult ncclCommDestroy(Handle communicator);
+NcclResult ncclAllReduce(Address from, Address to, size_t count, int type, int operation, Handle communicator,
+                         Handle stream);
+NcclResult ncclAllGather(Address from, Address to, size_t send_count, int type, Handle communicator, Handle stream);
+NcclResult ncclReduceScatter(Address from, Address to, size_t receive_count, int type, int operation,
+                             Handle communicator, Handle stream);
 }
 
 }  // namespace stand_in

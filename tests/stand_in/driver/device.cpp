@@ -55,6 +55,11 @@ Handle new_handle() {
 
 Gpu& current_gpu() { return retained_gpu(host_thread().context); }
 
+int current_ordinal() {
+    current_gpu();
+    return int(host_thread().context - context_of(0));
+}
+
 Result context_call(const char* name, const std::function<Result()>& body) {
     return started_call(name, [&] {
         current_gpu();

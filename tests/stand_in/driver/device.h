@@ -14,6 +14,7 @@ struct Gpu {
 };
 
 Gpu& current_gpu();
+int current_ordinal();
 
 // A `locked_call` that needs a current context.
 Result context_call(const char* name, const std::function<Result()>& body);

@@ -1,5 +1,7 @@
 #include "fault.h"
 
+#include <unistd.h>
+
 #include <cstdarg>
 #include <cstdio>
 #include <mutex>
@@ -25,6 +27,7 @@ const char* name_of(Result result) {
         case INVALID_DEVICE: return "CUDA_ERROR_INVALID_DEVICE";
         case INVALID_IMAGE: return "CUDA_ERROR_INVALID_IMAGE";
         case INVALID_CONTEXT: return "CUDA_ERROR_INVALID_CONTEXT";
+        case OPERATING_SYSTEM: return "CUDA_ERROR_OPERATING_SYSTEM";
         case INVALID_HANDLE: return "CUDA_ERROR_INVALID_HANDLE";
         case NOT_FOUND: return "CUDA_ERROR_NOT_FOUND";
         case NOT_READY: return "CUDA_ERROR_NOT_READY";
@@ -89,6 +92,13 @@ Result locked_call(const char* name, const std::function<Result()>& body) {
         thread.fault = report(fault, name);
     }
     return thread.fault->result;
+}
+
+void nap() {
+    constexpr useconds_t NAP_MICROSECONDS = 200;
+    driver_lock.unlock();
+    usleep(NAP_MICROSECONDS);
+    driver_lock.lock();
 }
 
 Result cuGetErrorName(Result result, const char** name) {

@@ -32,6 +32,9 @@ const Fault* report(const Fault& fault, const std::string& place);
 // Runs `body` under the driver's one lock, unless this thread has met a fault.
 Result locked_call(const char* name, const std::function<Result()>& body);
 
+// Within a `locked_call`, sleeps briefly without the lock. Any shared state may change meanwhile.
+void nap();
+
 // For state that other threads may still use while the process exits.
 template <class T>
 T& immortal() {

@@ -31,10 +31,11 @@ void write_trace() {
     fprintf(file,
             "{\"device\": %lld, \"kernel_launches\": %lld, \"graph_launches\": %lld, \"host_waits\": %lld, "
             "\"bytes_to_device\": %lld, \"bytes_to_host\": %lld, \"overlapped_copies\": %lld, \"gemms\": %lld, "
-            "\"compilations\": %lld}\n",
+            "\"collectives\": %lld, \"compilations\": %lld}\n",
             counts.device.load(), counts.kernel_launches.load(), counts.graph_launches.load(),
             counts.host_waits.load(), counts.bytes_to_device.load(), counts.bytes_to_host.load(),
-            counts.overlapped_copies.load(), counts.gemms.load(), counts.compilations.load());
+            counts.overlapped_copies.load(), counts.gemms.load(), counts.collectives.load(),
+            counts.compilations.load());
     fclose(file);
 }
 
@@ -48,6 +49,7 @@ Knobs read_knobs() {
         int(number_from("STAND_IN_NVRTC_MAJOR", 13)),
         number_from("STAND_IN_WRONG_EXP", 0) != 0,
         number_from("STAND_IN_HANG_AFTER", UINT64_MAX),
+        number_from("STAND_IN_RANK_WAIT_MS", 60000),
     };
 }
 

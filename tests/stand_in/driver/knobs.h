@@ -13,6 +13,7 @@ struct Knobs {
     int nvrtc_major;
     bool has_wrong_exp;
     uint64_t hang_after_kernels;
+    uint64_t rank_wait_ms;
 };
 
 const Knobs& knobs();
@@ -20,7 +21,7 @@ const Knobs& knobs();
 // Atomic, because it is written out at exit without the driver's lock.
 struct Trace {
     std::atomic<long long> device{-1}, kernel_launches{}, graph_launches{}, host_waits{}, bytes_to_device{},
-        bytes_to_host{}, overlapped_copies{}, gemms{}, compilations{};
+        bytes_to_host{}, overlapped_copies{}, gemms{}, collectives{}, compilations{};
 };
 
 Trace& trace();

@@ -1,6 +1,8 @@
 #include "queue.h"
 
+#include <chrono>
 #include <deque>
+#include <thread>
 
 #include "knobs.h"
 
@@ -23,7 +25,9 @@ struct Failure {
 auto& queue = immortal<std::deque<Queued>>();
 auto& failures = immortal<std::vector<Failure>>();
 auto& host_clock = immortal<Clock>();
+auto& owed_to_ranks = immortal<Clock>();
 uint64_t kernels_queued = 0;
+bool has_courier = false;
 
 const Fault* fault_within(const Clock& clock) {
     for (const Failure& failure : failures) {
@@ -42,13 +46,40 @@ const Fault* attempt(const Queued& queued) {
 }
 
 // Work that follows a fault is skipped, so that one bug is reported once.
-void run_next() {
-    const Queued queued = std::move(queue.front());
-    queue.pop_front();
+void run_at(size_t place) {
+    const Queued queued = std::move(queue[place]);
+    queue.erase(queue.begin() + place);
     if (fault_within(queued.depends_on)) return;
     const Fault*& fault = queued.owner->fault;
     if (!fault) fault = attempt(queued);
     if (fault) failures.push_back({queued.turn.moment, fault});
+}
+
+bool covers_any(const Clock& clock, const std::vector<Moment>& moments) {
+    return std::any_of(moments.begin(), moments.end(), [&](Moment moment) { return clock.covers(moment); });
+}
+
+// Work that will be skipped needs nothing.
+bool lacks_a_part(const Queued& queued) {
+    if (queued.work.kind != Work::FROM_RANKS || queued.owner->fault || fault_within(queued.depends_on)) return false;
+    return !queued.work.is_ready();
+}
+
+void run_courier() {
+    locked_call(__func__, [] {
+        while (!advance(owed_to_ranks)) nap();
+        has_courier = false;
+        return SUCCESS;
+    });
+}
+
+// A part may be stuck behind an earlier collective, and the host may never call again before a peer
+// needs it. Blocking here could deadlock too, so a thread takes over.
+void hasten(const Clock& clock) {
+    owed_to_ranks.include(clock);
+    if (advance(owed_to_ranks) || has_courier) return;
+    has_courier = true;
+    std::thread(run_courier).detach();
 }
 
 bool overlaps_a_kernel(const Turn& turn) {
@@ -59,6 +90,7 @@ bool overlaps_a_kernel(const Turn& turn) {
 void tally(const Work& work, const Turn& turn) {
     if (work.kind == Work::KERNEL) ++kernels_queued;
     if (work.kind == Work::GEMM) ++trace().gemms;
+    if (work.kind == Work::TO_RANKS) ++trace().collectives;
     if (work.kind == Work::TO_HOST) trace().bytes_to_host += work.host.bytes;
     if (work.kind == Work::TO_DEVICE) {
         trace().bytes_to_device += work.host.bytes;
@@ -83,25 +115,55 @@ Result submit(Stream& stream, Work work) {
     turn.past.include(stream.clock);
     tally(work, turn);
     queue.push_back({std::move(work), std::move(turn), stream.clock, &host_thread()});
+    if (queue.back().work.kind == Work::TO_RANKS) hasten(stream.clock);
     return SUCCESS;
 }
 
+Clock pending_work() {
+    Clock clock;
+    for (const Queued& queued : queue) clock.include(queued.turn.moment);
+    return clock;
+}
+
+bool advance(const Clock& clock) {
+    const auto is_awaited = [&](const Queued& queued) { return clock.covers(queued.turn.moment); };
+    // These stay at the front of the queue.
+    std::vector<Moment> held_up;
+    for (auto count = queue.rend() - std::find_if(queue.rbegin(), queue.rend(), is_awaited); count > 0; --count) {
+        const Queued& next = queue[held_up.size()];
+        if (covers_any(next.depends_on, held_up) || lacks_a_part(next)) {
+            held_up.push_back(next.turn.moment);
+        } else {
+            run_at(held_up.size());
+        }
+    }
+    return !covers_any(clock, held_up);
+}
+
 void drain() {
-    while (!queue.empty()) run_next();
+    const Clock pending = pending_work();
+    await_ranks("join a collective that this call must wait for", [&] { return advance(pending); });
+}
+
+void await_ranks(const char* deed, const std::function<bool()>& is_done) {
+    if (is_done()) return;
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(knobs().rank_wait_ms);
+    do {
+        if (std::chrono::steady_clock::now() > deadline) fail(LAUNCH_FAILED, "missing rank: one did not %s", deed);
+        nap();
+    } while (!is_done());
 }
 
 bool has_hung() { return kernels_queued >= knobs().hang_after_kernels; }
 
 bool has_host_waited_for(const Clock& clock) { return host_clock.covers(clock); }
 
-void wait_on_host(const Clock& clock) {
-    const auto is_awaited = [&](const Queued& queued) { return clock.covers(queued.turn.moment); };
-    for (auto count = queue.rend() - std::find_if(queue.rbegin(), queue.rend(), is_awaited); count > 0; --count) {
-        run_next();
-    }
+bool try_wait_on_host(const Clock& clock) {
+    if (!advance(clock)) return false;
     host_clock.include(clock);
     unprotect_pinned(host_clock);
     ++trace().host_waits;
+    return true;
 }
 
 void inherit_fault(const Clock& clock) {

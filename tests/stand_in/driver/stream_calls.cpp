@@ -37,7 +37,8 @@ Result cuStreamCreate(Handle* handle, unsigned) {
 Result cuStreamDestroy_v2(Handle stream) {
     return context_call(__func__, [&] {
         uncaptured(stream);
-        drain();
+        // The real call does not block, so work that another rank holds up outlives its stream.
+        advance(pending_work());
         return streams.remove(stream);
     });
 }
@@ -69,8 +70,7 @@ Result cuEventQuery(Handle handle) {
         Event& event = events[handle];
         if (has_hung()) return NOT_READY;
         if (!has_host_waited_for(event.clock)) {
-            if (!std::exchange(event.was_polled, true)) return NOT_READY;
-            wait_on_host(event.clock);
+            if (!std::exchange(event.was_polled, true) || !try_wait_on_host(event.clock)) return NOT_READY;
         }
         inherit_fault(event.clock);
         return SUCCESS;

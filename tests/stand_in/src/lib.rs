@@ -1,6 +1,15 @@
-//! Stand-ins for `libcuda`, `libnvrtc` and `libcublas`, with which tests run the real GPU path on
-//! a CPU. Modules are compiled by `c++` and cached. Work is deferred until the host polls an event,
-//! and then blocks and threads run one at a time, in a seeded shuffled order.
+//! Stand-ins for `libcuda`, `libnvrtc`, `libcublas` and `libnccl`, with which tests run the real
+//! GPU path on a CPU. Modules are compiled by `c++` and cached. Work is deferred until the host
+//! polls an event, and then blocks and threads run one at a time, in a seeded shuffled order.
+//!
+//! # Collectives
+//!
+//! Ranks are processes with the same `TMPDIR`. They pass files through a folder there, which the
+//! last to destroy or abort its communicator removes. A rank sends its part as soon as it can,
+//! whether or not its host waits, and receives like any deferred work. Sums go in rank order.
+//!
+//! While a part is missing, events after it are not ready. `ncclCommDestroy`, the frees and
+//! `cuModuleUnload` wait for it. `ncclCommAbort` cancels pending collectives, which yield NaNs.
 //!
 //! # Faults
 //!
@@ -14,6 +23,10 @@
 //! - Two streams that use one allocation, one of them writing, with no wait between them.
 //! - Bad launches, stale handles, a missing context, and calls that capture forbids.
 //! - In `cublasSgemm`: bad transposes and leading dimensions, overlap, no stream or workspace.
+//! - In NCCL: ranks that disagree on their number, or on a collective's kind, count, type or
+//!   operation; a rank out of range, taken twice or missing; overlapping buffers; one communicator
+//!   on two streams with no wait between them; and anything but `ncclFloat32` and `ncclSum`.
+//! - Two ranks on one GPU. Each prints the line and gets `ncclInvalidUsage`, but later calls work.
 //! - The host touching pinned memory that a copy it has not waited for still needs. This one
 //!   aborts the process, as there is no call to fail.
 //!
@@ -36,12 +49,14 @@
 //! | `STAND_IN_NVRTC_MAJOR` | What `nvrtcVersion` says | 13 |
 //! | `STAND_IN_WRONG_EXP` | If 1, kernels' `expf` returns 1.5 times the truth | 0 |
 //! | `STAND_IN_HANG_AFTER` | No event is ready once this many kernels were launched | |
+//! | `STAND_IN_RANK_WAIT_MS` | How long a call that blocks waits for another rank | 60000 |
 //! | `STAND_IN_TRACE` | A folder that gets `<pid>.json` at exit | |
 //!
 //! The trace has `device` (the ordinal retained, or -1), `kernel_launches` (outside graphs),
 //! `graph_launches`, `host_waits` (polls that ended a wait for work), `bytes_to_device`,
-//! `bytes_to_host`, `gemms` (these three with graphs' replays), `overlapped_copies` (to the device,
-//! not ordered after another stream's pending kernel) and `compilations` (by NVRTC).
+//! `bytes_to_host`, `gemms`, `collectives` (these four with graphs' replays), `overlapped_copies`
+//! (to the device, not ordered after another stream's pending kernel) and `compilations` (by
+//! NVRTC).
 #![allow(unsafe_code)]
 
 use std::path::{Path, PathBuf};
@@ -54,7 +69,12 @@ pub fn folders() -> [PathBuf; 3] {
     ["driver", "nvrtc", "cublas"].map(|folder| Path::new(env!("OUT_DIR")).join(folder))
 }
 
-/// Loads the stand-ins for good, so that this process finds them when it asks for them by name.
+/// The folder of NCCL, which has only `libnccl.so.2`, as NVIDIA's wheel does.
+pub fn nccl_folder() -> PathBuf {
+    Path::new(env!("OUT_DIR")).join("nccl")
+}
+
+/// Loads all but NCCL for good, so that this process finds them when it asks for them by name.
 pub fn preload() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {

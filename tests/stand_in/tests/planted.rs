@@ -1,30 +1,20 @@
 //! Runs each case of the `planted` program in a process of its own.
 
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Output};
-use std::{env, fs};
+mod common;
 
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Output;
+
+use common::{FAILED_CALL, planted, reported, text};
 use serde_json::{Value, json};
 
-const PREFIX: &str = "stand-in driver: ";
-const FAILED_CALL: Option<i32> = Some(1);
 const WRONG_RESULT: Option<i32> = Some(2);
 const SIGABRT: Option<i32> = Some(6);
 const SIGSEGV: Option<i32> = Some(11);
 
 fn run(case: &str, variant: &str, knobs: &[(&str, &str)]) -> Output {
-    let libraries = env::join_paths(sparsemill_stand_in::folders()).expect("plain paths");
-    Command::new(concat!(env!("OUT_DIR"), "/planted"))
-        .args([concat!(env!("CARGO_MANIFEST_DIR"), "/planted/kernels.cu"), case, variant])
-        .env("LD_LIBRARY_PATH", libraries)
-        .env_remove("CUDA_VISIBLE_DEVICES")
-        .envs(knobs.iter().copied())
-        .output()
-        .expect("the build script made the program")
-}
-
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).trim_end().to_owned()
+    planted(case, variant, knobs).output().expect("the build script made the program")
 }
 
 /// Returns what the case printed.
@@ -32,15 +22,6 @@ fn passes(case: &str, knobs: &[(&str, &str)]) -> String {
     let output = run(case, "mended", knobs);
     assert!(output.status.success() && output.stderr.is_empty(), "{case}: {output:?}");
     text(&output.stdout)
-}
-
-/// Returns the one line that reports a fault. It must have each part of `words` between stars.
-fn reported(output: &Output, words: &str) -> String {
-    let errors = text(&output.stderr);
-    let lines: Vec<_> = errors.lines().filter(|line| line.starts_with(PREFIX)).collect();
-    assert_eq!(lines.len(), 1, "expected one line with '{words}': {output:?}");
-    assert!(words.split('*').all(|part| lines[0].contains(part)), "no '{words}' in: {}", lines[0]);
-    lines[0].to_owned()
 }
 
 macro_rules! planted_bugs {
@@ -192,7 +173,7 @@ fn the_trace_counts_what_happened() {
     let expected = json!({
         "device": 2, "kernel_launches": 1, "graph_launches": 2, "host_waits": 2,
         "bytes_to_device": 768, "bytes_to_host": 256, "overlapped_copies": 1, "gemms": 0,
-        "compilations": 1,
+        "collectives": 0, "compilations": 1,
     });
     assert_eq!(trace_of("pipeline"), expected);
     assert_eq!(trace_of("gemm_transposes")["gemms"], 4);
