@@ -15,6 +15,7 @@ JOBS = {
     "local": [],
     "2 servers, 2 workers, asp": TWO,
     "2 servers, 2 workers, bsp": [*TWO, "cluster.consistency=bsp"],
+    "hybrid, 2 ranks, lfuopt at bound 3": ["cluster={mode: hybrid, workers: 2, cache: {policy: lfuopt, bound: 3}}"],
     "4 workers, no cache": FOUR,
     **{f"4 workers, {policy}": [*FOUR, f"cluster.cache.policy={policy}"] for policy in POLICIES},
     "4 workers, no capacity": [*FOUR, "cluster.cache={policy: lru, capacity: 1}"],

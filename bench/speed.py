@@ -17,6 +17,8 @@ JOBS = {
     "asp, cache": [*CLUSTER, "cluster.cache.policy=lru"],
     "asp": CLUSTER,
     "bsp": [*CLUSTER, "cluster.consistency=bsp"],
+    "hybrid, cache": [*CLUSTER, "cluster.mode=hybrid", "cluster.cache.policy=lru"],
+    "allreduce": [*CLUSTER[1:], "cluster.mode=allreduce"],
 }
 
 

@@ -2,6 +2,8 @@
 
 missing=()
 { command -v cc && command -v c++; } >/dev/null || missing+=(build-essential)
+{ command -v mpicc && command -v mpirun; } >/dev/null || missing+=(libopenmpi-dev openmpi-bin)
+compgen -G '/usr/lib/llvm-*/lib/libclang.so' >/dev/null || missing+=(libclang-dev)
 python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 [ -d "$HOME/.cargo/bin" ] && PATH=$PATH:$HOME/.cargo/bin
 command -v cargo >/dev/null || missing+=(ca-certificates curl)

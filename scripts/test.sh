@@ -7,4 +7,6 @@ fi
 cd "$(dirname "$0")/.."
 source scripts/setup.sh
 export SPARSEMILL_TEST_PYTHON=$venv/bin/python
-cargo test --workspace --locked --no-fail-fast "$@"
+cargo test --workspace --locked --no-fail-fast --features mpi "$@"
+# What only a build without MPI does.
+cargo test --workspace --locked --test product without_mpi

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use sparsemill_core::Failure;
-use sparsemill_core::settings::{RawSettings, check_address};
+use sparsemill_core::settings::{HetuFlags, RawSettings, check_address};
 
 /// Trains recommendation models, in one process or on a parameter-server cluster.
 #[derive(Parser)]
@@ -43,15 +43,17 @@ pub enum Command {
     Server(DaemonArgs),
     /// Run one of a job's workers, which compute
     Worker(DaemonArgs),
+    /// Run as one task of mpirun, srun or an Indexed Job, in the role that the task's number gives
+    Task(DaemonArgs),
 }
 
 impl Command {
     pub fn is_supervised(&self) -> bool {
-        matches!(self, Self::Scheduler(args) | Self::Server(args) | Self::Worker(args) if args.supervised)
+        matches!(self, Self::Scheduler(args) | Self::Server(args) | Self::Worker(args) | Self::Task(args) if args.supervised)
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Overrides {
     /// Change one setting, such as model.layers=[128,64,32]; may be repeated
     #[arg(long = "set", value_name = "KEY=VALUE")]
@@ -78,19 +80,51 @@ impl Overrides {
     }
 }
 
-#[derive(Args)]
-pub struct TrainArgs {
-    /// The job's settings
+#[derive(Args, Clone)]
+pub struct JobArgs {
+    /// The job's settings, the same for every process
     #[arg(short, long, value_name = "JOB.yaml")]
     pub config: Option<PathBuf>,
     /// demo, a MovieLens name such as ml-25m, or a ratings file, folder or zip
     #[arg(long, value_name = "SOURCE")]
-    pub data: Option<String>,
+    data: Option<String>,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// As cluster.mode
+    #[arg(long, help_heading = HETU, ignore_case = true, value_parser = ["PS", "Hybrid", "AllReduce"])]
+    comm: Option<String>,
+    /// bsp; or with a number, -1 for asp, 0 for bsp, and more for ssp with that staleness
+    #[arg(long, help_heading = HETU, value_name = "N", num_args = 0..=1, default_missing_value = "0", allow_negative_numbers = true)]
+    bsp: Option<i64>,
+    /// As cluster.cache.policy
+    #[arg(long, help_heading = HETU, value_name = "POLICY")]
+    cache: Option<String>,
+    /// As cluster.cache.bound
+    #[arg(long, help_heading = HETU, value_name = "N")]
+    bound: Option<u32>,
+}
+
+const HETU: &str = "Hetu's flags";
+
+impl JobArgs {
+    /// The environment, then the file, then the flags.
+    pub fn read(&self) -> Result<RawSettings, Failure> {
+        let mut raw = RawSettings::default();
+        raw.read_variables(crate::variable)?;
+        self.config.iter().try_for_each(|file| raw.read_file(file))?;
+        let (comm, cache) = (self.comm.as_deref(), self.cache.as_deref());
+        raw.read_hetu_flags(&HetuFlags { comm, bsp: self.bsp, cache, bound: self.bound });
+        self.overrides.apply_with(self.data.as_deref(), &mut raw).map(|()| raw)
+    }
+}
+
+#[derive(Args)]
+pub struct TrainArgs {
     /// The run folder [default: a new one under runs/]
     #[arg(long, value_name = "RUN")]
     pub out: Option<PathBuf>,
     #[command(flatten)]
-    pub overrides: Overrides,
+    pub job: JobArgs,
     /// Print the settings, the sharding plan and each role's memory, and train nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -159,18 +193,16 @@ pub enum DataCommand {
 
 #[derive(Args)]
 pub struct DaemonArgs {
-    /// The job's settings, the same for every process
-    #[arg(short, long, value_name = "JOB.yaml")]
-    pub config: PathBuf,
     /// The run folder
     #[arg(long, value_name = "RUN")]
     pub out: PathBuf,
     #[command(flatten)]
-    pub overrides: Overrides,
+    pub job: JobArgs,
     /// This server's or worker's rank [default: given on joining]
     #[arg(long, value_name = "N")]
     pub rank: Option<u32>,
-    /// Where to listen [default: cluster.scheduler for the scheduler, 127.0.0.1:0 for a server]
+    /// Where to listen [default: cluster.scheduler for the scheduler; for a server, the address
+    /// that faces the scheduler]. A worker listens only for health checks.
     #[arg(long, value_name = "ADDR", value_parser = check_address)]
     pub listen: Option<String>,
     /// Where others reach this process, if not where it listens; port 0 is the port it listens on

@@ -37,6 +37,11 @@ impl Ending {
         self.cleanups.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(cleanup));
     }
 
+    /// Ends the process when `train` closes its stdin.
+    pub fn follow_supervisor(&self) {
+        self.spawn("supervisor", |_| End::Finished(Err(uplink::wait_for_supervisor_to_exit())));
+    }
+
     fn end(&self, end: End) {
         // Only the first end counts.
         let _ = self.first.try_send(end);
@@ -68,9 +73,6 @@ pub fn run(
             .spawn("signals", move |_| End::Signal(signals.forever().next().unwrap_or(SIGTERM))),
         Err(cause) => ending.fail(Failure::run(format!("cannot watch for signals: {cause}"))),
     }
-    if is_supervised {
-        ending.spawn("supervisor", |_| End::Finished(Err(uplink::wait_for_supervisor_to_exit())));
-    }
     ending.spawn("command", |ending| End::Finished(command(ending)));
 
     let end = ends.recv().unwrap_or(End::Signal(SIGTERM));
@@ -82,7 +84,8 @@ pub fn run(
             (if failure.kind == FailureKind::Input { 2 } else { 1 }, failure)
         }
         End::Signal(SIGINT) => (128 + SIGINT, Failure::run("interrupted by SIGINT")),
-        End::Signal(_) => (128 + SIGTERM, Failure::run("stopped by SIGTERM")),
+        // mpirun sends this to every task once one has failed.
+        End::Signal(_) => (128 + SIGTERM, Failure::peer("stopped by SIGTERM")),
     };
     console::error(&failure);
     if is_supervised {

@@ -2,6 +2,7 @@
 //! shared by the four binaries; it is not an API.
 #![doc(hidden)]
 
+mod addresses;
 mod cli;
 mod commands;
 mod console;
@@ -14,7 +15,10 @@ mod run_folder;
 mod supervisor;
 mod uplink;
 
+use sparsemill_core::job::Role;
+
 use crate::cli::{Cli, Command};
+use crate::commands::daemons;
 
 /// Runs the command line, as if it began with `subcommand` if there is one.
 pub fn main(subcommand: Option<&str>) -> ! {
@@ -26,8 +30,14 @@ pub fn main(subcommand: Option<&str>) -> ! {
         Command::Data(command) => commands::data::run(&command),
         Command::Doctor(args) => commands::doctor::run(&args),
         Command::Serve(args) => commands::serve::run(&args),
-        Command::Scheduler(args) => commands::daemons::scheduler(&args, ending),
-        Command::Server(args) => commands::daemons::server(&args),
-        Command::Worker(args) => commands::daemons::worker(&args, ending),
+        Command::Scheduler(args) => daemons::run_as(Role::Scheduler, &args, ending),
+        Command::Server(args) => daemons::run_as(Role::Server, &args, ending),
+        Command::Worker(args) => daemons::run_as(Role::Worker, &args, ending),
+        Command::Task(args) => daemons::run_task(&args, ending),
     })
+}
+
+/// An environment variable, unless it is unset or empty.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -19,6 +19,12 @@ pub fn path(run: &Path, process: &str) -> PathBuf {
     run.join("logs").join(format!("{process}.log"))
 }
 
+/// For a process that has no rank yet. Hosts that share the folder may have the same process ids.
+pub fn provisional_path(run: &Path, kind: impl std::fmt::Display) -> PathBuf {
+    let host = rustix::system::uname();
+    path(run, &format!("{kind}-{}-pid{}", host.nodename().to_string_lossy(), std::process::id()))
+}
+
 pub fn path_of(run: &Path, seat: Seat) -> PathBuf {
     match seat.role {
         Role::Scheduler => path(run, "scheduler"),
@@ -34,9 +40,9 @@ pub fn open(path: &Path) -> Result<File, Failure> {
     })
 }
 
-/// Sends this process's log to `file`, if any, and to stderr if it is a daemon.
-pub fn start(file: Option<File>, is_daemon: bool) {
-    let not_shown = filter_fn(move |line| is_daemon && line.target() != SHOWN);
+/// Sends this process's log to `file`, if any, and to stderr if asked.
+pub fn start(file: Option<File>, to_stderr: bool) {
+    let not_shown = filter_fn(move |line| to_stderr && line.target() != SHOWN);
     let plain = || layer().with_target(false).log_internal_errors(false);
     let to_stderr = plain().with_writer(io::stderr).with_filter(not_shown).boxed();
     let to_file = file.map(|file| plain().with_writer(Arc::new(file)).boxed());

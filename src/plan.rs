@@ -5,7 +5,7 @@ use std::fmt;
 
 use indicatif::{HumanBytes, HumanCount};
 use sparsemill_core::job::{Role, Seat};
-use sparsemill_core::settings::Settings;
+use sparsemill_core::settings::{Mode, Settings};
 use sparsemill_core::{Failure, machine};
 use sparsemill_datasets::Dataset;
 use sparsemill_model::{table_rows, table_specs};
@@ -19,16 +19,21 @@ pub struct Plan {
     tables: Vec<String>,
     /// Each process, its estimated peak, and a remark.
     memory: Vec<(String, u64, String)>,
+    is_on_one_machine: bool,
 }
 
 impl Plan {
-    /// For all roles on this machine.
     pub fn new(settings: &Settings, data: &Dataset) -> Self {
-        let mut plan = Self { tables: Vec::new(), memory: Vec::new() };
+        let is_spread = settings
+            .cluster
+            .as_ref()
+            .is_some_and(|c| c.has_other_hosts() || c.is_partly_launched());
+        let mut plan =
+            Self { tables: Vec::new(), memory: Vec::new(), is_on_one_machine: !is_spread };
         let workers = settings.workers();
-        let layouts = Vec::from_iter(
-            (0..workers).map(|rank| Layout::new(settings, data, rank, workers as usize)),
-        );
+        let layouts = Vec::from_iter((0..workers).map(|rank| {
+            Layout::new(settings, data, rank, if is_spread { 1 } else { workers as usize })
+        }));
         let mut server_bytes =
             vec![DAEMON_BYTES; settings.cluster.as_ref().map_or(0, |c| c.servers as usize)];
         for (index, (spec, rows)) in
@@ -40,7 +45,10 @@ impl Plan {
                 HumanCount(rows.into()),
                 spec.width
             ));
-            let Some(cluster) = &settings.cluster else { continue };
+            let is_on_servers = !layouts[0].placements[index].is_among_ranks();
+            let Some(cluster) = settings.cluster.as_ref().filter(|_| is_on_servers) else {
+                continue;
+            };
             let table = cluster.sharding.plan(server_bytes.len(), index, spec.width);
             let exchanging = layouts
                 .iter()
@@ -88,9 +96,10 @@ impl Plan {
         self.memory.iter().map(|(_, bytes, _)| bytes).sum()
     }
 
+    /// Other machines are not known, so a job that uses them always fits.
     pub fn check_fits(&self) -> Result<(), Failure> {
-        let Some(available) =
-            machine::memory_bytes().filter(|&available| self.total_bytes() > available)
+        let Some(available) = machine::memory_bytes()
+            .filter(|&available| self.is_on_one_machine && self.total_bytes() > available)
         else {
             return Ok(());
         };
@@ -132,10 +141,13 @@ pub fn describe_mode(settings: &Settings) -> String {
         || "local".into(),
         |cluster| {
             let (consistency, sharding) = (cluster.consistency, cluster.sharding);
-            format!(
-                "ps ({consistency}); servers: {} ({sharding}); workers: {}",
-                cluster.servers, cluster.workers
-            )
+            let rows = format!("({consistency}); servers: {} ({sharding})", cluster.servers);
+            let name = match cluster.mode {
+                Mode::Ps => format!("ps {rows}"),
+                Mode::Hybrid(_) => format!("hybrid {rows}"),
+                Mode::AllReduce(_) => "allreduce".into(),
+            };
+            format!("{name}; workers: {}", cluster.workers)
         },
     );
     format!("Mode: {mode}; global batch size: {global_batch}")

@@ -2,21 +2,26 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write};
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
 use sparsemill_core::Failure;
-use sparsemill_core::job::{Evaluation, Traffic};
+use sparsemill_core::job::{Evaluation, Seat, Traffic};
 use sparsemill_core::settings::Settings;
 use sparsemill_model::folder;
 use sparsemill_scheduler::{EpochSummary, Event, Process};
 
+use crate::addresses;
 use crate::ending::Ending;
 
 pub const CONFIG_FILE: &str = "config.yaml";
 const METRICS_FILE: &str = "metrics.jsonl";
 const CLUSTER_FILE: &str = "cluster.json";
+/// How long a network file system gets to show a file that has been written.
+const SHARING_DELAY: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(50);
 
 /// Creates a folder under `runs/`, named for the time in UTC.
 pub fn create_new() -> Result<PathBuf, Failure> {
@@ -60,6 +65,57 @@ fn holds_a_run(run: &Path) -> Failure {
     ))
 }
 
+/// Finds a scheduler that has picked its own port. One that does not answer is an earlier run's.
+pub fn wait_for_scheduler(run: &Path, timeout: Duration) -> Result<String, Failure> {
+    let answers = |process: &Process| {
+        let found = addresses::resolve(&process.address, Duration::ZERO).unwrap_or_default();
+        found.iter().any(|address| TcpStream::connect_timeout(address, SHARING_DELAY).is_ok())
+    };
+    let scheduler = wait_for_process(run, timeout, |process| {
+        process.seat == Seat::SCHEDULER && answers(process)
+    });
+    scheduler.map(|process| process.address).ok_or_else(|| {
+        Failure::peer(format!(
+            "no scheduler that answers has appeared in {} within cluster.timeout; put the run folder \
+             on a file system that all hosts share, or give cluster.scheduler a port",
+            run.join(CLUSTER_FILE).display()
+        ))
+    })
+}
+
+/// Fails unless this process, which has joined as `seat`, sees the folder that the scheduler writes.
+pub fn check_shared(run: &Path, seat: Seat) -> Result<(), Failure> {
+    let is_own = |process: &Process| (process.seat, process.pid) == (seat, std::process::id());
+    wait_for_process(run, SHARING_DELAY, is_own).map(drop).ok_or_else(|| not_shared(run))
+}
+
+pub fn not_shared(run: &Path) -> Failure {
+    Failure::input(format!(
+        "on this host {} is not the job's run folder; give the same --out, on a file system that the \
+         hosts share",
+        run.display()
+    ))
+}
+
+fn wait_for_process(
+    run: &Path,
+    timeout: Duration,
+    is_wanted: impl Fn(&Process) -> bool,
+) -> Option<Process> {
+    let deadline = Instant::now() + timeout;
+    while Instant::now() < deadline {
+        // Opening the folder makes NFS forget that a file was absent.
+        let listed =
+            fs::read_dir(run).and_then(|_| fs::read(run.join(CLUSTER_FILE))).unwrap_or_default();
+        let processes: Vec<Process> = serde_json::from_slice(&listed).unwrap_or_default();
+        if let Some(found) = processes.into_iter().find(&is_wanted) {
+            return Some(found);
+        }
+        std::thread::sleep(POLL);
+    }
+    None
+}
+
 /// Removes what only a running job has.
 pub fn tidy_before_exit(run: &Path, ending: &Ending) {
     let run = run.to_owned();
@@ -84,8 +140,11 @@ pub fn claim(run: &Path, settings: &Settings, ending: &Ending) -> Result<(), Fai
     }
     ending.before_exit(move || drop(lock));
     tidy_before_exit(run, ending);
-    let config = run.join(CONFIG_FILE);
-    fs::write(&config, settings.to_yaml()?).map_err(|cause| Failure::writing(&config, cause))
+    write_settings(&run.join(CONFIG_FILE), settings)
+}
+
+pub fn write_settings(file: &Path, settings: &Settings) -> Result<(), Failure> {
+    fs::write(file, settings.to_yaml()?).map_err(|cause| Failure::writing(file, cause))
 }
 
 fn open_metrics(run: &Path) -> Result<File, Failure> {
@@ -152,7 +211,7 @@ fn epoch_json(summary: &EpochSummary) -> Value {
         "samples_per_second": summary.samples_per_second(),
         "network_bytes": summary.work.traffic.bytes,
     });
-    if summary.work.traffic.requests > 0 {
+    if summary.work.traffic.bytes > 0 {
         add_traffic(&mut line, &summary.work.traffic);
     }
     if let Some(evaluation) = &summary.evaluation {

@@ -169,6 +169,8 @@ pub enum Report {
     /// The data is loaded and the tables exist. `samples` is this worker's share of an epoch.
     Ready {
         data_fingerprint: u64,
+        /// What the data is, in words.
+        data: String,
         samples: u64,
     },
     /// Every update of this epoch has been applied.

@@ -9,5 +9,6 @@ pub mod schedule;
 pub mod settings;
 pub mod shape;
 pub mod sharding;
+pub mod tasks;
 
 pub use failure::{Failure, FailureKind};

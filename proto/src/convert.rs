@@ -37,8 +37,8 @@ impl From<Report> for wire::Report {
     fn from(report: Report) -> Self {
         let counts = |RankCounts { users, hits }| Some(report::RankCounts { users, hits });
         let phase = match report {
-            Report::Ready { data_fingerprint, samples } => {
-                report::Phase::Ready(report::Ready { data_fingerprint, samples })
+            Report::Ready { data_fingerprint, data, samples } => {
+                report::Phase::Ready(report::Ready { data_fingerprint, data, samples })
             }
             Report::Trained(EpochWork { loss_sum, samples, traffic }) => {
                 report::Phase::Trained(report::Trained {
@@ -61,8 +61,8 @@ impl wire::Report {
     pub fn into_checked(self) -> Option<Report> {
         let counts = |report::RankCounts { users, hits }| RankCounts { users, hits };
         Some(match self.phase? {
-            report::Phase::Ready(report::Ready { data_fingerprint, samples }) => {
-                Report::Ready { data_fingerprint, samples }
+            report::Phase::Ready(report::Ready { data_fingerprint, data, samples }) => {
+                Report::Ready { data_fingerprint, data, samples }
             }
             report::Phase::Trained(report::Trained { loss_sum, samples, traffic }) => {
                 Report::Trained(EpochWork { loss_sum, samples, traffic: traffic?.into_checked()? })

@@ -69,6 +69,14 @@ pub async fn serve(listener: TcpListener, name: &str, routes: Routes) -> Result<
         .map_err(|cause| cannot(&cause))
 }
 
+/// For a process that serves nothing else: answers gRPC health checks until the result is dropped.
+pub fn answer_probes(address: &str) -> Result<Runtime, Failure> {
+    let (listener, runtime) = (listen(address, "--listen")?, runtime("probes", 1)?);
+    let health = tonic_health::pb::health_server::SERVICE_NAME;
+    runtime.spawn(serve(listener, health, Routes::default()));
+    Ok(runtime)
+}
+
 /// Keeps trying for `timeout`, since processes may start in any order. Once connected, the
 /// channel fails if `peer` leaves a ping unanswered for as long.
 pub async fn connect(peer: &str, address: &str, timeout: Duration) -> Result<Channel, Failure> {

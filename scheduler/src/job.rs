@@ -70,7 +70,7 @@ impl<'a> Job<'a> {
         match input {
             Input::Message(connection, origin, member_message::Body::Join(join)) => {
                 self.join((connection, origin), join, now);
-                Ok(())
+                if self.join_deadline.is_none() { self.roster.check_reachable() } else { Ok(()) }
             }
             Input::Message(connection, _, body) => self.hear(connection, body, now),
             Input::Closed(connection) => match self.roster.attendees.remove(&connection) {

@@ -84,14 +84,19 @@ impl<'a> Ledger<'a> {
 }
 
 fn total_samples(reports: &[Report]) -> Result<u64, Failure> {
-    let (mut total, mut first_fingerprint) = (0, None);
+    let (mut total, mut first) = (0, None);
     for (rank, report) in reports.iter().enumerate() {
-        let Report::Ready { data_fingerprint, samples } = *report else {
+        let Report::Ready { data_fingerprint, data, samples } = report else {
             return Err(out_of_step(rank));
         };
-        if *first_fingerprint.get_or_insert(data_fingerprint) != data_fingerprint {
+        let (first_fingerprint, first_data) = *first.get_or_insert((data_fingerprint, data));
+        if first_fingerprint != data_fingerprint {
+            let difference = match data == first_data {
+                true => format!("both have {data}, but the ids or pairs differ"),
+                false => format!("{data}, against {first_data}"),
+            };
             return Err(Failure::input(format!(
-                "worker {rank} has other data than worker 0; give every worker the same data.source"
+                "worker {rank} has other data than worker 0: {difference}; give every worker the same data.source"
             )));
         }
         total += samples;

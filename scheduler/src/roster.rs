@@ -106,6 +106,27 @@ impl Roster {
         self.with_role(role).filter(|other| other.origin.ip() == member.origin.ip())
     }
 
+    /// A worker on another host cannot reach a server's loopback address.
+    pub fn check_reachable(&self) -> Result<(), Failure> {
+        for server in self.with_role(Role::Server) {
+            let address = server.address.parse::<SocketAddr>();
+            if address.is_ok_and(|address| address.ip().is_loopback())
+                && let Some(worker) = self
+                    .with_role(Role::Worker)
+                    .find(|worker| worker.origin.ip() != server.origin.ip())
+            {
+                return Err(Failure::input(format!(
+                    "{} is at {}, which {} cannot reach; give it --listen or --advertise with an \
+                     address of its host",
+                    server.name(),
+                    server.address,
+                    worker.name()
+                )));
+            }
+        }
+        Ok(())
+    }
+
     fn with_role(&self, role: Role) -> impl Iterator<Item = &Attendee> {
         self.attendees.values().filter(move |member| member.role == role)
     }

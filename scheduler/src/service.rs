@@ -145,6 +145,7 @@ impl Scheduler for Doorway {
         request: Request<Streaming<MemberMessage>>,
     ) -> Result<Response<Self::AttendStream>, Status> {
         let origin = request.remote_addr().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+        let origin = (origin.ip().to_canonical(), origin.port()).into();
         let connection = self.connections.fetch_add(1, Ordering::Relaxed);
         let (outbox, outgoing) = mpsc::channel(OUTBOX_MESSAGES);
         let (inbox, mut incoming) = (self.inbox.clone(), request.into_inner());

@@ -151,7 +151,12 @@ fn an_epoch_is_reported_once_for_the_whole_job() {
     let settings = settings(&["train.epochs=1"]);
     let mut bench = Bench::assembled(&settings);
     for worker in [1, 0] {
-        bench.report(worker, Report::Ready { data_fingerprint: 5, samples: 10 }).unwrap();
+        bench
+            .report(
+                worker,
+                Report::Ready { data_fingerprint: 5, data: "3 users".into(), samples: 10 },
+            )
+            .unwrap();
     }
     let trained = |loss_sum, samples| {
         Report::Trained(EpochWork { loss_sum, samples, ..EpochWork::default() })
@@ -176,7 +181,11 @@ fn an_epoch_is_reported_once_for_the_whole_job() {
 fn workers_with_different_data_end_the_job() {
     let settings = settings(&[]);
     let mut bench = Bench::assembled(&settings);
-    bench.report(0, Report::Ready { data_fingerprint: 5, samples: 10 }).unwrap();
-    let failure = bench.report(1, Report::Ready { data_fingerprint: 6, samples: 10 }).unwrap_err();
-    assert!(failure.message.contains("worker 1 has other data"));
+    bench
+        .report(0, Report::Ready { data_fingerprint: 5, data: "3 users".into(), samples: 10 })
+        .unwrap();
+    let failure = bench
+        .report(1, Report::Ready { data_fingerprint: 6, data: "3 users".into(), samples: 10 })
+        .unwrap_err();
+    assert!(failure.message.contains("worker 1 has other data than worker 0: both have 3 users"));
 }

@@ -8,6 +8,7 @@ use sparsemill_datasets::Library;
 use sparsemill_kernels::{SimdLevel, Team};
 use sparsemill_model::folder::SavedModel;
 use sparsemill_model::{Scorer, Weights};
+use sparsemill_worker::Engine;
 
 use super::data::shapes_the_data;
 use super::load_data;
@@ -74,9 +75,11 @@ fn evaluate(scorer: &Scorer, team: &mut Team, weights: Weights) -> Result<Evalua
         bytes: tables.map(size_of_val).iter().sum(),
         cache_folder: library.folder(),
     };
-    let choice = device::choose(&work, scorer.level, team.threads())?;
+    let choice = device::choose(&work, None, scorer.level, team.threads())?;
     choice.notes.iter().for_each(console::note);
-    let Some(mut network) = choice.gpu else { return Ok(scorer.evaluate(team, users, weights)) };
+    let Engine::Gpu(mut network, _) = choice.engine else {
+        return Ok(scorer.evaluate(team, users, weights));
+    };
     let [user_rows, item_rows, dense_rows] =
         [0, 1, 2].map(|at| DeviceRows::of_weights(&network.gpu, network.widths()[at], tables[at]));
     scorer.evaluate_on_gpu(team, users, &mut network, ([&user_rows?, &item_rows?, &dense_rows?], 0))

@@ -1,18 +1,18 @@
 //! `sparsemill train`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::Report;
-use sparsemill_core::settings::RawSettings;
-use sparsemill_cuda::Network;
+use sparsemill_core::settings::Settings;
+use sparsemill_datasets::Dataset;
 use sparsemill_kernels::SimdLevel;
 use sparsemill_scheduler::{Event, Ledger};
 use sparsemill_worker::{Assignment, Peers, train_alone};
 
-use super::load_data;
-use crate::cli::TrainArgs;
+use super::{daemons, load_data};
+use crate::cli::{DaemonArgs, TrainArgs};
 use crate::console::{self, JobView};
 use crate::device::{self, Choice};
 use crate::ending::Ending;
@@ -24,13 +24,15 @@ use crate::supervisor::Supervisor;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
-    let mut raw = RawSettings::default();
-    args.config.iter().try_for_each(|file| raw.read_file(file))?;
-    args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
+    let raw = args.job.read()?;
     let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
+    if let Some(role) = daemons::role_from_env()?.filter(|_| !args.dry_run) {
+        return daemons::run_as(role, &as_daemon(args, &settings), ending);
+    }
+    raw.notes.iter().for_each(console::note);
     args.out.iter().try_for_each(|run| run_folder::check_free(run))?;
     if !args.dry_run {
-        sparsemill_cuda::check_available(settings.train.device)?;
+        check_tools(&settings)?;
     }
 
     // Loading here reports bad data before any process starts, and leaves it cached for them.
@@ -46,40 +48,89 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
         return plan.check_fits();
     }
     plan.check_fits()?;
-    // A device that is refused leaves no run folder behind. A cluster's workers choose their own.
-    let alone = Assignment { settings: &settings, data: &data, level, rank: 0, workers_here: 1 };
-    let choice = if settings.cluster.is_none() {
-        device::for_training(alone, 0)?
-    } else {
-        Choice::default()
+    let Some(cluster) = &settings.cluster else {
+        let assignment =
+            Assignment { settings: &settings, data: &data, level, rank: 0, workers_here: 1 };
+        return train_here(args, assignment, ending);
     };
-    let run = args.out.clone().map_or_else(run_folder::create_new, Ok)?;
-    run_folder::claim(&run, &settings, ending)?;
-    logging::start(Some(logging::open(&logging::path(&run, "train"))?), false);
-    console::note(data.summary());
-    console::note(describe_mode(&settings));
-    choice.notes.iter().for_each(console::note);
-
-    let mut view = JobView::new(settings.train.epochs);
-    match &settings.cluster {
-        Some(cluster) => {
-            drop(data);
-            Supervisor::new(&run, ending).run(cluster, &mut view)?;
-        }
-        None => train_here(alone, choice.gpu, &run, view)?,
-    }
-    console::result(format_args!("Model: {}", run.join(sparsemill_model::folder::FOLDER).display()))
+    let (run, config) = begin(args, &settings, &data, ending)?;
+    drop(data);
+    Supervisor::new(&run, &config, cluster, ending)
+        .run(&mut JobView::new(settings.train.epochs))?;
+    if cluster.launch.scheduler { name_model(&run) } else { Ok(()) }
 }
 
-fn train_here(
-    assignment: Assignment,
-    gpu: Option<Network>,
-    run: &Path,
-    view: JobView,
-) -> Result<(), Failure> {
-    let now = Instant::now();
-    let (ledger, recorder) = (Ledger::new(assignment.settings, now), Recorder::new(run, None)?);
-    train_alone(assignment, gpu, run, &mut NoPeers { ledger, recorder, view, progress_due: now })
+/// With ps-lite, one program is every role. Its processes have nothing but the scheduler's address
+/// in common to name a folder by.
+fn as_daemon(args: &TrainArgs, settings: &Settings) -> DaemonArgs {
+    let name = settings
+        .cluster
+        .as_ref()
+        .map(|cluster| cluster.scheduler.replace(['[', ']'], "").replace(':', "-"));
+    let out = args.out.clone().unwrap_or_else(|| Path::new("runs").join(name.unwrap_or_default()));
+    DaemonArgs {
+        out,
+        job: args.job.clone(),
+        rank: None,
+        listen: None,
+        advertise: None,
+        supervised: false,
+    }
+}
+
+fn check_tools(settings: &Settings) -> Result<(), Failure> {
+    settings.cluster.iter().try_for_each(Supervisor::check_tools)?;
+    match &settings.cluster {
+        Some(cluster) if cluster.has_other_hosts() || cluster.launch.workers == 0 => Ok(()),
+        _ => sparsemill_cuda::check_available(settings.train.device),
+    }
+}
+
+/// Returns the run folder, and the file in it that has the resolved settings.
+fn begin(
+    args: &TrainArgs,
+    settings: &Settings,
+    data: &Dataset,
+    ending: &Ending,
+) -> Result<(PathBuf, PathBuf), Failure> {
+    let run = args.out.clone().map_or_else(run_folder::create_new, Ok)?;
+    // The folder is the scheduler's, even if this machine shares it.
+    let is_owner = settings.cluster.as_ref().is_none_or(|cluster| cluster.launch.scheduler);
+    let (log, config) = if is_owner {
+        run_folder::claim(&run, settings, ending)?;
+        (logging::path(&run, "train"), run.join(run_folder::CONFIG_FILE))
+    } else {
+        let log = logging::provisional_path(&run, "train");
+        (log.clone(), log.with_extension("yaml"))
+    };
+    logging::start(Some(logging::open(&log)?), false);
+    if !is_owner {
+        run_folder::write_settings(&config, settings)?;
+    }
+    console::note(data.summary());
+    console::note(describe_mode(settings));
+    Ok((run, config))
+}
+
+fn train_here(args: &TrainArgs, assignment: Assignment, ending: &Ending) -> Result<(), Failure> {
+    let Assignment { settings, data, .. } = assignment;
+    // A device that is refused leaves no run folder behind.
+    let Choice { engine, notes } = device::for_training(assignment, 0, None)?;
+    let (run, _) = begin(args, settings, data, ending)?;
+    notes.iter().for_each(console::note);
+    let (now, view) = (Instant::now(), JobView::new(settings.train.epochs));
+    let (ledger, recorder) = (Ledger::new(settings, now), Recorder::new(&run, None)?);
+    train_alone(
+        assignment,
+        engine,
+        &run,
+        &mut NoPeers { ledger, recorder, view, progress_due: now },
+    )?;
+    name_model(&run)
+}
+
+fn name_model(run: &Path) -> Result<(), Failure> {
+    console::result(format_args!("Model: {}", run.join(sparsemill_model::folder::FOLDER).display()))
 }
 
 /// Does the scheduler's bookkeeping for a worker that is the whole job.

@@ -35,6 +35,11 @@ impl Slab {
     }
 
     #[inline]
+    pub fn floats(&self) -> &[f32] {
+        &self.floats
+    }
+
+    #[inline]
     pub fn floats_mut(&mut self) -> &mut [f32] {
         &mut self.floats
     }

@@ -100,5 +100,7 @@ fn a_job_that_daemons_cannot_run_is_refused() {
         .finish()
         .failed(2, &["port other than 0"]);
     daemon(&sandbox, "worker", &["--set", "cluster=null"]).finish().failed(2, &["local job"]);
-    daemon(&sandbox, "worker", &["--listen", "127.0.0.1:0"]).finish().failed(2, &["--listen"]);
+    daemon(&sandbox, "worker", &["--advertise", "localhost:1"])
+        .finish()
+        .failed(2, &["--advertise"]);
 }

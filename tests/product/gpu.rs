@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use crate::harness::{Sandbox, number};
 
 const CUDA: &str = "train.device=cuda";
@@ -34,36 +32,12 @@ fn sandbox() -> Sandbox {
 /// Trains the job on both devices, and holds the GPU's figures and model to the CPU's.
 #[track_caller]
 fn assert_follows_cpu(sandbox: &Sandbox, run: &str, settings: &[&[&str]], tolerance: f64) {
-    let [(cpu, on_cpu), (gpu, on_gpu)] = ["cpu", "cuda"].map(|device| {
+    let runs = ["cpu", "cuda"].map(|device| {
         let (run, device) = (format!("{run}-{device}"), format!("train.device={device}"));
-        let settings = [&JOB[..], &settings.concat(), &[&device]].concat();
-        (sandbox.train(&run, "ratings.csv", &settings), sandbox.tensors(&run))
+        sandbox.train(&run, "ratings.csv", &[&JOB[..], &settings.concat(), &[&device]].concat());
+        run
     });
-    assert_eq!(cpu.len(), gpu.len());
-    for (cpu, gpu) in cpu.iter().zip(&gpu) {
-        let gap = |field| (number(&cpu[field]) - number(&gpu[field])).abs();
-        assert!(gap("loss") <= tolerance && gap("samples") == 0.0, "{run}: {cpu} {gpu}");
-        if cpu.get("hr").is_some() {
-            assert!(
-                gap("ndcg") <= 20.0 * tolerance && gap("popularity_ndcg") == 0.0,
-                "{run}: {cpu} {gpu}"
-            );
-        }
-    }
-    for ((name, (_, cpu)), (_, gpu)) in on_cpu.iter().zip(on_gpu.values()) {
-        let is_close = |(cpu, gpu): (&f32, &f32)| f64::from((cpu - gpu).abs()) <= 10.0 * tolerance;
-        assert!(cpu.len() == gpu.len() && cpu.iter().zip(gpu).all(is_close), "{run}: {name}");
-    }
-}
-
-/// What each process that used a GPU asked of the driver. Forgets them.
-fn traces(sandbox: &Sandbox) -> Vec<Value> {
-    let files = fs::read_dir(sandbox.path("traces")).unwrap().map(|entry| entry.unwrap().path());
-    let take = |file| {
-        let trace: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
-        fs::remove_file(&file).map(|()| trace).unwrap()
-    };
-    files.map(take).filter(|trace| trace["device"] != -1).collect()
+    sandbox.assert_runs_agree([&runs[0], &runs[1]], tolerance);
 }
 
 #[test]
@@ -99,7 +73,7 @@ fn a_wide_tower_follows_the_cpu_as_far_as_tf32_allows() {
     let sandbox = Sandbox::with_gpu();
     sandbox.write_ratings(&[9; 6], 30);
     assert_follows_cpu(&sandbox, "local", &[&WIDE], 1e-3);
-    let [trace] = &traces(&sandbox)[..] else { panic!() };
+    let [trace] = &sandbox.take_gpu_traces()[..] else { panic!() };
     assert!(number(&trace["gemms"]) > 0.0 && number(&trace["graph_launches"]) > 0.0, "{trace}");
     assert_follows_cpu(
         &sandbox,
@@ -125,7 +99,7 @@ fn local_runs_repeat_bit_for_bit_and_evaluate_alike_from_the_saved_model() {
     assert!(sandbox.weights_file("first") == sandbox.weights_file("second"));
     assert_eq!(first[1]["loss"], second[1]["loss"]);
     let compilations =
-        traces(&sandbox).iter().map(|trace| number(&trace["compilations"])).sum::<f64>();
+        sandbox.take_gpu_traces().iter().map(|trace| number(&trace["compilations"])).sum::<f64>();
     assert_eq!(compilations, 2.0, "the second run finds both programs on disk");
 
     for entry in fs::read_dir(sandbox.path("cache/kernels")).unwrap() {
@@ -136,7 +110,9 @@ fn local_runs_repeat_bit_for_bit_and_evaluate_alike_from_the_saved_model() {
         .unwrap();
     }
     let scored = sandbox.run(&["eval", "first", "--json"], &[CUDA]).json();
-    assert!(scored["ndcg"] == first[1]["ndcg"] && traces(&sandbox)[0]["compilations"] == 2);
+    assert!(
+        scored["ndcg"] == first[1]["ndcg"] && sandbox.take_gpu_traces()[0]["compilations"] == 2
+    );
 }
 
 #[test]
@@ -147,7 +123,7 @@ fn local_steps_replay_a_graph_and_the_host_does_not_wait_for_each() {
         let settings =
             [CUDA, "model.kind=gmf", "train.batch_size=5", "train.epochs=1", "eval.every=0"];
         sandbox.train(&count.to_string(), "ratings.csv", &settings);
-        traces(&sandbox).remove(0)
+        sandbox.take_gpu_traces().remove(0)
     });
     let more = |field| number(&long[field]) - number(&short[field]);
     assert!(more("graph_launches") == 400.0 && more("kernel_launches") == 0.0, "{short} {long}");
@@ -204,7 +180,7 @@ fn workers_take_the_gpus_in_turn_and_their_cached_rows_stay_there() {
     for (cpu, gpu) in on_cpu.iter().zip(sandbox.metrics("gpu")) {
         assert!((number(&cpu["loss"]) - number(&gpu["loss"])).abs() < 0.05, "{cpu} {gpu}");
     }
-    let traces = traces(&sandbox);
+    let traces = sandbox.take_gpu_traces();
     let mut devices = Vec::from_iter(traces.iter().map(|trace| number(&trace["device"])));
     devices.sort_by(f64::total_cmp);
     assert_eq!(devices, [0.0, 0.0, 1.0]);

@@ -37,6 +37,12 @@ impl Sandbox {
         sandbox
             .set_variable("SPARSEMILL_MOVIELENS_URL", format!("http://127.0.0.1:{}", free_port()));
         sandbox.set_variable("CUDA_VISIBLE_DEVICES", "");
+        // Open MPI stays on this machine, and apart from the other tests' sessions.
+        sandbox.set_variable("OMPI_MCA_pml", "ob1");
+        sandbox.set_variable("OMPI_MCA_btl", "self,vader");
+        sandbox.set_variable("OMPI_MCA_oob_tcp_if_include", "lo");
+        sandbox.set_variable("OMPI_MCA_mpi_yield_when_idle", "1");
+        sandbox.set_variable("TMPDIR", sandbox.path(""));
         sandbox
     }
 
@@ -47,7 +53,12 @@ impl Sandbox {
         sandbox.set_variable("STAND_IN_TRACE", sandbox.path("traces"));
         sandbox.set_variable(
             "LD_LIBRARY_PATH",
-            std::env::join_paths(sparsemill_stand_in::folders()).unwrap(),
+            std::env::join_paths(
+                sparsemill_stand_in::folders()
+                    .into_iter()
+                    .chain([sparsemill_stand_in::nccl_folder()]),
+            )
+            .unwrap(),
         );
         sandbox.set_variable("CUDA_VISIBLE_DEVICES", "0,1");
         sandbox
@@ -90,6 +101,19 @@ impl Sandbox {
         command
     }
 
+    pub fn mpirun(&self, tasks: u32) -> Command {
+        let mut command = self.command("mpirun");
+        command.args([
+            "--allow-run-as-root",
+            "--oversubscribe",
+            "--bind-to",
+            "none",
+            "-np",
+            &tasks.to_string(),
+        ]);
+        command
+    }
+
     pub fn spawn(&self, command: &mut Command) -> Running {
         let number = self.started.fetch_add(1, Ordering::Relaxed);
         let outputs = ["out", "err"].map(|stream| self.path(&format!(".{number}.{stream}")));
@@ -129,6 +153,41 @@ impl Sandbox {
             )
         };
         self.json(&format!("{run}/cluster.json")).as_array().unwrap().iter().map(entry).collect()
+    }
+
+    /// What each process that used a GPU asked of the driver since the last call.
+    pub fn take_gpu_traces(&self) -> Vec<Value> {
+        let files = fs::read_dir(self.path("traces")).unwrap().map(|entry| entry.unwrap().path());
+        let take = |file| {
+            let trace: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+            fs::remove_file(&file).map(|()| trace).unwrap()
+        };
+        files.map(take).filter(|trace| trace["device"] != -1).collect()
+    }
+
+    /// The losses are within `tolerance`, and the weights within ten times that.
+    #[track_caller]
+    pub fn assert_runs_agree(&self, runs: [&str; 2], tolerance: f64) {
+        let [first, second] = runs.map(|run| self.metrics(run));
+        assert!(first.len() == second.len() && !first.is_empty());
+        for (first, second) in first.iter().zip(&second) {
+            let gap = |field| (number(&first[field]) - number(&second[field])).abs();
+            let ranks_alike = first.get("hr").is_none()
+                || (gap("ndcg") <= 20.0 * tolerance && gap("popularity_ndcg") == 0.0);
+            assert!(
+                gap("loss") <= tolerance && gap("samples") == 0.0 && ranks_alike,
+                "{runs:?}: {first} {second}"
+            );
+        }
+        let [first, second] = runs.map(|run| self.tensors(run));
+        for (name, (_, first)) in &first {
+            let is_close = |(a, b): (&f32, &f32)| f64::from((a - b).abs()) <= 10.0 * tolerance;
+            let second = &second[name].1;
+            assert!(
+                first.len() == second.len() && first.iter().zip(second).all(is_close),
+                "{runs:?}: {name}"
+            );
+        }
     }
 
     pub fn weights_file(&self, run: &str) -> Vec<u8> {

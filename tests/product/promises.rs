@@ -18,7 +18,7 @@ use sparsemill_kernels::{Gradients, SimdLevel, Team, Updater};
 use sparsemill_proto::transport;
 use sparsemill_server::JobIdentity;
 use sparsemill_store::{RowInit, TableSpec, Tick};
-use sparsemill_worker::{CacheRules, Contact, Home, Placement, Remote};
+use sparsemill_worker::{CacheRules, Contact, Home, Partners, Placement, Remote};
 
 use crate::harness::wait_for;
 
@@ -83,7 +83,7 @@ impl Case {
         Home::new(
             specs,
             [placement.clone(), placement],
-            Some(remote),
+            Partners { remote: Some(remote), group: None },
             &(),
             SimdLevel::best(),
             &mut Team::new(1)?,

@@ -53,6 +53,10 @@ fn every_example_job_runs() {
     sandbox.write_ratings(&[30; 40], 200);
     for (index, entry) in fs::read_dir(project_file("configs")).unwrap().enumerate() {
         let (job, run) = (entry.unwrap().path(), format!("run{index}"));
+        if !cfg!(feature = "mpi") && job.ends_with("hybrid.yaml") {
+            eprintln!("skipped {job:?}, which needs the feature mpi");
+            continue;
+        }
         let args = ["train", "-c", job.to_str().unwrap(), "--data", "ratings.csv", "--out", &run];
         sandbox.run(&args, &["train.epochs=2", "cluster.scheduler=null"]).succeeded();
         assert_eq!(sandbox.metrics(&run).len(), 2, "{job:?}");

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use sparsemill_core::machine;
 use sparsemill_core::settings::{
-    CachePolicy, CacheSettings, Capacity, ClusterSettings, Consistency, Settings, UserRows,
+    CachePolicy, CacheSettings, Capacity, ClusterSettings, Consistency, Dense, Mode, Settings,
+    UserRows,
 };
 use sparsemill_core::shape::{ITEMS, USERS};
 use sparsemill_cuda::{Replay, Work};
@@ -47,8 +48,16 @@ impl Layout {
     pub fn new(settings: &Settings, data: &Dataset, rank: u32, workers_here: usize) -> Self {
         let (specs, rows) = (table_specs(settings), table_rows(settings, data));
         let users = users_of(data, rank, settings.workers());
-        let placements = match &settings.cluster {
+        let mut placements = match &settings.cluster {
             None => rows.map(|rows| Placement::Held(0..rows.into())),
+            Some(ClusterSettings { mode: Mode::AllReduce(_), .. }) => {
+                let groups = settings.groups_per_step();
+                let uses = [groups, groups * (1 + settings.data.negatives as usize), 0];
+                std::array::from_fn(|table| {
+                    let rows = rows[table] as usize;
+                    Placement::Mirrored { rows, step_rows: rows.min(uses[table]) }
+                })
+            }
             Some(cluster) => {
                 let held_bytes = (users.len() * specs[USERS].stride() * size_of::<f32>()) as u64;
                 let holds = holds_users(
@@ -65,6 +74,11 @@ impl Layout {
                 placements
             }
         };
+        if let Some(dense) =
+            settings.cluster.as_ref().and_then(|cluster| cluster.mode.among_ranks())
+        {
+            placements[DENSE] = Placement::Reduced { rows: rows[DENSE] as usize, dense };
+        }
         let interactions = interactions_of(data, &users);
         let groups = (interactions.end - interactions.start).min(settings.groups_per_step() as u64);
         let samples = groups * u64::from(1 + settings.data.negatives);
@@ -97,6 +111,10 @@ impl Layout {
             let (slots, floats_each) = match &self.placements[table] {
                 Placement::Held(keys) => ((keys.end - keys.start) as usize, spec.stride()),
                 Placement::Pulled => (touched, 3 * spec.width),
+                among_ranks @ (Placement::Mirrored { .. } | Placement::Reduced { .. }) => {
+                    floats += floats_among_ranks(among_ranks, spec, settings.workers());
+                    (touched, 0)
+                }
                 Placement::Cached(rules) if rules.holds_all => {
                     (rules.capacity, spec.stride() + spec.width)
                 }
@@ -127,6 +145,9 @@ impl Layout {
                     + match placement {
                         Placement::Held(keys) => (keys.end - keys.start) * bytes(spec.stride()),
                         Placement::Pulled => in_flight,
+                        Placement::Mirrored { .. } | Placement::Reduced { .. } => {
+                            bytes(floats_among_ranks(placement, spec, settings.workers()))
+                        }
                         Placement::Cached(rules) => {
                             let beyond = if rules.holds_all { 0 } else { 2 * touched };
                             in_flight
@@ -150,6 +171,19 @@ impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [users, items, dense] = &self.placements;
         write!(f, "user rows {users}; item rows {items}; dense rows {dense}")
+    }
+}
+
+/// What one of `ranks` ranks keeps of a table that has no other home.
+fn floats_among_ranks(placement: &Placement, spec: &TableSpec, ranks: u32) -> usize {
+    let (width, stride, ranks) = (spec.width, spec.stride(), ranks as usize);
+    match *placement {
+        Placement::Mirrored { rows, step_rows } => rows * stride + (2 + ranks) * step_rows * width,
+        Placement::Reduced { rows, dense: Dense::Replicated } => rows * (stride + 2 * width),
+        Placement::Reduced { rows, dense: Dense::Sharded } => {
+            rows.div_ceil(ranks) * (stride + width) + 2 * rows * width
+        }
+        _ => 0,
     }
 }
 

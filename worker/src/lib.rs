@@ -3,15 +3,19 @@
 #![doc(hidden)]
 
 mod compute;
+mod gpu_ranks;
 mod home;
 mod layout;
 mod pace;
 mod remote;
+mod replicas;
 mod steps;
 mod trainer;
 
 use std::path::Path;
+use std::rc::Rc;
 
+use sparsemill_collective::Ranks;
 use sparsemill_core::Failure;
 use sparsemill_core::job::Report;
 use sparsemill_core::settings::{ClusterSettings, Settings};
@@ -22,7 +26,8 @@ use sparsemill_model::table_specs;
 use sparsemill_proto::Member;
 
 use crate::compute::{CpuCompute, GpuCompute};
-pub use crate::home::{CacheRules, Home, Placement};
+pub use crate::gpu_ranks::connect as connect_gpus;
+pub use crate::home::{CacheRules, GpuRanks, Home, Partners, Placement};
 pub use crate::layout::Layout;
 pub use crate::remote::{Contact, Remote};
 use crate::steps::{Fed, Replayed};
@@ -37,6 +42,12 @@ pub struct Assignment<'a> {
     pub rank: u32,
     /// How many workers share this machine's cores and memory.
     pub workers_here: usize,
+}
+
+/// What a worker computes on, with its link to the other ranks in the modes that have ranks.
+pub enum Engine {
+    Cpu(Option<Rc<Ranks>>),
+    Gpu(Box<Network>, Option<GpuRanks>),
 }
 
 /// The rest of the job, as a worker sees it. A failure of either call stops the worker.
@@ -58,20 +69,20 @@ impl Peers for &Member {
     }
 }
 
-/// Trains with all weights in this process, on the CPU if there is no `gpu`.
+/// Trains with all weights in this process.
 pub fn train_alone(
     assignment: Assignment,
-    gpu: Option<Network>,
+    engine: Engine,
     run_folder: &Path,
     peers: &mut dyn Peers,
 ) -> Result<(), Failure> {
-    train(assignment, gpu, None, run_folder, peers)
+    train(assignment, engine, None, run_folder, peers)
 }
 
 /// Trains as one worker of a cluster. Only worker 0 writes to `run_folder`.
-pub fn train_with_servers(
+pub fn train_in_cluster(
     assignment: Assignment,
-    gpu: Option<Network>,
+    engine: Engine,
     run_folder: &Path,
     cluster: &ClusterSettings,
     mut member: &Member,
@@ -87,13 +98,14 @@ pub fn train_with_servers(
         }),
     };
     let specs = table_specs(assignment.settings);
-    let remote = Remote::connect(contact, &specs, cluster.sharding, cluster.consistency)?;
-    train(assignment, gpu, Some(remote), run_folder, &mut member)
+    let connect = || Remote::connect(contact, &specs, cluster.sharding, cluster.consistency);
+    let remote = (cluster.servers > 0).then(connect).transpose()?;
+    train(assignment, engine, remote, run_folder, &mut member)
 }
 
 fn train(
     assignment: Assignment,
-    gpu: Option<Network>,
+    engine: Engine,
     remote: Option<Remote>,
     run_folder: &Path,
     peers: &mut dyn Peers,
@@ -101,13 +113,18 @@ fn train(
     let Assignment { settings, data, level, rank, workers_here } = assignment;
     let layout = Layout::new(settings, data, rank, workers_here);
     tracing::info!("{layout}");
-    let Some(network) = gpu else {
-        let compute = CpuCompute::new(level, settings, layout.threads);
-        let rig = Rig::new(assignment, &layout, compute, remote)?;
-        return Trainer::new(assignment, &layout, Fed::new(settings, &rig), rig)?
-            .run(run_folder, peers);
+    let (network, ranks) = match engine {
+        Engine::Gpu(network, ranks) => (*network, ranks),
+        Engine::Cpu(ranks) => {
+            let compute = CpuCompute::new(level, settings, layout.threads);
+            let partners = Partners { remote, group: ranks.map(|ranks| ranks as _) };
+            let rig = Rig::new(assignment, &layout, compute, partners)?;
+            return Trainer::new(assignment, &layout, Fed::new(settings, &rig), rig)?
+                .run(run_folder, peers);
+        }
     };
-    let rig = Rig::new(assignment, &layout, GpuCompute::new(network), remote)?;
+    let partners = Partners { remote, group: ranks.map(|ranks| Rc::new(ranks) as _) };
+    let rig = Rig::new(assignment, &layout, GpuCompute::new(network), partners)?;
     match settings.cluster {
         Some(_) => {
             Trainer::new(assignment, &layout, Fed::new(settings, &rig), rig)?.run(run_folder, peers)

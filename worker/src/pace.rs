@@ -26,8 +26,9 @@ pub struct Beat {
     pub regularizers: Regularizers,
     /// What the servers are told.
     pub sent: Tick,
-    /// What rows updated in this worker go by. Under `bsp` it counts the whole job's samples, as the
-    /// servers will.
+    /// With the whole job's samples.
+    pub of_job: Tick,
+    /// What rows updated in this worker go by: one of those two, as on the servers.
     pub applied: Tick,
 }
 
@@ -52,16 +53,15 @@ impl<'a> Pace<'a> {
         let lr =
             train.lr * train.schedule.factor(done, u64::from(train.epochs) * self.steps_per_epoch);
         let sent = Tick { step: done + 1, lr, samples: samples(&self.groups[self.rank]) };
+        let of_job = Tick { samples: self.groups.iter().map(samples).sum(), ..sent };
         let applied = match settings.cluster.as_ref().map(|cluster| cluster.consistency) {
-            Some(Consistency::Bsp) => {
-                Tick { samples: self.groups.iter().map(samples).sum(), ..sent }
-            }
+            Some(Consistency::Bsp) => of_job,
             _ => sent,
         };
         let regularizers = Regularizers {
             dropout: Dropout::new(settings.model.dropout, train.seed, epoch),
             embedding_l2: train.embedding_l2 as f32,
         };
-        Beat { epoch, step, regularizers, sent, applied }
+        Beat { epoch, step, regularizers, sent, of_job, applied }
     }
 }

@@ -11,12 +11,11 @@ use sparsemill_model::folder::{self, ReadRows};
 use sparsemill_model::{DENSE, Scorer, TABLES, initial_dense, table_specs};
 
 use crate::compute::Compute;
-use crate::home::{Home, RowSlab};
+use crate::home::{Home, Partners, RowSlab};
 use crate::layout::Layout;
 use crate::pace::Pace;
-use crate::remote::Remote;
 use crate::steps::{Position, Steps};
-use crate::{Assignment, Peers};
+use crate::{Assignment, Peers, replicas};
 
 /// What a step is taken with.
 pub struct Rig<C: Compute> {
@@ -30,20 +29,18 @@ impl<C: Compute> Rig<C> {
         Assignment { settings, level, rank, .. }: Assignment,
         layout: &Layout,
         compute: C,
-        remote: Option<Remote>,
+        partners: Partners<C::Slab>,
     ) -> Result<Self, Failure> {
         let (mut team, placements) = (Team::new(layout.threads)?, layout.placements.clone());
         let mut home = Home::new(
             table_specs(settings),
             placements,
-            remote,
+            partners,
             compute.place(),
             level,
             &mut team,
         )?;
-        if rank == 0 {
-            home.assign(DENSE, &initial_dense(&settings.model.shape, settings.train.seed))?;
-        }
+        home.assign(DENSE, &initial_dense(&settings.model.shape, settings.train.seed), rank == 0)?;
         Ok(Self { home, team, compute })
     }
 }
@@ -75,7 +72,10 @@ impl<'a, C: Compute, S: Steps<C>> Trainer<'a, C, S> {
         let batches = self.sampler.groups().div_ceil(settings.groups_per_step() as u64);
         tracing::info!("training {} users, in {batches} batches an epoch", self.users.len());
         let samples = self.sampler.samples();
-        peers.meet(Report::Ready { data_fingerprint: data.fingerprint(), samples })?;
+        let (users, items, interactions) =
+            (data.users(), data.items(), data.summary().interactions);
+        let size = format!("{users} users, {items} items and {interactions} interactions");
+        peers.meet(Report::Ready { data_fingerprint: data.fingerprint(), data: size, samples })?;
         for epoch in 1..=settings.train.epochs {
             let work = self.train_epoch(epoch, peers)?;
             peers.meet(Report::Trained(work))?;
@@ -90,6 +90,7 @@ impl<'a, C: Compute, S: Steps<C>> Trainer<'a, C, S> {
                 )?))?;
             }
         }
+        replicas::check(&mut self.rig.home)?;
         if rank == 0 {
             folder::write(run_folder, settings, data, &mut self.rig.home)?;
         }

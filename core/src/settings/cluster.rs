@@ -8,12 +8,38 @@ use serde::Deserialize;
 use serde_yaml::{Mapping, Value};
 
 use super::cache::CacheSettings;
+use super::hosts::{HOSTS_KEY, Host, LAUNCH_KEYS, Launch};
 use super::raw::KEYS;
 use super::reader::Reader;
 use crate::Failure;
 use crate::sharding::Sharding;
 
-const MAX_MEMBERS: u32 = 4096;
+pub(super) const MAX_MEMBERS: u32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Ps,
+    Hybrid(Dense),
+    /// It is `bsp`, with no servers.
+    AllReduce(Dense),
+}
+
+impl Mode {
+    /// How the workers keep the dense weights, if they are MPI ranks.
+    pub fn among_ranks(self) -> Option<Dense> {
+        match self {
+            Self::Ps => None,
+            Self::Hybrid(dense) | Self::AllReduce(dense) => Some(dense),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dense {
+    Replicated,
+    Sharded,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Consistency {
@@ -47,6 +73,7 @@ pub enum UserRows {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClusterSettings {
+    pub mode: Mode,
     pub servers: u32,
     pub workers: u32,
     pub consistency: Consistency,
@@ -56,42 +83,137 @@ pub struct ClusterSettings {
     /// `host:port`.
     pub scheduler: String,
     pub timeout: Duration,
+    /// Empty if the job is not placed by host. The first runs the scheduler.
+    pub hosts: Vec<Host>,
+    pub launch: Launch,
 }
 
 impl ClusterSettings {
     pub(super) fn read(reader: &mut Reader) -> Result<Option<Self>, Failure> {
-        let sized = reader.is_set("cluster.servers") || reader.is_set("cluster.workers");
-        let mode = match reader.name("cluster.mode", &["auto", "local", "ps"])? {
-            "auto" if sized => "ps",
-            "auto" => "local",
-            mode => mode,
+        let Some(mode) = read_mode(reader)? else { return Ok(None) };
+        let hosts = Host::read_all(reader)?;
+        let servers = match mode {
+            Mode::AllReduce(_) => refuse_servers(reader, &hosts).map(|()| 0)?,
+            _ => read_total(reader, "cluster.servers", &hosts, |host| host.servers)?,
         };
-        reader.record("cluster.mode", mode);
-        if mode == "local" {
-            let mut keys = KEYS.to_vec();
-            keys.retain(|key| key.starts_with("cluster.") && *key != "cluster.mode");
-            return reader.refuse(&keys, "in local mode, only in cluster.mode ps").map(|()| None);
-        }
-        let address = "a host and a port, such as 127.0.0.1:7070";
+        let workers = read_total(reader, "cluster.workers", &hosts, |host| host.workers)?;
+        let first_host = join_address(hosts.first().map_or("127.0.0.1", |first| &first.host), 0);
+        let address =
+            "a host and a port, such as 127.0.0.1:7070; to listen on every address, use --listen";
         let duration = "a duration from 100ms to 24h, such as 30s or 2m";
-        let servers = reader.count("cluster.servers", 1, 1..=MAX_MEMBERS)?;
-        Ok(Some(Self {
+        let mut cluster = Self {
+            mode,
             servers,
-            workers: reader.count("cluster.workers", 1, 1..=MAX_MEMBERS)?,
-            consistency: read_consistency(reader)?,
-            sharding: read_sharding(reader, servers as usize)?,
-            user_rows: reader.choice("cluster.user_rows", &["auto", "worker", "servers"])?,
-            cache: CacheSettings::read(reader)?,
-            scheduler: reader.parse("cluster.scheduler", "127.0.0.1:0", address, |value| {
-                check_address(value.as_str()?).ok()
+            workers,
+            consistency: Consistency::Bsp,
+            sharding: Sharding::Table,
+            user_rows: UserRows::Worker,
+            cache: None,
+            scheduler: reader.parse("cluster.scheduler", first_host, address, |value| {
+                check_address(value.as_str()?).ok().filter(|address| !is_unspecified(address))
             })?,
             timeout: reader.parse("cluster.timeout", "30s", duration, parse_timeout)?,
-        }))
+            launch: Launch::read(reader, Launch { scheduler: true, servers, workers })?,
+            hosts,
+        };
+        if servers > 0 {
+            cluster.consistency = read_consistency(reader)?;
+            cluster.sharding = read_sharding(reader, servers as usize)?;
+            cluster.user_rows =
+                reader.choice("cluster.user_rows", &["auto", "worker", "servers"])?;
+            cluster.cache = CacheSettings::read(reader)?;
+        }
+        cluster.check_launch(reader).map(|()| Some(cluster))
+    }
+
+    fn check_launch(&self, reader: &Reader) -> Result<(), Failure> {
+        if !self.hosts.is_empty() {
+            return reader.refuse(&LAUNCH_KEYS, "beside cluster.hosts");
+        }
+        if self.mode != Mode::Ps && ![0, self.workers].contains(&self.launch.workers) {
+            let problem = "but MPI ranks start together, so it must be 0 or cluster.workers";
+            return Err(reader.complain(LAUNCH_KEYS[2], problem));
+        }
+        if self.is_partly_launched() && !self.scheduler_has_port() {
+            let problem =
+                "but processes that are started elsewhere need its port; set one other than 0";
+            return Err(reader.complain("cluster.scheduler", problem));
+        }
+        Ok(())
+    }
+
+    /// Whether some processes are left to be started elsewhere.
+    pub fn is_partly_launched(&self) -> bool {
+        self.launch != Launch { scheduler: true, servers: self.servers, workers: self.workers }
+    }
+
+    /// Whether `cluster.hosts` names anything but `localhost`, and so takes `mpirun`.
+    pub fn has_other_hosts(&self) -> bool {
+        self.hosts.iter().any(|host| host.host != "localhost")
     }
 
     pub fn scheduler_has_port(&self) -> bool {
         self.scheduler.rsplit(':').next().is_some_and(|port| port.parse() != Ok(0u16))
     }
+}
+
+/// `None` for local mode.
+fn read_mode(reader: &mut Reader) -> Result<Option<Mode>, Failure> {
+    let sized =
+        ["cluster.servers", "cluster.workers", HOSTS_KEY].iter().any(|key| reader.is_set(key));
+    let name = match reader.name("cluster.mode", &["auto", "local", "ps", "hybrid", "allreduce"])? {
+        "auto" if sized => "ps",
+        "auto" => "local",
+        name => name,
+    };
+    reader.record("cluster.mode", name);
+    let mut dense = || reader.choice("cluster.dense", &["replicated", "sharded"]);
+    match name {
+        "hybrid" => Ok(Some(Mode::Hybrid(dense()?))),
+        "allreduce" => Ok(Some(Mode::AllReduce(dense()?))),
+        "ps" if reader.is("cluster.dense", "replicated") => Ok(Some(Mode::Ps)),
+        "ps" => reader
+            .refuse(&["cluster.dense"], "in ps mode, only in hybrid and allreduce")
+            .map(|()| Some(Mode::Ps)),
+        _ => {
+            let mut keys = KEYS.to_vec();
+            keys.retain(|key| key.starts_with("cluster.") && *key != "cluster.mode");
+            reader.refuse(&keys, "in local mode, only in a cluster.mode such as ps").map(|()| None)
+        }
+    }
+}
+
+/// Where hosts are listed, the total is theirs.
+fn read_total(
+    reader: &mut Reader,
+    key: &'static str,
+    hosts: &[Host],
+    count: fn(&Host) -> u32,
+) -> Result<u32, Failure> {
+    let listed: u32 = hosts.iter().map(count).sum();
+    let is_none = if hosts.is_empty() { reader.is(key, 0) } else { listed == 0 };
+    if is_none && key == "cluster.servers" {
+        let problem = "but a job with no servers needs cluster.mode allreduce (--comm AllReduce)";
+        return Err(reader.complain(if hosts.is_empty() { key } else { HOSTS_KEY }, problem));
+    }
+    if hosts.is_empty() {
+        return reader.count(key, 1, 1..=MAX_MEMBERS);
+    }
+    reader.checked(key, listed, &format!("the total of cluster.hosts, {listed}"), |&total| {
+        total == listed
+    })
+}
+
+/// What says the same as the mode does may stand.
+fn refuse_servers(reader: &Reader, hosts: &[Host]) -> Result<(), Failure> {
+    const REASON: &str = "in allreduce mode, which is bsp with no servers";
+    if hosts.iter().any(|host| host.servers > 0) {
+        return Err(reader.complain(HOSTS_KEY, &format!("but servers do not apply {REASON}")));
+    }
+    let mut keys = vec!["cluster.staleness", "cluster.sharding", "cluster.user_rows"];
+    keys.extend((!reader.is("cluster.servers", 0)).then_some("cluster.servers"));
+    keys.extend((!reader.is("cluster.consistency", "bsp")).then_some("cluster.consistency"));
+    reader.refuse(&keys, REASON).and_then(|()| reader.refuse_all("cluster.cache.", REASON))
 }
 
 fn read_consistency(reader: &mut Reader) -> Result<Consistency, Failure> {
@@ -142,6 +264,17 @@ pub fn check_address(text: &str) -> Result<String, &'static str> {
     });
     let is_valid = named || text.parse::<SocketAddr>().is_ok();
     is_valid.then(|| text.to_owned()).ok_or("write a host and a port, such as 127.0.0.1:7070")
+}
+
+/// Puts an IPv6 host in brackets.
+pub fn join_address(host: &str, port: impl fmt::Display) -> String {
+    let is_bare = host.contains(':') && !host.starts_with('[');
+    if is_bare { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+/// Whether the host is `0.0.0.0` or `[::]`, which can be listened on but not connected to.
+pub fn is_unspecified(address: &str) -> bool {
+    address.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_unspecified())
 }
 
 fn parse_timeout(value: &Value) -> Option<Duration> {

@@ -5,6 +5,8 @@ mod cache;
 mod cluster;
 mod data;
 mod eval;
+mod hetu;
+mod hosts;
 mod line;
 mod model;
 mod raw;
@@ -16,9 +18,14 @@ mod train;
 use serde_yaml::{Mapping, Value};
 
 pub use self::cache::{CachePolicy, CacheSettings, Capacity};
-pub use self::cluster::{ClusterSettings, Consistency, UserRows, check_address};
+pub use self::cluster::{
+    ClusterSettings, Consistency, Dense, Mode, UserRows, check_address, is_unspecified,
+    join_address,
+};
 pub use self::data::{ARCHIVE_NAMES, DataSettings, Holdout, OnBadRow, Source};
 pub use self::eval::EvalSettings;
+pub use self::hetu::HetuFlags;
+pub use self::hosts::{Host, Launch};
 pub use self::model::ModelSettings;
 pub use self::raw::RawSettings;
 use self::reader::Reader;
@@ -39,7 +46,8 @@ pub struct Settings {
 
 impl RawSettings {
     pub fn resolve(&self) -> Result<Settings, Failure> {
-        let mut reader = Reader::new(self);
+        let raw = self.without_hetus_servers();
+        let mut reader = Reader::new(&raw);
         let data = DataSettings::read(&mut reader)?;
         Ok(Settings {
             model: ModelSettings::read(&mut reader)?,
@@ -104,7 +112,9 @@ impl Settings {
 
     /// The keys on which all processes of a job must agree, with their values as text.
     pub fn shared(&self) -> Vec<(String, String)> {
-        let shared = self.resolved.iter().filter(|(key, _)| !PER_PROCESS_KEYS.contains(key));
+        let shared = self.resolved.iter().filter(|(key, _)| {
+            !PER_PROCESS_KEYS.contains(key) && !hosts::LAUNCH_KEYS.contains(key)
+        });
         shared.map(|(key, value)| ((*key).to_owned(), raw::show(value))).collect()
     }
 }

@@ -48,12 +48,17 @@ pub(super) const KEYS: &[&str] = &[
     "cluster.consistency",
     "cluster.staleness",
     "cluster.sharding",
+    "cluster.dense",
     "cluster.user_rows",
     "cluster.cache.policy",
     "cluster.cache.bound",
     "cluster.cache.capacity",
     "cluster.scheduler",
     "cluster.timeout",
+    "cluster.hosts",
+    "cluster.launch.scheduler",
+    "cluster.launch.servers",
+    "cluster.launch.workers",
 ];
 
 #[derive(Clone, Debug)]
@@ -63,12 +68,22 @@ pub(super) struct Entry {
     pub origin: String,
     /// What a relative path in `value` is relative to.
     pub folder: PathBuf,
+    /// Whether it was given in one of Hetu's forms.
+    pub is_hetus: bool,
+}
+
+impl Entry {
+    pub fn new(value: Value, origin: String, folder: &Path) -> Self {
+        Self { value, origin, folder: folder.to_owned(), is_hetus: false }
+    }
 }
 
 /// Later sources replace earlier ones key by key, and `null` restores a key's default.
 #[derive(Clone, Debug, Default)]
 pub struct RawSettings {
     pub(super) entries: BTreeMap<&'static str, Entry>,
+    /// For the user: what was read and has no effect.
+    pub notes: Vec<String>,
 }
 
 impl RawSettings {
@@ -119,7 +134,7 @@ impl RawSettings {
 
     /// Takes in the `--data` flag, whose value is never YAML.
     pub fn set_source(&mut self, source: &str) {
-        let entry = Entry { value: source.into(), origin: "--data".into(), folder: PathBuf::new() };
+        let entry = Entry::new(source.into(), "--data".into(), Path::new(""));
         self.entries.insert("data.source", entry);
     }
 
@@ -150,10 +165,7 @@ impl RawSettings {
         if let Some(known) = KEYS.iter().find(|known| **known == key) {
             match value {
                 Value::Null => self.entries.remove(known),
-                value => {
-                    let entry = Entry { value, origin: origin(key), folder: folder.to_owned() };
-                    self.entries.insert(known, entry)
-                }
+                value => self.entries.insert(known, Entry::new(value, origin(key), folder)),
             };
             return Ok(());
         }
@@ -162,6 +174,9 @@ impl RawSettings {
             let mut sides = earlier.cloned().unwrap_or_default();
             sides.insert(side.into(), value);
             return self.insert(grid, sides.into(), &|_| origin(key), folder);
+        }
+        if self.read_hetu_section(key, &value, origin)? {
+            return Ok(());
         }
         let complain = |problem: String| Failure::input(format!("{}: {problem}", origin(key)));
         let prefix = if key.is_empty() { String::new() } else { format!("{key}.") };

@@ -30,6 +30,10 @@ impl<'a> Reader<'a> {
         self.raw.is_set(key)
     }
 
+    pub fn is(&self, key: Key, value: impl Into<Value>) -> bool {
+        self.raw.entries.get(key).is_some_and(|entry| entry.value == value.into())
+    }
+
     pub fn is_text(&self, key: Key) -> bool {
         self.raw.entries.get(key).is_some_and(|entry| entry.value.is_string())
     }
@@ -58,6 +62,14 @@ impl<'a> Reader<'a> {
         let Some(key) = keys.iter().find(|key| self.is_set(key)) else { return Ok(()) };
         let problem = format!("but it does not apply {reason}; remove it, or --set {key}=null");
         Err(self.complain(key, &problem))
+    }
+
+    /// Refuses the keys that begin with `prefix`.
+    pub fn refuse_all(&self, prefix: &str, reason: &str) -> Result<(), Failure> {
+        self.refuse(
+            &Vec::from_iter(KEYS.iter().copied().filter(|key| key.starts_with(prefix))),
+            reason,
+        )
     }
 
     /// The value of `key` as `parse` understands it; `expected` completes "it must be …".

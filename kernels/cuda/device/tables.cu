@@ -1,5 +1,5 @@
-// Kernels that are the same for every model: moving rows in and out of a table or a cache, ranking,
-// and indexing the interactions.
+// Kernels that are the same for every model: moving rows in and out of a table or a cache, applying
+// the ranks' gradients, ranking, and indexing the interactions.
 
 // Calls `visit(slot, column, value)` for each float of the listed rows.
 template <class Visit>
@@ -38,6 +38,26 @@ extern "C" __global__ void KERNEL_BOUNDS renew_rows(RowList list) {
         weight = fetched + (weight - settled);
         settled = fetched;
     });
+}
+
+// The first of a slot's terms sums them all, and updates the row.
+extern "C" __global__ void KERNEL_BOUNDS apply_gradients(Applying args) {
+    const u64 width = args.gradients.stride;
+    for (u64 at = grid_thread(); at < args.count * width; at += grid_threads()) {
+        const u64 start = at / width, column = at % width;
+        const u32 slot = args.terms[start].slot;
+        if (start > 0 && args.terms[start - 1].slot == slot) continue;
+        float sum = 0.0f;
+        for (u64 term = start; term < args.count && args.terms[term].slot == slot; ++term) {
+            sum += row_at(args.gradients, args.terms[term].row)[column];
+        }
+        float* cell = row_at(args.table, slot) + column;
+        const bool has_first = args.rule.method != SGD, has_second = args.rule.method == ADAM;
+        float first = has_first ? cell[width] : 0.0f, second = has_second ? cell[2 * width] : 0.0f;
+        optimize(args.rule, sum, cell[0], first, second);
+        if (has_first) cell[width] = first;
+        if (has_second) cell[2 * width] = second;
+    }
 }
 
 // A warp ranks the first of a list's logits. Ties and NaN count against it.

@@ -5,22 +5,6 @@ struct alignas(N > 1 ? 16 : 8) SumPack {
     i64 lanes[N];
 };
 
-DEVICE void optimize(const Rule& rule, float sum, float& weight, float& first, float& second) {
-    const float gradient = fmaf(weight, rule.weight_decay, sum * rule.gradient_scale);
-    float direction = gradient;
-    if (rule.method == MOMENTUM) {
-        direction = first = fmaf(first, rule.shares[0], gradient);
-    } else if (rule.method == ADAGRAD) {
-        first = fmaf(gradient, gradient, first);
-        direction = gradient / (sqrtf(first) + rule.eps);
-    } else if (rule.method == ADAM) {
-        first = fmaf(gradient - first, rule.shares[0], first);
-        second = fmaf(fmaf(gradient, gradient, -second), rule.shares[1], second);
-        direction = first / (sqrtf(second) + rule.eps);
-    }
-    weight = fmaf(direction, -rule.lr, weight);
-}
-
 // Updates pack number `at` of a table's sums.
 template <int TABLE, int WIDTH, int N>
 DEVICE void update_pack(const Step& step, const Rule rule, u64 at, bool has_diverged) {

@@ -7,6 +7,7 @@ pub mod check;
 mod driver;
 mod gpu;
 pub mod limits;
+mod nccl;
 mod network;
 mod program;
 mod replay;
@@ -16,6 +17,7 @@ mod twin;
 
 pub use driver::{Card, Driver, Library, Search};
 pub use gpu::Gpu;
+pub use nccl::Nccl;
 pub use network::{Network, Outcome, SlotBatch, Source, Target};
 pub use program::{Blueprint, Compiler, Tower, tables_source};
 pub use replay::{Replay, Stretch};

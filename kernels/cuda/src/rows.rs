@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use sparsemill_core::Failure;
+use sparsemill_kernels::Rule;
 
 use crate::Gpu;
 use crate::driver::{Buffer, Kernel, Ptr};
-use crate::program::arguments::{RowList, Table};
+use crate::program::arguments::{Applying, RowList, Table};
 
 /// Rows of `width` weights, each followed by its optimizer state.
 pub struct DeviceRows {
@@ -100,6 +101,51 @@ impl DeviceRows {
     ) -> Result<(), Failure> {
         let list = self.list(settled, slots, 0..self.width);
         self.take_in(&self.gpu.kernels.renew_rows, list, slots, weights)
+    }
+
+    /// Zeroes the first `slots` rows.
+    pub fn clear(&mut self, slots: usize) -> Result<(), Failure> {
+        self.gpu.context.zero(self.start(slots * self.stride), slots * self.stride)
+    }
+
+    /// Sets the first rows, which have no state, to the weights of these rows of `from`.
+    pub fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure> {
+        let (list, len) = (from.list(from, slots, 0..self.stride), slots.len() * self.stride);
+        let [slots] = self.gpu.inbox.borrow_mut().send([bytemuck::cast_slice(slots)])?;
+        self.gpu
+            .kernels
+            .read_rows
+            .launch(len, &RowList { slots: slots.cast(), values: self.start(len), ..list })
+    }
+
+    /// Updates each listed row once, with the sum of its gradients in the order given. A source is
+    /// the row of `gradients` at which it starts, and the slot that each of its rows is for.
+    pub fn apply(
+        &mut self,
+        rule: Rule,
+        gradients: &Self,
+        sources: &[(usize, &[u32])],
+    ) -> Result<(), Failure> {
+        let listed = |&(first, slots): &(usize, &[u32])| {
+            Vec::from_iter(slots.iter().zip(first as u32..).map(|(&slot, row)| [slot, row]))
+        };
+        let mut terms: Vec<[u32; 2]> = sources.iter().flat_map(listed).collect();
+        terms.sort_unstable();
+        let [sent] = self.gpu.inbox.borrow_mut().send([bytemuck::cast_slice(&terms)])?;
+        let argument = Applying {
+            table: self.table(),
+            gradients: gradients.table(),
+            terms: sent.cast(),
+            count: terms.len() as u64,
+            rule: rule.into(),
+        };
+        self.gpu.kernels.apply_gradients.launch(terms.len() * self.width, &argument)
+    }
+
+    /// Where the first `floats` floats are.
+    pub(crate) fn start(&self, floats: usize) -> Ptr<f32> {
+        assert!(floats <= self.floats.len());
+        self.floats.ptr()
     }
 
     pub(crate) fn table(&self) -> Table {

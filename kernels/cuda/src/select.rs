@@ -37,6 +37,17 @@ pub enum Selection {
     PassedOver(Failure),
 }
 
+impl Selection {
+    /// What comes of a GPU that cannot be used.
+    pub fn instead_of_gpu(device: Device, cause: Failure) -> Result<Self, Failure> {
+        if device == Device::Auto {
+            Ok(Self::PassedOver(cause))
+        } else {
+            Err(refusal(device, cause))
+        }
+    }
+}
+
 pub fn select(work: &Work) -> Result<Selection, Failure> {
     let device = work.settings.train.device;
     if device == Device::Cpu {
@@ -46,9 +57,8 @@ pub fn select(work: &Work) -> Result<Selection, Failure> {
     let is_present = driver.as_ref().map_or_else(|_| has_nvidia_card(), |driver| driver.gpus > 0);
     match driver.and_then(|driver| prepare(&driver, work)) {
         Ok(network) => Ok(Selection::Gpu(network.into())),
-        Err(cause) if device != Device::Auto => Err(refusal(device, cause)),
-        Err(cause) if is_present => Ok(Selection::PassedOver(cause)),
-        Err(_) => Ok(Selection::NoGpu),
+        Err(_) if device == Device::Auto && !is_present => Ok(Selection::NoGpu),
+        Err(cause) => Selection::instead_of_gpu(device, cause),
     }
 }
 

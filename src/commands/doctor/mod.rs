@@ -3,7 +3,6 @@
 mod checks;
 mod speed;
 
-use std::env;
 use std::fmt::Display;
 
 use indicatif::HumanBytes;
@@ -14,6 +13,7 @@ use sparsemill_kernels::SimdLevel;
 
 use crate::cli::DoctorArgs;
 use crate::console;
+use crate::supervisor::mpirun;
 
 pub fn run(args: &DoctorArgs) -> Result<(), Failure> {
     let (level, cores) = (SimdLevel::from_env()?, machine::cores());
@@ -35,9 +35,15 @@ pub fn run(args: &DoctorArgs) -> Result<(), Failure> {
     report("NVRTC", search.nvrtc())?;
     report("cuBLAS", search.cublas())?;
     report("NCCL", search.nccl())?;
-    report("MPI", find_mpirun())?;
+    report(
+        "MPI",
+        sparsemill_collective::check_built()
+            .and_then(|()| mpirun::find())
+            .map(|at| at.display().to_string()),
+    )?;
     console::result(
-        "A GPU needs the driver and NVRTC, and cuBLAS for a wide tower. No mode uses NCCL or MPI.",
+        "A GPU needs the driver and NVRTC, and cuBLAS for a wide tower. \
+         The hybrid and allreduce modes need MPI, and on GPUs NCCL.",
     )?;
     if args.gpu { examine(&driver?, args.shrink.into()) } else { Ok(()) }
 }
@@ -47,16 +53,6 @@ fn report(name: &str, finding: Result<impl Display, Failure>) -> Result<(), Fail
         Ok(found) => console::result(format_args!("{name:<8}ok       {found}")),
         Err(cause) => console::result(format_args!("{name:<8}missing  {cause}")),
     }
-}
-
-fn find_mpirun() -> Result<String, Failure> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::split_paths(&path).map(|folder| folder.join("mpirun")).find(|at| at.is_file());
-    found.map(|program| program.display().to_string()).ok_or_else(|| {
-        Failure::input(
-            "mpirun is not on the PATH; install Open MPI, such as with `apt install openmpi-bin`",
-        )
-    })
 }
 
 /// Does all that it can, so that one report has everything.

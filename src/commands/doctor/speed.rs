@@ -13,7 +13,7 @@ use sparsemill_datasets::sample::epoch_draws;
 use sparsemill_kernels::{Regularizers, Team};
 use sparsemill_model::{DENSE, TABLES, initial_dense, table_specs};
 use sparsemill_store::Tick;
-use sparsemill_worker::{Home, Placement};
+use sparsemill_worker::{Home, Partners, Placement};
 
 use crate::console;
 
@@ -121,7 +121,7 @@ impl Bench<'_> {
         let steps = steps.min(self.duration.as_millis().max(1) as u64);
         let samples = (groups * network.blueprint.group_len) as u64;
         let mut run_stretch = |round: u64| {
-            let [Some(users), Some(items), Some(dense)] = home.held() else {
+            let [Some(users), Some(items), Some(dense)] = home.whole() else {
                 return Err(Failure::run("the tables are not on the GPU"));
             };
             let tick =
@@ -152,7 +152,14 @@ impl Bench<'_> {
         let placements = [self.rows[0], self.rows[1], shape.dense_rows()]
             .map(|rows| Placement::Held(0..rows as u64));
         let team = &mut Team::new(settings.train.threads_among(1))?;
-        let mut home = Home::new(table_specs(settings), placements, None, self.gpu, level, team)?;
-        home.assign(DENSE, &initial_dense(shape, settings.train.seed)).map(|()| home)
+        let mut home = Home::new(
+            table_specs(settings),
+            placements,
+            Partners::default(),
+            self.gpu,
+            level,
+            team,
+        )?;
+        home.assign(DENSE, &initial_dense(shape, settings.train.seed), true).map(|()| home)
     }
 }

@@ -39,13 +39,13 @@ impl GpuCompute {
         })
     }
 
-    fn copy_unless_held(
+    fn copy_unless_resident(
         &self,
         home: &mut Home<TABLES, DeviceRows>,
         table: usize,
         ids: Range<u32>,
     ) -> Result<Option<DeviceRows>, Failure> {
-        if home.held_from()[table].is_some() {
+        if home.placements()[table].resident_keys().is_some() {
             return Ok(None);
         }
         let width = self.network.widths()[table];
@@ -90,12 +90,14 @@ impl Compute for GpuCompute {
         team: &mut Team,
     ) -> Result<Evaluation, Failure> {
         let (shape, mut evaluation) = (&scorer.settings.model.shape, scorer.empty());
-        let items = self.copy_unless_held(home, ITEMS, 0..scorer.data.items())?;
-        let dense = self.copy_unless_held(home, DENSE, 0..dense_rows(shape))?;
+        let items = self.copy_unless_resident(home, ITEMS, 0..scorer.data.items())?;
+        let dense = self.copy_unless_resident(home, DENSE, 0..dense_rows(shape))?;
         for chunk in evaluation_chunks(users, shape) {
-            let users = self.copy_unless_held(home, USERS, chunk.clone())?;
-            let first_user = home.held_from()[USERS].map_or(chunk.start, |first| first as u32);
-            let (copies, held) = ([&users, &items, &dense], home.held());
+            let users = self.copy_unless_resident(home, USERS, chunk.clone())?;
+            let first_user = home.placements()[USERS]
+                .resident_keys()
+                .map_or(chunk.start, |keys| keys.start as u32);
+            let (copies, held) = ([&users, &items, &dense], home.whole());
             let tables = std::array::from_fn(|at| copies[at].as_ref().or(held[at].as_deref()));
             let [Some(users), Some(items), Some(dense)] = tables else {
                 return Err(Failure::run(HOMELESS));

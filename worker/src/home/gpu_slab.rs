@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use sparsemill_core::Failure;
 use sparsemill_cuda::{DeviceRows, Gpu, Source, Target};
+use sparsemill_kernels::{Rule, Updater};
 
 use super::{CHUNK_FLOATS, RowSlab};
 
@@ -55,6 +56,24 @@ impl RowSlab for DeviceRows {
 
     fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
         Self::renew(self, settled, slots, weights)
+    }
+
+    fn clear(&mut self, slots: usize) -> Result<(), Failure> {
+        Self::clear(self, slots)
+    }
+
+    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure> {
+        Self::copy_weights(self, from, slots)
+    }
+
+    fn apply(
+        &mut self,
+        rule: Rule,
+        gradients: &Self,
+        sources: &[(usize, &[u32])],
+        _: &mut Updater,
+    ) -> Result<(), Failure> {
+        Self::apply(self, rule, gradients, sources)
     }
 
     fn source(&self) -> Source<'_> {

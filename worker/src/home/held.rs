@@ -9,6 +9,7 @@ use sparsemill_store::{TableSpec, Tick};
 
 use super::RowSlab;
 use super::residence::Residence;
+use super::slab::set_weights;
 use crate::remote::Mail;
 
 pub struct Held<S> {
@@ -18,30 +19,42 @@ pub struct Held<S> {
 }
 
 impl<S: RowSlab> Held<S> {
-    /// First values are drawn on the host, so that they are the same on any device.
     pub fn new(
         spec: TableSpec,
         keys: Range<u64>,
         place: &S::Place,
         team: &mut Team,
     ) -> Result<Self, Failure> {
-        let (rows, stride) = ((keys.end - keys.start) as usize, spec.stride());
-        let (mut slab, initialize) =
-            (S::zeros(place, spec.width, stride, rows)?, spec.initializer());
-        slab.fill(|first, floats| {
-            let per_thread = (floats.len() / stride).div_ceil(team.threads()).max(1);
-            let mut parts: Vec<_> = floats.chunks_mut(per_thread * stride).collect();
-            parts.resize_with(team.threads(), Default::default);
-            team.each(&mut parts, |thread, part| {
-                let keys = keys.start + (first + thread * per_thread) as u64..;
-                part.chunks_mut(stride).zip(keys).for_each(|(row, key)| initialize(key, row));
-            });
-        })?;
-        Ok(Self { spec, keys, slab })
+        Ok(Self { slab: first_rows(&spec, &keys, place, team)?, spec, keys })
     }
 }
 
+/// First values are drawn on the host, so that they are the same on any device.
+pub fn first_rows<S: RowSlab>(
+    spec: &TableSpec,
+    keys: &Range<u64>,
+    place: &S::Place,
+    team: &mut Team,
+) -> Result<S, Failure> {
+    let (rows, stride) = ((keys.end - keys.start) as usize, spec.stride());
+    let (mut slab, initialize) = (S::zeros(place, spec.width, stride, rows)?, spec.initializer());
+    slab.fill(|first, floats| {
+        let per_thread = (floats.len() / stride).div_ceil(team.threads()).max(1);
+        let mut parts: Vec<_> = floats.chunks_mut(per_thread * stride).collect();
+        parts.resize_with(team.threads(), Default::default);
+        team.each(&mut parts, |thread, part| {
+            let keys = keys.start + (first + thread * per_thread) as u64..;
+            part.chunks_mut(stride).zip(keys).for_each(|(row, key)| initialize(key, row));
+        });
+    })?;
+    Ok(slab)
+}
+
 impl<S: RowSlab> Residence<S> for Held<S> {
+    fn assign(&mut self, weights: &[f32]) -> Option<Result<(), Failure>> {
+        Some(set_weights(&mut self.slab, [self.spec.width, self.spec.stride()], weights))
+    }
+
     fn rows(&self) -> S::Source<'_> {
         self.slab.source()
     }
@@ -50,7 +63,7 @@ impl<S: RowSlab> Residence<S> for Held<S> {
         (self.slab.target(), self.spec.rule(tick))
     }
 
-    fn held(&mut self) -> Option<&mut S> {
+    fn whole(&mut self) -> Option<&mut S> {
         Some(&mut self.slab)
     }
 

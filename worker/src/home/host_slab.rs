@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use sparsemill_core::Failure;
-use sparsemill_kernels::{Rows, RowsMut};
+use sparsemill_kernels::{Gradients, Rows, RowsMut, Rule, Updater};
 use sparsemill_store::Slab;
 
 use super::RowSlab;
@@ -75,6 +75,38 @@ impl RowSlab for Slab {
                 *weight = fetched + (*weight - std::mem::replace(settled, fetched));
             }
         }
+        Ok(())
+    }
+
+    fn clear(&mut self, slots: usize) -> Result<(), Failure> {
+        let stride = self.rows().stride();
+        self.floats_mut()[..slots * stride].fill(0.0);
+        Ok(())
+    }
+
+    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure> {
+        let from = from.rows();
+        for (at, (row, &slot)) in self.floats_mut().chunks_mut(from.width()).zip(slots).enumerate()
+        {
+            slots.get(at + PREFETCH_ROWS_AHEAD).into_iter().for_each(|&ahead| from.prefetch(ahead));
+            row.copy_from_slice(from.weights(slot));
+        }
+        Ok(())
+    }
+
+    fn apply(
+        &mut self,
+        rule: Rule,
+        gradients: &Self,
+        sources: &[(usize, &[u32])],
+        updater: &mut Updater,
+    ) -> Result<(), Failure> {
+        let width = self.rows().width();
+        let sources = sources.iter().map(|&(first, slots)| {
+            let values = &gradients.floats()[first * width..][..slots.len() * width];
+            Gradients { slots, values: bytemuck::cast_slice(values) }
+        });
+        updater.apply(&mut self.rows_mut(), &rule, sources);
         Ok(())
     }
 

@@ -6,16 +6,19 @@
 //! so asks for the rows of the step after that.
 
 mod cache;
+mod collective;
 mod gpu_slab;
 mod held;
 mod host_slab;
+mod mirrored;
+mod placement;
 mod pulled;
+mod reduced;
 mod residence;
 mod slab;
 
 use std::collections::VecDeque;
-use std::fmt;
-use std::ops::Range;
+use std::rc::Rc;
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::Traffic;
@@ -23,10 +26,9 @@ use sparsemill_kernels::{Rule, SimdLevel, Team};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::{Slab, TableSpec, Tick};
 
-use self::cache::Cache;
 pub use self::cache::{CacheRules, cached_row_bytes};
-use self::held::Held;
-use self::pulled::Pulled;
+pub use self::collective::{Collective, GpuRanks};
+pub use self::placement::Placement;
 use self::residence::{Planning, Residence, Step};
 pub use self::slab::RowSlab;
 use crate::remote::{Mail, Moment, Remote};
@@ -35,39 +37,23 @@ use crate::remote::{Mail, Moment, Remote};
 const CHUNK_FLOATS: usize = 1 << 21;
 pub const HOMELESS: &str = "rows were asked for that no process holds";
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Placement {
-    /// In this worker, which is the only one to use these keys and uses no others.
-    Held(Range<u64>),
-    /// On the servers, and pulled for each step.
-    Pulled,
-    /// On the servers, behind a write-back cache.
-    Cached(CacheRules),
+/// Whom a worker shares tables with.
+pub struct Partners<S> {
+    pub remote: Option<Remote>,
+    pub group: Option<Rc<dyn Collective<S>>>,
 }
 
-impl Placement {
-    /// How many steps after the one being planned it wants to know.
-    pub fn foreseen_steps(&self) -> usize {
-        if let Self::Cached(rules) = self { rules.foreseen_steps() } else { 0 }
-    }
-}
-
-impl fmt::Display for Placement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Held(keys) => write!(f, "held ({})", keys.end - keys.start),
-            Self::Pulled => f.write_str("pulled each step"),
-            Self::Cached(rules) => {
-                write!(f, "cached (capacity {}, bound {})", rules.capacity, rules.bound)
-            }
-        }
+impl<S> Default for Partners<S> {
+    fn default() -> Self {
+        Self { remote: None, group: None }
     }
 }
 
 /// Steps are numbered from 1, across epochs. An epoch is:
 ///
 /// 1. `announce` for the first `steps_ahead` steps, and `begin_epoch`;
-/// 2. for each step: `announce` one more, `acquire`, read `rows`, add to `update_targets`, `release`;
+/// 2. for each step: `announce` one more, `acquire`, read `rows`, add to `update_targets`,
+///    `release`, `reduce`;
 /// 3. `end_epoch`. Steps announced beyond the last must have been empty.
 pub struct Home<const N: usize, S = Slab> {
     specs: [TableSpec; N],
@@ -78,28 +64,24 @@ pub struct Home<const N: usize, S = Slab> {
     spare_steps: Vec<Step>,
     mail: [Mail; N],
     remote: Option<Remote>,
+    group: Option<Rc<dyn Collective<S>>>,
     steps_done: u64,
     /// How many steps of the windows have their slots.
     planned: usize,
 }
 
 impl<const N: usize, S: RowSlab> Home<N, S> {
-    /// With no `remote`, every table must be held.
     pub fn new(
         specs: [TableSpec; N],
         placements: [Placement; N],
-        remote: Option<Remote>,
+        Partners { remote, group }: Partners<S>,
         place: &S::Place,
         level: SimdLevel,
         team: &mut Team,
     ) -> Result<Self, Failure> {
-        let mut tables: Vec<Box<dyn Residence<S>>> = Vec::new();
+        let mut tables = Vec::new();
         for (spec, placement) in specs.iter().cloned().zip(&placements) {
-            tables.push(match placement {
-                Placement::Held(keys) => Box::new(Held::new(spec, keys.clone(), place, team)?),
-                Placement::Pulled => Box::new(Pulled::new(spec, level)),
-                Placement::Cached(rules) => Box::new(Cache::new(spec, *rules, place)?),
-            });
+            tables.push(placement.settle(spec, (group.as_ref(), place), level, team)?);
         }
         Ok(Self {
             tables: std::array::from_fn(|_| tables.remove(0)),
@@ -109,9 +91,18 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
             specs,
             placements,
             remote,
+            group,
             steps_done: 0,
             planned: 0,
         })
+    }
+
+    pub fn placements(&self) -> &[Placement; N] {
+        &self.placements
+    }
+
+    pub fn group(&self) -> Option<&Rc<dyn Collective<S>>> {
+        self.group.as_ref()
     }
 
     /// For each held table, its first key. A held row's slot is its key minus that, and its keys
@@ -147,7 +138,7 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
 
     pub fn begin_epoch(&mut self) -> Result<(), Failure> {
         // What evaluation moved is not training's.
-        self.remote.as_mut().map(Remote::take_traffic);
+        self.take_traffic();
         for _ in 0..self.steps_planned_ahead() {
             self.receive()?;
             self.plan_and_send(None)?;
@@ -157,16 +148,22 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
 
     /// Waits until the current step's rows are resident.
     pub fn acquire(&mut self) -> Result<(), Failure> {
-        if self.remote.as_ref().is_some_and(Remote::overlaps) { Ok(()) } else { self.receive() }
+        if !self.remote.as_ref().is_some_and(Remote::overlaps) {
+            self.receive()?;
+        }
+        self.tables
+            .iter_mut()
+            .zip(&mut self.windows)
+            .try_for_each(|(table, window)| table.acquire(&mut window[0]))
     }
 
     pub fn rows(&self) -> [S::Source<'_>; N] {
         self.tables.each_ref().map(|table| table.rows())
     }
 
-    /// Each table that is held, whole.
-    pub fn held(&mut self) -> [Option<&mut S>; N] {
-        self.tables.each_mut().map(|table| table.held())
+    /// The slab of each table that has resident keys.
+    pub fn whole(&mut self) -> [Option<&mut S>; N] {
+        self.tables.each_mut().map(|table| table.whole())
     }
 
     /// The slot of each key that was announced for the current step.
@@ -196,13 +193,19 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
         self.plan_and_send(Some(tick))
     }
 
+    /// Joins the other ranks in applying the step just released. Its exchange with the servers is
+    /// under way meanwhile. `tick` counts the whole job's samples.
+    pub fn reduce(&mut self, tick: Tick) -> Result<(), Failure> {
+        self.tables.iter_mut().try_for_each(|table| table.reduce(tick))
+    }
+
     /// Returns once the servers have every change to a cached row and, after the last epoch, the
     /// held rows too.
     pub fn end_epoch(&mut self, is_last: bool) -> Result<Traffic, Failure> {
         self.receive()?;
         self.windows.iter_mut().for_each(|window| self.spare_steps.extend(window.drain(..)));
         self.planned = 0;
-        let Some(remote) = &mut self.remote else { return Ok(Traffic::default()) };
+        let Some(remote) = &mut self.remote else { return Ok(self.take_traffic()) };
         for (table, residence) in self.tables.iter_mut().enumerate() {
             let chunk_slots = CHUNK_FLOATS.div_ceil(self.specs[table].stride());
             let slots = residence.end_epoch(is_last);
@@ -215,20 +218,23 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
             }
         }
         remote.exchange(&mut self.mail, Moment::EndOfEpoch { step: self.steps_done })?;
-        let mut traffic = remote.take_traffic();
-        self.tables.iter_mut().for_each(|table| table.take_cache_figures(&mut traffic));
-        Ok(traffic)
+        Ok(self.take_traffic())
     }
 
-    /// Before the first step, gives all rows, from key 0 on, these weights.
-    pub fn assign(&mut self, table: usize, weights: &[f32]) -> Result<(), Failure> {
+    fn take_traffic(&mut self) -> Traffic {
+        let mut traffic = self.remote.as_mut().map(Remote::take_traffic).unwrap_or_default();
+        self.group.iter().for_each(|group| traffic.absorb(&group.ranks().take_traffic()));
+        self.tables.iter_mut().for_each(|table| table.take_cache_figures(&mut traffic));
+        traffic
+    }
+
+    /// Before the first step, gives all rows, from key 0 on, these weights. Every worker calls it,
+    /// and the one that `is_first` tells the servers.
+    pub fn assign(&mut self, table: usize, weights: &[f32], is_first: bool) -> Result<(), Failure> {
         let (width, stride) = (self.specs[table].width, self.specs[table].stride());
-        match (self.tables[table].held(), &mut self.remote) {
-            (Some(held), _) => held.fill(|first, floats| {
-                let rows = floats.chunks_mut(stride).zip(weights.chunks(width).skip(first));
-                rows.for_each(|(row, weights)| row[..width].copy_from_slice(weights));
-            }),
-            (None, Some(remote)) => {
+        match (self.tables[table].assign(weights), &mut self.remote) {
+            (Some(assigned), _) => assigned,
+            (None, Some(remote)) if is_first => {
                 for (row, key) in weights.chunks(width).zip(0..) {
                     let padded =
                         row.iter().copied().chain(std::iter::repeat_n(0.0, stride - width));
@@ -236,6 +242,7 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
                 }
                 remote.exchange(&mut self.mail, Moment::Aside)
             }
+            (None, Some(_)) => Ok(()),
             (None, None) => Err(Failure::run(HOMELESS)),
         }
     }
@@ -249,10 +256,9 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
     ) -> Result<Vec<f32>, Failure> {
         let width = self.specs[table].width;
         let mut weights = Vec::with_capacity(keys.size_hint().0 * width);
-        match (&self.placements[table], self.tables[table].held(), &mut self.remote) {
-            (Placement::Held(held), Some(slab), _)
-                if keys.clone().all(|key| held.contains(&key)) =>
-            {
+        match (self.placements[table].resident_keys(), self.tables[table].whole(), &mut self.remote)
+        {
+            (Some(held), Some(slab), _) if keys.clone().all(|key| held.contains(&key)) => {
                 let slots = Vec::from_iter(keys.map(|key| (key - held.start) as u32));
                 for slots in slots.chunks(CHUNK_FLOATS.div_ceil(width)) {
                     slab.read(slots, 0..width, &mut weights)?;

@@ -25,6 +25,11 @@ pub struct Planning<'a> {
 }
 
 pub trait Residence<S: RowSlab> {
+    /// Gives all rows their first weights, or returns `None` if that is for the servers to do.
+    fn assign(&mut self, _weights: &[f32]) -> Option<Result<(), Failure>> {
+        None
+    }
+
     /// Gives a step its slots, and asks for the rows that it lacks.
     fn plan(&mut self, _planning: Planning, _mail: &mut Mail) -> Result<(), Failure> {
         Ok(())
@@ -35,18 +40,28 @@ pub trait Residence<S: RowSlab> {
         Ok(())
     }
 
+    /// Gives the current step its slots, where nothing needs to be planned ahead.
+    fn acquire(&mut self, _step: &mut Step) -> Result<(), Failure> {
+        Ok(())
+    }
+
     /// The current step's rows.
     fn rows(&self) -> S::Source<'_>;
 
     fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule);
 
-    /// The whole table, if it is held.
-    fn held(&mut self) -> Option<&mut S> {
+    /// The rows of [`Placement::resident_keys`](super::Placement::resident_keys).
+    fn whole(&mut self) -> Option<&mut S> {
         None
     }
 
     /// Posts what is due after the current step's update.
     fn finish_step(&mut self, _step: &Step, _mail: &mut Mail) {}
+
+    /// Joins the other ranks in applying the step that has just been finished.
+    fn reduce(&mut self, _tick: Tick) -> Result<(), Failure> {
+        Ok(())
+    }
 
     /// Forgets the steps planned beyond the epoch, and returns how many slots `write_back` is to
     /// be called for.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use sparsemill_core::Failure;
+use sparsemill_kernels::{Rule, Updater};
 
 /// Rows of weights, each followed by its optimizer state. No list of slots has a repeat.
 pub trait RowSlab: Sized + 'static {
@@ -47,6 +48,22 @@ pub trait RowSlab: Sized + 'static {
     /// Sets `settled` to `weights`, and moves the rows by as much.
     fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure>;
 
+    /// Zeroes the first `slots` rows.
+    fn clear(&mut self, slots: usize) -> Result<(), Failure>;
+
+    /// Sets the first rows, which have no state, to the weights of these rows of `from`.
+    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure>;
+
+    /// Updates each listed row once, with the sum of its gradients in the order given. A source is
+    /// the row of `gradients` at which it starts, and the slot that each of its rows is for.
+    fn apply(
+        &mut self,
+        rule: Rule,
+        gradients: &Self,
+        sources: &[(usize, &[u32])],
+        updater: &mut Updater,
+    ) -> Result<(), Failure>;
+
     fn source(&self) -> Self::Source<'_>;
 
     fn target(&mut self) -> Self::Target<'_>;
@@ -56,4 +73,16 @@ pub trait RowSlab: Sized + 'static {
 
     /// As above, for rows of zeros.
     fn host_target(zeros: &mut [f32], width: usize) -> Self::Target<'_>;
+}
+
+/// Before training, gives the rows from slot 0 on as many of `weights` as they have room for.
+pub fn set_weights(
+    slab: &mut impl RowSlab,
+    [width, stride]: [usize; 2],
+    weights: &[f32],
+) -> Result<(), Failure> {
+    slab.fill(|first, floats| {
+        let rows = floats.chunks_mut(stride).zip(weights.chunks(width).skip(first));
+        rows.for_each(|(row, weights)| row[..width].copy_from_slice(weights));
+    })
 }

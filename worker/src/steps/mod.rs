@@ -79,7 +79,8 @@ impl<C: Compute> Steps<C> for Fed<'_> {
         compute.train(&beat, slices, home, team)?;
         at.steps += 1;
         at.samples += slices.iter().map(|slice| slice.batch.samples()).sum::<u64>();
-        home.release(beat.sent)
+        home.release(beat.sent)?;
+        home.reduce(beat.of_job)
     }
 }
 
@@ -125,7 +126,7 @@ impl Steps<GpuCompute> for Replayed {
         sampler: &Sampler,
         rig: &mut Rig<GpuCompute>,
     ) -> Result<(), Failure> {
-        let [Some(users), Some(items), Some(dense)] = rig.home.held() else {
+        let [Some(users), Some(items), Some(dense)] = rig.home.whole() else {
             return Err(Failure::run(HOMELESS));
         };
         let (epoch, end) =

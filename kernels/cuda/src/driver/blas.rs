@@ -39,10 +39,6 @@ impl Matrix {
             cublasOperation_t::CUBLAS_OP_N
         }
     }
-
-    fn address(self) -> *mut f32 {
-        std::ptr::without_provenance_mut(self.start.0 as usize)
-    }
 }
 
 pub struct Blas {
@@ -63,7 +59,7 @@ impl Blas {
         // SAFETY: the library is loaded, and the call writes one handle.
         unsafe { call!(cublas::cublasCreate_v2(&mut handle)) }?;
         let blas = Self { context: Rc::clone(context), handle, workspace };
-        let workspace = std::ptr::without_provenance_mut(blas.workspace.ptr().0 as usize);
+        let workspace = blas.workspace.ptr().foreign();
         // SAFETY: the stream and the workspace outlive the handle. Setting a stream resets the
         // workspace, so that comes second.
         unsafe {
@@ -106,12 +102,12 @@ impl Blas {
                 rows as i32,
                 inner as i32,
                 &1.0,
-                right.address(),
+                right.start.foreign(),
                 right.pitch as i32,
-                left.address(),
+                left.start.foreign(),
                 left.pitch as i32,
                 &kept,
-                result.address(),
+                result.start.foreign(),
                 result.pitch as i32,
             ))
         }

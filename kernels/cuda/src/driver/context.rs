@@ -146,6 +146,11 @@ impl Context {
         Ok(Rc::new(Self { card, compute, copies, finished, patience, is_lost: Cell::new(false) }))
     }
 
+    /// The compute stream, for another library to queue work on.
+    pub fn stream(&self) -> cuda::CUstream {
+        self.compute.0
+    }
+
     pub fn free_bytes(&self) -> Result<u64, Failure> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the context is current, and the call writes two sizes.
@@ -177,7 +182,7 @@ impl Context {
     }
 
     /// Runs `release` once no work can need what it frees. Freeing on a GPU that hangs would hang.
-    pub(super) fn release(&self, release: impl FnOnce() -> Result<(), Failure>) {
+    pub fn release(&self, release: impl FnOnce() -> Result<(), Failure>) {
         // Whatever fails here is reported by the next call that matters, if there is one.
         let _ = self.finish().and_then(|()| release());
     }

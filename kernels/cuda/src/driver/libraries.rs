@@ -73,14 +73,18 @@ impl Search {
         self.check_version("cuBLAS", Library { version, path }, &fix)
     }
 
-    pub fn nccl(&self) -> Result<Library, Failure> {
+    pub(crate) fn open_nccl(&self) -> Result<&'static libloading::Library, Failure> {
         const FILE: &str = "libnccl.so.2";
         let in_folders = self.folders.iter().map(|folder| folder.join(FILE).into());
         let library = [FILE.into()].into_iter().chain(in_folders).find_map(|file| open(file).ok());
-        let library = library.ok_or_else(|| {
+        library.ok_or_else(|| {
             let wheel = format!("nvidia-nccl-cu{}", self.newest_major);
             Failure::input(format!("NCCL was not found; run `pip install {wheel}`"))
-        })?;
+        })
+    }
+
+    pub fn nccl(&self) -> Result<Library, Failure> {
+        let library = self.open_nccl()?;
         let mut code: c_int = 0;
         // SAFETY: this is the function's signature in every NCCL 2, and it writes one int.
         unsafe {

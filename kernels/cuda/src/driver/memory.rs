@@ -22,6 +22,11 @@ impl<T> Ptr<T> {
         Self(self.0 + (count * size_of::<T>()) as u64, PhantomData)
     }
 
+    /// As another library takes it.
+    pub fn foreign<U>(self) -> *mut U {
+        std::ptr::without_provenance_mut(self.0 as usize)
+    }
+
     pub fn cast<U>(self) -> Ptr<U> {
         Ptr(self.0, PhantomData)
     }

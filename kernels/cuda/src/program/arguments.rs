@@ -227,6 +227,21 @@ structs! {
         columns: u32,
     }
 
+    /// That a row of gradients is for a slot.
+    struct Term {
+        slot: u32,
+        row: u32,
+    }
+
+    struct Applying {
+        table: Table,
+        gradients: Table,
+        /// Sorted.
+        terms: Ptr<Term>,
+        count: u64,
+        rule: Rule,
+    }
+
     /// A run of logits, the held-out item's first.
     struct Candidates {
         first: u32,

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use sparsemill_core::Failure;
 
 use super::arguments::{
-    Activation, CType, Chunk, Flattening, Interactions, Ranking, RowList, Sampling, Scoring, Step,
-    Update,
+    Activation, Applying, CType, Chunk, Flattening, Interactions, Ranking, RowList, Sampling,
+    Scoring, Step, Update,
 };
 use crate::driver::{Kernel, Module};
 
@@ -38,6 +38,7 @@ kernels! {
         take_changes: RowList,
         admit_rows: RowList,
         renew_rows: RowList,
+        apply_gradients: Applying,
         rank_first: Ranking,
         find_owners: Interactions,
     }

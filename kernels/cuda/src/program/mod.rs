@@ -80,6 +80,7 @@ impl Blueprint {
             "sums.cuh",
             "model.cuh",
             "batch.cu",
+            "optimizer.cuh",
             "update.cu"
         );
         preamble()
@@ -119,7 +120,9 @@ impl fmt::Display for Blueprint {
 
 /// The kernels that are the same for every model.
 pub fn tables_source() -> String {
-    preamble() + &TableKernels::declarations() + device_files!("common.cuh", "tables.cu")
+    preamble()
+        + &TableKernels::declarations()
+        + device_files!("common.cuh", "optimizer.cuh", "tables.cu")
 }
 
 /// Where some dense weights start, or -1 if the model has none of them.

@@ -1,0 +1,69 @@
+//! A deadline for calls that have none.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use sparsemill_core::Failure;
+
+/// Counting rounds, and not the clock, leaves out time that the process spent suspended.
+const ROUNDS: u32 = 20;
+
+/// Counts the starts and ends of calls, so it is odd during one.
+#[derive(Clone)]
+pub struct Watchdog(Arc<AtomicU64>);
+
+impl Watchdog {
+    pub fn start(
+        patience: Duration,
+        on_stall: impl FnOnce(Failure) + Send + 'static,
+    ) -> Result<Self, Failure> {
+        let marks = Arc::new(AtomicU64::new(0));
+        let watched = Arc::downgrade(&marks);
+        let watch = move || {
+            let (mut last, mut rounds) = (0, 0);
+            while let Some(mark) = watched.upgrade().map(|marks| marks.load(Relaxed)) {
+                rounds = if mark == last && mark % 2 == 1 { rounds + 1 } else { 0 };
+                if rounds == ROUNDS {
+                    return on_stall(Failure::peer(format!(
+                        "waited {} for the other ranks in MPI or NCCL; check that all were started \
+                         and can reach each other, or raise cluster.timeout",
+                        humantime::format_duration(patience)
+                    )));
+                }
+                last = mark;
+                thread::sleep(patience / ROUNDS);
+            }
+        };
+        let spawned = thread::Builder::new().name("watchdog".into()).spawn(watch);
+        spawned
+            .map(|_| Self(marks))
+            .map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))
+    }
+
+    pub fn watch<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.0.fetch_add(1, Relaxed);
+        let result = call();
+        self.0.fetch_add(1, Relaxed);
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn only_a_call_that_does_not_return_is_a_stall() {
+        let (tell, stalls) = mpsc::channel();
+        let patience = Duration::from_millis(100);
+        let watchdog =
+            Watchdog::start(patience, move |failure| tell.send(failure).unwrap()).unwrap();
+        assert!(stalls.recv_timeout(3 * patience).is_err());
+        let failure = watchdog.watch(|| stalls.recv_timeout(Duration::from_secs(60))).unwrap();
+        assert!(failure.message.contains("waited 100ms"));
+    }
+}

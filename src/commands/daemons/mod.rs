@@ -1,0 +1,159 @@
+//! The scheduler, the server and the worker as processes: started by `train`, by hand, or as the
+//! tasks of a launcher.
+
+mod scheduler;
+mod server;
+mod worker;
+
+use std::path::Path;
+
+use sparsemill_collective::Session;
+use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::settings::{ClusterSettings, Mode, Settings};
+use sparsemill_core::{Failure, tasks};
+use sparsemill_proto::{Application, Member};
+
+use crate::cli::DaemonArgs;
+use crate::ending::Ending;
+use crate::{addresses, console, logging, run_folder, variable};
+
+struct Daemon<'a> {
+    args: &'a DaemonArgs,
+    settings: Settings,
+    cluster: ClusterSettings,
+    rank: Option<u32>,
+    /// Whether stderr is shared with other processes, as under a launcher.
+    shares_stderr: bool,
+    ending: &'a Ending,
+}
+
+/// The role that ps-lite's `DMLC_ROLE` gives this process, if it is set.
+pub fn role_from_env() -> Result<Option<Role>, Failure> {
+    let roles = [Role::Scheduler, Role::Server, Role::Worker];
+    let find = |name: String| {
+        roles.into_iter().find(|role| role.to_string() == name).ok_or_else(|| {
+            Failure::input(format!(
+                "DMLC_ROLE is {name}, but it must be scheduler, server or worker"
+            ))
+        })
+    };
+    variable("DMLC_ROLE").map(find).transpose()
+}
+
+pub fn run_as(role: Role, args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
+    if let Some(named) = role_from_env()?.filter(|&named| named != role) {
+        return Err(Failure::input(format!(
+            "DMLC_ROLE is {named}, but this is a {role}; unset it"
+        )));
+    }
+    let mut daemon = Daemon::read(args, ending)?;
+    let is_rank = role == Role::Worker && daemon.cluster.mode != Mode::Ps;
+    if !args.supervised && !daemon.cluster.scheduler_has_port() {
+        return Err(Failure::input(
+            "processes started by hand need a scheduler port other than 0; set cluster.scheduler, such as to 127.0.0.1:7070",
+        ));
+    }
+    // mpirun gives the ranks no stdin.
+    if args.supervised && !is_rank {
+        ending.follow_supervisor();
+    }
+    daemon.shares_stderr = role != Role::Scheduler && (is_rank || args.rank.is_none());
+    daemon.run(role, is_rank)
+}
+
+pub fn run_task(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
+    if args.rank.is_some() || args.advertise.is_some() {
+        return Err(Failure::input(
+            "every task gets the same flags; leave out --rank and --advertise",
+        ));
+    }
+    let mut daemon = Daemon::read(args, ending)?;
+    let Seat { role, rank } = match role_from_env()? {
+        Some(role) => return run_as(role, args, ending),
+        None => tasks::own_seat(&daemon.cluster, variable)?,
+    };
+    daemon.check_scheduler_is_not_loopback()?;
+    // mpirun passes its stdin on to task 0.
+    if args.supervised && role == Role::Scheduler {
+        ending.follow_supervisor();
+    }
+    (daemon.rank, daemon.shares_stderr) = (Some(rank), true);
+    let uses_mpi = daemon.cluster.mode != Mode::Ps;
+    daemon.run(role, uses_mpi)
+}
+
+impl<'a> Daemon<'a> {
+    fn read(args: &'a DaemonArgs, ending: &'a Ending) -> Result<Self, Failure> {
+        let raw = args.job.read().map_err(|failure| match &args.job.config {
+            Some(file) if args.supervised && !file.exists() => run_folder::not_shared(&args.out),
+            _ => failure,
+        })?;
+        let settings = raw.resolve()?;
+        let cluster = settings.cluster.clone().ok_or_else(|| {
+            Failure::input("the settings describe a local job, which has no daemons; set cluster.mode, or use `sparsemill train`")
+        })?;
+        raw.notes.iter().filter(|_| !args.supervised).for_each(console::note);
+        Ok(Self { args, settings, cluster, rank: args.rank, shares_stderr: false, ending })
+    }
+
+    /// Every process of one `mpirun` starts MPI if any does, and the workers split off.
+    fn run(mut self, role: Role, uses_mpi: bool) -> Result<(), Failure> {
+        let ending = self.ending.clone();
+        let start = || Session::start(self.cluster.timeout, move |failure| ending.fail(failure));
+        let session = uses_mpi.then(start).transpose()?;
+        let ranks =
+            session.as_ref().and_then(|session| session.split_off_workers(role == Role::Worker));
+        if role != Role::Scheduler && !self.cluster.scheduler_has_port() {
+            self.cluster.scheduler =
+                run_folder::wait_for_scheduler(&self.args.out, self.cluster.timeout)?;
+        }
+        match role {
+            Role::Scheduler => scheduler::run(&self)?,
+            Role::Server => server::run(&self)?,
+            Role::Worker => worker::run(self, ranks)?,
+        }
+        session.into_iter().for_each(Session::finish);
+        Ok(())
+    }
+
+    fn check_scheduler_is_not_loopback(&self) -> Result<(), Failure> {
+        let ClusterSettings { scheduler, timeout, .. } = &self.cluster;
+        if tasks::span_hosts(variable)
+            && addresses::resolve(scheduler, *timeout)?
+                .iter()
+                .all(|address| address.ip().is_loopback())
+        {
+            return Err(Failure::input(format!(
+                "the tasks are on several hosts, but on this one cluster.scheduler, {scheduler}, is a \
+                 loopback address; set it to an address at which the others reach the first task's host"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Under `train`, a process that has stderr to itself has it as its log.
+    fn start_log(&self, file: &Path) -> Result<bool, Failure> {
+        let needs_file = !self.args.supervised || self.shares_stderr;
+        logging::start(
+            needs_file.then(|| logging::open(file)).transpose()?,
+            !(self.args.supervised && needs_file),
+        );
+        Ok(needs_file)
+    }
+
+    /// The log has a provisional name until the scheduler has confirmed a rank.
+    fn join(&self, role: Role, address: String) -> Result<Member, Failure> {
+        let provisional = logging::provisional_path(&self.args.out, role);
+        let has_file = self.start_log(&provisional)?;
+        let (settings, cluster) = (&self.settings, &self.cluster);
+        let member =
+            Member::join(Application { role, rank: self.rank, address, settings, cluster })?;
+        let log = logging::path_of(&self.args.out, member.seat);
+        if has_file && !log.exists() {
+            std::fs::rename(&provisional, &log)
+                .map_err(|cause| member.fail(Failure::writing(&log, cause)))?;
+        }
+        tracing::info!("joined as {}", member.seat);
+        Ok(member)
+    }
+}

@@ -1,0 +1,75 @@
+//! A worker's process.
+
+use std::rc::Rc;
+
+use sparsemill_collective::Ranks;
+use sparsemill_core::Failure;
+use sparsemill_core::job::Role;
+use sparsemill_kernels::SimdLevel;
+use sparsemill_proto::{Member, transport};
+use sparsemill_worker::{Assignment, train_in_cluster};
+
+use super::Daemon;
+use crate::commands::load_data;
+use crate::device::{self, Choice};
+use crate::run_folder;
+use crate::uplink::{self, Uplink};
+
+pub fn run(mut daemon: Daemon, ranks: Option<Ranks>) -> Result<(), Failure> {
+    if daemon.args.advertise.is_some() {
+        return Err(Failure::input("no process connects to a worker; leave out --advertise"));
+    }
+    if let Some(ranks) = &ranks {
+        daemon.rank = Some(rank_among(ranks, &daemon)?);
+    }
+    let level = SimdLevel::from_env()?;
+    let _probes = daemon.args.listen.as_deref().map(transport::answer_probes).transpose()?;
+    let (member, ending) = (daemon.join(Role::Worker, String::new())?, daemon.ending.clone());
+    member.on_failure(move |failure| ending.fail(failure));
+    let trained = train(daemon, level, ranks.map(Rc::new), &member);
+    // The scheduler takes an earlier exit for a death.
+    trained.and_then(|()| member.wait_for_end()).map_err(|failure| member.fail(failure))
+}
+
+fn rank_among(ranks: &Ranks, daemon: &Daemon) -> Result<u32, Failure> {
+    let (rank, count, workers) =
+        (ranks.rank() as u32, ranks.count() as u32, daemon.cluster.workers);
+    if count != workers {
+        return Err(Failure::input(format!(
+            "cluster.workers is {workers}, but MPI has {count} of them; start them together, with \
+             `mpirun -np {workers}` or `srun --mpi=pmix`"
+        )));
+    }
+    match daemon.rank {
+        Some(given) if given != rank => {
+            Err(Failure::input("a worker's rank is MPI's; leave out --rank"))
+        }
+        _ => Ok(rank),
+    }
+}
+
+fn train(
+    daemon: Daemon,
+    level: SimdLevel,
+    ranks: Option<Rc<Ranks>>,
+    member: &Member,
+) -> Result<(), Failure> {
+    let Daemon { args, mut settings, cluster, .. } = daemon;
+    let (rank, workers_here) = (member.seat.rank, member.welcome.workers_on_host as usize);
+    if rank == 0 {
+        run_folder::check_shared(&args.out, member.seat)?;
+        run_folder::check_no_model(&args.out)?;
+    }
+    let data = load_data(&mut settings)?;
+    tracing::info!("{}", data.summary());
+    let assignment = Assignment { settings: &settings, data: &data, level, rank, workers_here };
+    let Choice { engine, notes } =
+        device::for_training(assignment, member.welcome.rank_on_host, ranks)?;
+    for note in notes {
+        tracing::info!("{note}");
+        if args.supervised {
+            uplink::send(&Uplink::Note(note));
+        }
+    }
+    train_in_cluster(assignment, engine, &args.out, &cluster, member)
+}

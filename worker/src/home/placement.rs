@@ -1,0 +1,91 @@
+//! The ways of keeping a table.
+
+use std::fmt;
+use std::ops::Range;
+use std::rc::Rc;
+
+use sparsemill_core::Failure;
+use sparsemill_core::settings::Dense;
+use sparsemill_kernels::{SimdLevel, Team, Updater};
+use sparsemill_store::TableSpec;
+
+use super::cache::Cache;
+use super::held::{Held, first_rows};
+use super::mirrored::Mirrored;
+use super::pulled::Pulled;
+use super::reduced::Reduced;
+use super::residence::Residence;
+use super::{CacheRules, Collective, HOMELESS, RowSlab};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Placement {
+    /// In this worker, which is the only one to use these keys and uses no others.
+    Held(Range<u64>),
+    /// On the servers, and pulled for each step.
+    Pulled,
+    /// On the servers, behind a write-back cache.
+    Cached(CacheRules),
+    /// Whole in every rank. No rank's step touches more than `step_rows`.
+    Mirrored { rows: usize, step_rows: usize },
+    /// Among the ranks, for a table that every step touches whole and that starts from `assign`.
+    Reduced { rows: usize, dense: Dense },
+}
+
+impl Placement {
+    /// How many steps after the one being planned it wants to know.
+    pub fn foreseen_steps(&self) -> usize {
+        if let Self::Cached(rules) = self { rules.foreseen_steps() } else { 0 }
+    }
+
+    /// The keys whose weights are always in this worker, in order from slot 0.
+    pub fn resident_keys(&self) -> Option<Range<u64>> {
+        match *self {
+            Self::Held(ref keys) => Some(keys.clone()),
+            Self::Mirrored { rows, .. } | Self::Reduced { rows, .. } => Some(0..rows as u64),
+            Self::Pulled | Self::Cached(_) => None,
+        }
+    }
+
+    pub fn is_among_ranks(&self) -> bool {
+        matches!(self, Self::Mirrored { .. } | Self::Reduced { .. })
+    }
+
+    pub(super) fn settle<S: RowSlab>(
+        &self,
+        spec: TableSpec,
+        (group, place): (Option<&Rc<dyn Collective<S>>>, &S::Place),
+        level: SimdLevel,
+        team: &mut Team,
+    ) -> Result<Box<dyn Residence<S>>, Failure> {
+        let among = || group.map(|group| (Rc::clone(group), place)).ok_or(Failure::run(HOMELESS));
+        Ok(match *self {
+            Self::Held(ref keys) => Box::new(Held::new(spec, keys.clone(), place, team)?),
+            Self::Pulled => Box::new(Pulled::new(spec, level)),
+            Self::Cached(rules) => Box::new(Cache::new(spec, rules, place)?),
+            Self::Mirrored { rows, step_rows } => {
+                let table = first_rows(&spec, &(0..rows as u64), place, team)?;
+                Box::new(Mirrored::new(spec, (table, step_rows), among()?, Updater::new(level))?)
+            }
+            Self::Reduced { rows, dense } => {
+                Box::new(Reduced::new(spec, (rows, dense), among()?, Updater::new(level))?)
+            }
+        })
+    }
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Held(keys) => write!(f, "held ({})", keys.end - keys.start),
+            Self::Pulled => f.write_str("pulled each step"),
+            Self::Cached(rules) => {
+                write!(f, "cached (capacity {}, bound {})", rules.capacity, rules.bound)
+            }
+            Self::Mirrored { .. } => f.write_str("replicated, with touched rows exchanged"),
+            Self::Reduced { dense: Dense::Replicated, .. } => {
+                f.write_str("replicated, by all-reduce")
+            }
+            Self::Reduced { dense: Dense::Sharded, .. } => f.write_str("sharded among the ranks"),
+        }
+    }
+}

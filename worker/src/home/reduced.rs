@@ -1,0 +1,113 @@
+//! A table of which every step touches every row, kept in step by summing the ranks' gradients.
+//!
+//! Replicated, each rank all-reduces the gradients and updates every row. Sharded, a rank has the
+//! optimizer state of one slice: it gets that slice's gradients by reduce-scatter, updates it, and
+//! the new weights are all-gathered.
+
+use std::rc::Rc;
+
+use sparsemill_core::Failure;
+use sparsemill_core::settings::Dense;
+use sparsemill_kernels::{Rule, Updater};
+use sparsemill_store::{TableSpec, Tick};
+
+use super::residence::{Residence, Step};
+use super::slab::set_weights;
+use super::{Collective, RowSlab};
+
+pub struct Reduced<S> {
+    spec: TableSpec,
+    group: Rc<dyn Collective<S>>,
+    /// The rows that this rank updates, with their state; and the slots, from 0, of all of them.
+    own: S,
+    own_slots: Vec<u32>,
+    /// This rank's, for every row; and the ranks' sum, for its own rows.
+    gradients: S,
+    sums: S,
+    /// If sharded, the weights of every row.
+    gathered: Option<S>,
+    /// A whole number of slices.
+    padded_rows: usize,
+    updater: Updater,
+}
+
+impl<S: RowSlab> Reduced<S> {
+    pub fn new(
+        spec: TableSpec,
+        (rows, dense): (usize, Dense),
+        (group, place): (Rc<dyn Collective<S>>, &S::Place),
+        updater: Updater,
+    ) -> Result<Self, Failure> {
+        let slices = if dense == Dense::Sharded { group.ranks().count() } else { 1 };
+        let own_rows = rows.div_ceil(slices);
+        let (plain, padded_rows) =
+            (|rows| S::zeros(place, spec.width, spec.width, rows), own_rows * slices);
+        Ok(Self {
+            own: S::zeros(place, spec.width, spec.stride(), own_rows)?,
+            own_slots: (0..own_rows as u32).collect(),
+            gradients: plain(padded_rows)?,
+            sums: plain(own_rows)?,
+            gathered: (dense == Dense::Sharded).then(|| plain(padded_rows)).transpose()?,
+            padded_rows,
+            spec,
+            group,
+            updater,
+        })
+    }
+
+    fn own_floats(&self) -> usize {
+        self.own_slots.len() * self.spec.width
+    }
+}
+
+impl<S: RowSlab> Residence<S> for Reduced<S> {
+    fn assign(&mut self, weights: &[f32]) -> Option<Result<(), Failure>> {
+        let (width, stride) = (self.spec.width, self.spec.stride());
+        let first = (self.group.ranks().rank() * self.own_floats()).min(weights.len());
+        Some(match &mut self.gathered {
+            None => set_weights(&mut self.own, [width, stride], weights),
+            Some(gathered) => set_weights(gathered, [width, width], weights)
+                .and_then(|()| set_weights(&mut self.own, [width, stride], &weights[first..])),
+        })
+    }
+
+    fn acquire(&mut self, step: &mut Step) -> Result<(), Failure> {
+        step.slots.extend(step.keys.iter().map(|&key| key as u32));
+        self.gradients.clear(self.padded_rows)
+    }
+
+    fn rows(&self) -> S::Source<'_> {
+        self.gathered.as_ref().unwrap_or(&self.own).source()
+    }
+
+    fn update_target(&mut self, _: Tick) -> (S::Target<'_>, Rule) {
+        (self.gradients.target(), Rule::ADD)
+    }
+
+    fn whole(&mut self) -> Option<&mut S> {
+        Some(self.gathered.as_mut().unwrap_or(&mut self.own))
+    }
+
+    fn reduce(&mut self, tick: Tick) -> Result<(), Failure> {
+        let floats = self.own_floats();
+        match self.gathered {
+            _ if floats == 0 => return Ok(()),
+            None => self.group.all_reduce(&self.gradients, &mut self.sums, floats)?,
+            Some(_) => self.group.reduce_scatter(&self.gradients, &mut self.sums, floats)?,
+        }
+        self.own.apply(
+            self.spec.rule(tick),
+            &self.sums,
+            &[(0, &self.own_slots)],
+            &mut self.updater,
+        )?;
+        let Some(gathered) = &mut self.gathered else { return Ok(()) };
+        // The sums are spent, and are the right size to send the slice's weights from.
+        self.sums.copy_weights(&self.own, &self.own_slots)?;
+        self.group.all_gather(&self.sums, gathered, floats)
+    }
+
+    fn end_epoch(&mut self, _: bool) -> usize {
+        0
+    }
+}
