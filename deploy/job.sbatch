@@ -1,0 +1,33 @@
+#!/bin/bash
+# Runs one job under Slurm:
+#
+#     sbatch --nodes 2 --ntasks 4 deploy/job.sbatch JOB.yaml RUN [--set KEY=VALUE]...
+#
+# --ntasks must be 1 + cluster.servers + cluster.workers: the scheduler, the servers and then the
+# workers. Every node must see the program, JOB.yaml, the data and RUN at the same paths.
+#
+# For the hybrid and allreduce modes, put SLURM_MPI_TYPE=pmix before sbatch; it is srun's --mpi.
+# SPARSEMILL names the program, if it is not on the PATH.
+#
+# Traffic is not authenticated, so use a network that you trust.
+#
+#SBATCH --job-name=sparsemill
+#SBATCH --ntasks=4
+#SBATCH --cpus-per-task=4
+#SBATCH --time=1:00:00
+# There are no checkpoints to start again from.
+#SBATCH --no-requeue
+set -euo pipefail
+
+if (($# < 2)); then
+    echo "usage: sbatch [OPTION]... job.sbatch JOB.yaml RUN [--set KEY=VALUE]..." >&2
+    exit 2
+fi
+
+# This script runs on task 0's node, so that replaces JOB.yaml's cluster.scheduler. The scheduler
+# picks a port, which the others read from RUN.
+# Where a node's own name is a loopback address, add --set cluster.scheduler=ADDRESS:0.
+# Some versions of srun do not inherit --cpus-per-task.
+exec srun --distribution=block --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    "${SPARSEMILL:-sparsemill}" task -c "$1" --out "$2" \
+    --set "cluster.scheduler=$(hostname):0" "${@:3}"

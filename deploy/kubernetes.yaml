@@ -1,0 +1,142 @@
+# One job in ps mode. Push the image of deploy/Containerfile, name it below, and then:
+#
+#     kubectl apply -f deploy/kubernetes.yaml
+#     kubectl logs -f -l job-name=sparsemill,batch.kubernetes.io/job-completion-index=0
+#
+# The model is written to demo/model on the claim. For another run, delete the Job and change --out.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: sparsemill
+data:
+  job.yaml: |
+    data:
+      source: demo
+    cluster:
+      mode: ps
+      servers: 1
+      workers: 2
+      # Pod 0 of the Job, within the Service.
+      scheduler: sparsemill-0.sparsemill:7070
+      # Long enough for every pod to be placed and to pull the image.
+      timeout: 5m
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: sparsemill
+spec:
+  clusterIP: None
+  # The others look pod 0 up before it has passed a probe.
+  publishNotReadyAddresses: true
+  selector:
+    job-name: sparsemill
+  ports:
+    - name: grpc
+      port: 7070
+---
+# The scheduler and worker 0 share the run folder, so the storage class must offer ReadWriteMany.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: sparsemill-runs
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 10Gi
+---
+# Traffic is not authenticated. This takes a network plugin that enforces policies.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: sparsemill
+spec:
+  podSelector:
+    matchLabels:
+      job-name: sparsemill
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              job-name: sparsemill
+      ports:
+        - port: 7070
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: sparsemill
+spec:
+  completionMode: Indexed
+  # Both are 1 + cluster.servers + cluster.workers: the scheduler, the servers and then the workers.
+  completions: 4
+  parallelism: 4
+  # There are no checkpoints to start again from.
+  backoffLimit: 0
+  template:
+    spec:
+      subdomain: sparsemill
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: task
+          image: sparsemill:0.1.0
+          # With IPv6 pods, listen at "[::]:7070".
+          args: [task, -c, /config/job.yaml, --out, /runs/demo, --listen, "0.0.0.0:7070"]
+          env:
+            # Downloaded data is kept on the claim.
+            - name: XDG_CACHE_HOME
+              value: /runs/cache
+          ports:
+            - name: grpc
+              containerPort: 7070
+          # A server answers once the whole job has joined, so this must outlast cluster.timeout.
+          startupProbe:
+            grpc:
+              port: 7070
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 72
+          # A pod that is stopped ends the job, so a busy one gets a minute.
+          livenessProbe:
+            grpc:
+              port: 7070
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources:
+            requests:
+              cpu: "2"
+              memory: 2Gi
+            limits:
+              # The number of threads follows this.
+              cpu: "2"
+              memory: 2Gi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: config
+              mountPath: /config
+              readOnly: true
+            - name: runs
+              mountPath: /runs
+      volumes:
+        - name: config
+          configMap:
+            name: sparsemill
+        - name: runs
+          persistentVolumeClaim:
+            claimName: sparsemill-runs
