@@ -8,7 +8,7 @@ use sparsemill_core::settings::{ClusterSettings, check_address, is_unspecified, 
 use sparsemill_proto::transport;
 
 use crate::cli::DaemonArgs;
-use crate::variable;
+use crate::{console, variable};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
@@ -24,6 +24,17 @@ pub fn of_scheduler(args: &DaemonArgs, cluster: &ClusterSettings) -> Result<Door
         None => transport::listen(&cluster.scheduler, "cluster.scheduler")?,
     };
     let (host, _) = cluster.scheduler.rsplit_once(':').unwrap_or_default();
+    let is_loopback = listener.local_addr().is_ok_and(|bound| bound.ip().is_loopback());
+    if is_loopback
+        && args.listen.is_none()
+        && host != "localhost"
+        && cluster.scheduler.parse::<SocketAddr>().is_err()
+    {
+        console::note(format_args!(
+            "warning: here {host} is a loopback address, so no other host can reach the scheduler; \
+             if any has to, give cluster.scheduler an IP address"
+        ));
+    }
     open(listener, args.advertise.clone(), || Ok(host.into()))
 }
 

@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
+use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use sparsemill_core::{Failure, FailureKind};
 
 use crate::console;
@@ -62,15 +62,22 @@ impl Ending {
     }
 }
 
+/// Every thread blocks these, and one waits for them. A handler would not do, since NVRTC puts its
+/// own in place while it compiles.
+pub fn awaited_signals() -> SigSet {
+    Signal::SIGINT | Signal::SIGTERM
+}
+
 pub fn run(
     is_supervised: bool,
     command: impl FnOnce(&Ending) -> Result<(), Failure> + Send + 'static,
 ) -> ! {
     let (first, ends) = mpsc::sync_channel(1);
     let ending = Ending { first, cleanups: Arc::default() };
-    match Signals::new([SIGINT, SIGTERM]) {
-        Ok(mut signals) => ending
-            .spawn("signals", move |_| End::Signal(signals.forever().next().unwrap_or(SIGTERM))),
+    match awaited_signals().thread_block() {
+        Ok(()) => ending.spawn("signals", |_| {
+            End::Signal(awaited_signals().wait().map_or(SIGTERM, |signal| signal as i32))
+        }),
         Err(cause) => ending.fail(Failure::run(format!("cannot watch for signals: {cause}"))),
     }
     ending.spawn("command", |ending| End::Finished(command(ending)));
@@ -91,5 +98,6 @@ pub fn run(
     if is_supervised {
         uplink::send(&Uplink::Failed(failure));
     }
-    std::process::exit(status)
+    // Without exit handlers, which would tear down CUDA's libraries under the command's thread.
+    signal_hook::low_level::exit(status)
 }

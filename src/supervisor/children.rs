@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::ending::Ending;
+use crate::ending::{Ending, awaited_signals};
 
 /// How long `mpirun` gets to end its tasks, which nobody else can reach.
 const LAUNCHER_GRACE: Duration = Duration::from_secs(5);
@@ -40,6 +40,14 @@ impl Children {
         let mut state = self.lock();
         if state.is_closed {
             return Err(io::ErrorKind::Interrupted.into());
+        }
+        if is_launcher {
+            let unblock = || Ok(awaited_signals().thread_unblock()?);
+            // SAFETY: between fork and exec this only sets the signal mask, which is allowed there.
+            #[allow(unsafe_code)]
+            unsafe {
+                command.pre_exec(unblock)
+            };
         }
         // In a group of its own, a child does not get the terminal's Ctrl-C; `train` stops it.
         let mut child =

@@ -110,7 +110,7 @@ fn doctor_reports_each_part_or_how_to_get_it() {
 fn doctor_checks_and_times_a_gpu() {
     let report =
         Sandbox::with_gpu().run(&["doctor", "--gpu", "--shrink=8192"], &[]).succeeded().stdout;
-    assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 9, "{report}");
+    assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 12, "{report}");
     for (model, kernels) in [("default", "fused"), ("wide", "cuBLAS")] {
         let timings = report.lines().filter(|line| line.starts_with(model));
         assert_eq!(
@@ -126,6 +126,6 @@ fn doctor_fails_a_gpu_that_computes_wrongly() {
     let mut sandbox = Sandbox::with_gpu();
     sandbox.set_variable("STAND_IN_WRONG_EXP", "1");
     let outcome = sandbox.run(&["doctor", "--gpu", "--shrink=8192"], &[]);
-    outcome.failed(1, &["13 of the GPU's checks"]);
+    outcome.failed(1, &["15 of the GPU's checks"]);
     assert!(!outcome.stdout.contains('%'), "nothing that is wrong is timed: {}", outcome.stdout);
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use rustix::process::Signal;
 use sparsemill_core::settings::RawSettings;
 use sparsemill_cuda::{Blueprint, Card, Compiler, Search, Tower, tables_source};
 
-use crate::harness::{Sandbox, project_file};
+use crate::harness::{Sandbox, project_file, signal, wait_for};
 
 /// Architecture, multiprocessors and a block's shared memory, of the A100 and the H100.
 const CARDS: [(usize, usize, usize); 2] = [(80, 108, 166_912), (90, 132, 232_448)];
@@ -123,4 +124,28 @@ fn nvrtc_is_found_in_a_wheel_in_conda_and_in_a_toolkit() {
             "{report}"
         );
     }
+}
+
+/// NVRTC has signal handlers of its own while it compiles, and exit handlers that race with it.
+#[test]
+#[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
+fn a_signal_while_nvrtc_compiles_ends_the_process_as_usual() {
+    let nvrtc = Search::in_prefixes([prefix()], None).nvrtc().unwrap().path;
+    let mut interrupted = 0;
+    for delay_ms in (0..120).step_by(6) {
+        let (mut sandbox, [driver, ..]) = (Sandbox::with_gpu(), sparsemill_stand_in::folders());
+        sandbox.set_variable(
+            "LD_LIBRARY_PATH",
+            std::env::join_paths([&*driver, nvrtc.parent().unwrap()]).unwrap(),
+        );
+        let doctor = sandbox.start(&["doctor", "--gpu"], &[]);
+        wait_for("the report", || doctor.stdout().contains("A GPU needs").then_some(()));
+        std::thread::sleep(std::time::Duration::from_millis(delay_ms));
+        signal(doctor.pid(), Signal::TERM);
+        // If the compiler is done first, the stand-in fails on its machine code.
+        let outcome = doctor.finish();
+        assert!(matches!(outcome.status, Some(1 | 143)), "{outcome:?}");
+        interrupted += usize::from(outcome.status == Some(143));
+    }
+    assert!(interrupted > 0);
 }

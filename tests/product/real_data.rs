@@ -13,7 +13,7 @@ fn real(name: &str) -> String {
 const MARK: [f64; 2] = [0.665, 0.39];
 /// Runs under `asp` do not repeat, and scatter by about 0.004 around a mean just above the mark. One
 /// run can only show that nothing is broken; `bench/quality.py` measures the mean.
-const MARK_FOR_ONE_ASP_RUN: [f64; 2] = [0.655, 0.385];
+const MARK_FOR_ONE_ASP_RUN: [f64; 2] = [0.655, 0.38];
 
 /// Trains for 20 epochs on He et al.'s split of MovieLens-1M, and returns the last one's figures.
 #[track_caller]

@@ -164,6 +164,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) fused_logits(Scoring ar
         apply_head(tile, [&](int sample, float logit) {
             if (sample < tile.samples) args.logits[first + sample] = logit;
         });
-        __syncthreads();
     }
 }

@@ -27,7 +27,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Far longer than the work that is ever queued at once.
+    /// Far longer than the work that is queued at once, unless that is a single huge step.
     pub const PATIENCE: Duration = Duration::from_secs(120);
 
     /// Compiled kernels are kept in `cache_folder`. No wait for the GPU outlasts `patience`.
@@ -37,7 +37,7 @@ impl Gpu {
         cache_folder: Option<&Path>,
         patience: Duration,
     ) -> Result<Rc<Self>, Failure> {
-        let (card, search) = (driver.card(ordinal)?, Search::from_env(Some(driver.major())));
+        let (card, search) = (driver.card(ordinal)?, driver.search(ordinal));
         let compiler = Compiler::new(&search, cache_folder)?;
         let cubin = compiler.cubin(&tables_source(), card.architecture)?;
         let context = Context::new(card, patience)?;

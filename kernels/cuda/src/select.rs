@@ -2,16 +2,19 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use sparsemill_core::Failure;
 use sparsemill_core::settings::{Device, Settings};
 
 use crate::driver::HOW_TO_FIT;
-use crate::{Blueprint, Driver, Gpu, Network, Search, check};
+use crate::{Blueprint, Driver, Gpu, Network, check};
 
-/// A few tiles, the last of them short.
-const CHECK_SAMPLES: usize = 70;
+/// More than the largest tile.
+const CHECK_SAMPLES: usize = 140;
+/// Slower than any GPU that CUDA 12 runs on.
+const SLOWEST_FLOPS: f64 = 1e11;
 /// Staging buffers, an evaluation's lists and the kernels' code.
 const SPARE_BYTES: usize = 128 << 20;
 
@@ -65,10 +68,8 @@ pub fn select(work: &Work) -> Result<Selection, Failure> {
 /// Fails if `device` demands a GPU that no worker on this machine could open.
 pub fn check_available(device: Device) -> Result<(), Failure> {
     let Device::Cuda(_) = device else { return Ok(()) };
-    let checked = Driver::start().and_then(|driver| {
-        ordinal(&driver, device, 0)?;
-        Search::from_env(Some(driver.major())).nvrtc().map(drop)
-    });
+    let checked = Driver::start()
+        .and_then(|driver| driver.search(ordinal(&driver, device, 0)?).nvrtc().map(drop));
     checked.map_err(|cause| refusal(device, cause))
 }
 
@@ -87,8 +88,11 @@ fn ordinal(driver: &Driver, device: Device, turn: u32) -> Result<u32, Failure> {
 fn prepare(driver: &Driver, work: &Work) -> Result<Network, Failure> {
     let Work { settings, batch_groups, .. } = *work;
     let ordinal = ordinal(driver, settings.train.device, work.turn)?;
-    let gpu = Gpu::open(driver, ordinal, work.cache_folder, Gpu::PATIENCE)?;
     let group_len = 1 + settings.data.negatives as usize;
+    let step_flops =
+        6.0 * (batch_groups * group_len) as f64 * settings.model.shape.dense_len() as f64;
+    let patience = Gpu::PATIENCE + Duration::from_secs((step_flops / SLOWEST_FLOPS) as u64);
+    let gpu = Gpu::open(driver, ordinal, work.cache_folder, patience)?;
     let blueprint = Blueprint::new(&settings.model.shape, group_len, batch_groups, gpu.card());
     let needed =
         work.bytes + Network::memory_bytes(&blueprint, batch_groups, work.rows) + SPARE_BYTES;

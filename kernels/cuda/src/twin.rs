@@ -11,9 +11,20 @@ use crate::{DeviceRows, Network, SlotBatch, Source, Target};
 /// Room for the weights and any optimizer's state.
 const RUNS: usize = 3;
 
+/// For each table, what the reference does with these arguments.
+pub(crate) fn rules(
+    (optimizer, weight_decay): (Optimizer, f64),
+    (step, lr): (u64, f64),
+    samples: usize,
+) -> [Rule; 3] {
+    let mut rules = [Rule::new(optimizer.for_rows(), 0.0, step, lr, samples as u64); 3];
+    rules[DENSE] = Rule::new(optimizer, weight_decay, step, lr, samples as u64);
+    rules
+}
+
 pub struct Twin {
     pub network: Network,
-    tables: [DeviceRows; 3],
+    pub(crate) tables: [DeviceRows; 3],
     sizes: [(usize, usize); 3],
 }
 
@@ -81,12 +92,10 @@ impl Twin {
         &mut self,
         batch: &Batch,
         regularizers: Regularizers,
-        (optimizer, weight_decay): (Optimizer, f64),
-        (step, lr): (u64, f64),
+        rule: (Optimizer, f64),
+        tick: (u64, f64),
     ) -> Result<f64, Failure> {
-        let samples = batch.items.len() as u64;
-        let mut rules = [Rule::new(optimizer.for_rows(), 0.0, step, lr, samples); 3];
-        rules[DENSE] = Rule::new(optimizer, weight_decay, step, lr, samples);
+        let rules = rules(rule, tick, batch.items.len());
         self.sum_gradients(batch, regularizers)?;
         self.network.update(self.tables.each_mut().map(Target::Device), rules)?;
         self.take_loss()
@@ -103,7 +112,7 @@ impl Twin {
         )
     }
 
-    fn take_loss(&mut self) -> Result<f64, Failure> {
+    pub(crate) fn take_loss(&mut self) -> Result<f64, Failure> {
         let outcome = self.network.take_outcome()?;
         Ok(outcome.diverged_at.map_or(outcome.loss_sum, |_| f64::NAN))
     }

@@ -41,6 +41,14 @@ fn the_checks_pass_on_sound_kernels_with_tf32() {
     check::cache(&gpu).unwrap();
 }
 
+/// Only then does a thread of the wide path sum over several groups.
+#[test]
+fn thousands_of_groups_match_the_reference() {
+    let (gpu, shape) = (stand_in(), Shape::new(ModelKind::NeuMf, 2, &[4, 4, 3], true));
+    let blueprint = Blueprint { shape, group_len: 2, tower: Tower::Wide { chunk_groups: 3100 } };
+    check::step(Network::new(&gpu, blueprint).unwrap(), ADAM, 7000).unwrap();
+}
+
 /// The stand-in runs threads and blocks in another order at each launch.
 #[test]
 fn repeated_rows_sum_to_the_same_bits_in_any_order() {

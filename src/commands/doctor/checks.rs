@@ -16,10 +16,12 @@ use crate::console;
 const GROUP_LEN: usize = 5;
 /// Several tiles or chunks, the last of them short.
 const SAMPLES: usize = 300;
+/// So many that each block of a real card takes several tiles, and each thread several groups.
+const LARGE_BATCH_SAMPLES: usize = 150_000;
 const CHUNKS: Tower = Tower::Wide { chunk_groups: 25 };
 
-/// Returns how many failed.
-pub fn run(gpu: &Rc<Gpu>) -> Result<usize, Failure> {
+/// Returns how many failed. The large batches are divided by `shrink`.
+pub fn run(gpu: &Rc<Gpu>, shrink: usize) -> Result<usize, Failure> {
     let adam = Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-8 };
     let (momentum, adagrad) =
         (Optimizer::Momentum { momentum: 0.9 }, Optimizer::Adagrad { eps: 1e-8 });
@@ -28,8 +30,8 @@ pub fn run(gpu: &Rc<Gpu>) -> Result<usize, Failure> {
     let mf = Shape::new(ModelKind::Mf, 19, &[], true);
     let for_batch = |shape, groups| Blueprint::new(shape, GROUP_LEN, groups, gpu.card()).tower;
     let models = [
-        ("neumf, adam, small batch", &standard, for_batch(&standard, 1), adam),
-        ("neumf, adam, large batch", &standard, for_batch(&standard, 1 << 20), adam),
+        ("neumf, adam", &standard, for_batch(&standard, 1), adam),
+        ("neumf, adam", &standard, for_batch(&standard, 1 << 20), adam),
         ("neumf, sgd", &standard, CHUNKS, Optimizer::Sgd),
         ("mlp of odd widths, momentum", &odd, for_batch(&odd, 1), momentum),
         ("mlp of odd widths, adagrad", &odd, CHUNKS, adagrad),
@@ -44,14 +46,20 @@ pub fn run(gpu: &Rc<Gpu>) -> Result<usize, Failure> {
             Err(cause) => console::result(format_args!("FAILED  {name}: {cause}")),
         }
     };
-    for (name, shape, tower, optimizer) in models {
+    let large = [for_batch(&odd, 1 << 20), Tower::Wide { chunk_groups: 12_000 }].map(|tower| {
+        (("mlp, adam, many samples", &odd, tower, adam), LARGE_BATCH_SAMPLES.div_ceil(shrink))
+    });
+    for ((name, shape, tower, optimizer), samples) in
+        models.map(|model| (model, SAMPLES)).into_iter().chain(large)
+    {
         let blueprint = Blueprint { shape: shape.clone(), group_len: GROUP_LEN, tower };
         let name = format!("{name} ({blueprint})");
         let checked = Network::new(gpu, blueprint)
-            .and_then(|network| check::step(network, optimizer, SAMPLES));
+            .and_then(|network| check::step(network, optimizer, samples));
         report(&name, checked.map(drop))?;
     }
     report("the row cache", check::cache(gpu))?;
+    report("gradients from other ranks", check::shared_gradients(gpu))?;
     let demo = load_data(&mut RawSettings::default().resolve()?)?;
     report(
         "sampling in a graph",

@@ -31,7 +31,7 @@ pub fn run(args: &DoctorArgs) -> Result<(), Failure> {
             report("GPU", driver.check_has(0).map(|()| ""))?;
         }
     }
-    let search = Search::from_env(driver.as_ref().ok().map(Driver::major));
+    let search = driver.as_ref().map_or_else(|_| Search::from_env(None), |driver| driver.search(0));
     report("NVRTC", search.nvrtc())?;
     report("cuBLAS", search.cublas())?;
     report("NCCL", search.nccl())?;
@@ -60,7 +60,7 @@ fn examine(driver: &Driver, shrink: usize) -> Result<(), Failure> {
     driver.check_has(0)?;
     let gpu = Gpu::open(driver, 0, Library::from_env().folder(), Gpu::PATIENCE)?;
     console::result(format_args!("\nChecks of {} against the CPU", gpu.card()))?;
-    let failed = checks::run(&gpu)? + speed::run(&gpu, shrink)?;
+    let failed = checks::run(&gpu, shrink)? + speed::run(&gpu, shrink)?;
     if failed > 0 {
         return Err(Failure::run(format!(
             "{failed} of the GPU's checks and timings failed; see above"

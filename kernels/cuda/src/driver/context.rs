@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self as cuda, CUdevice_attribute as Attribute, CUresul
 use sparsemill_core::Failure;
 
 use super::libraries::{MAJORS, loaded_path, opens_by_name};
-use super::{Library, Status};
+use super::{Library, Search, Status};
 
 /// Most waits are over sooner than a sleep would be.
 const SPIN: Duration = Duration::from_millis(2);
@@ -57,8 +57,15 @@ impl Driver {
         Ok(driver)
     }
 
-    pub fn major(&self) -> u32 {
+    fn major(&self) -> u32 {
         self.library.version[0] as u32
+    }
+
+    /// For the libraries that can serve this GPU, if it exists.
+    pub fn search(&self, ordinal: u32) -> Search {
+        let is_before_turing = self.card(ordinal).is_ok_and(|card| card.architecture < 75);
+        // CUDA 13 has dropped those cards, though a driver for it still runs them.
+        Search::from_env(Some(if is_before_turing { MAJORS[1] } else { self.major() }))
     }
 
     pub fn check_has(&self, ordinal: u32) -> Result<(), Failure> {

@@ -106,13 +106,13 @@ impl Search {
 
     fn check_version(&self, name: &str, library: Library, fix: &str) -> Result<Library, Failure> {
         let problem = match library.version[0] as u32 {
-            major if major > self.newest_major => {
-                "is newer than the driver; update that, or remove it and"
-            }
-            major if major < MAJORS[1] => "is too old; remove it and",
+            major if major > self.newest_major => "is newer than the driver or the GPU allows",
+            major if major < MAJORS[1] => "is too old",
             _ => return Ok(library),
         };
-        Err(Failure::input(format!("{name} {library} {problem} {fix}")))
+        Err(Failure::input(format!(
+            "{name} {library} {problem}; take it off the loader's path, which comes first, and {fix}"
+        )))
     }
 
     /// A library opens its `companion` by bare name too.

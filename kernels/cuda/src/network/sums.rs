@@ -9,7 +9,7 @@ use crate::program::MAX_GRADIENT;
 use crate::program::arguments::Sums;
 
 /// What 1 is in fixed point: as much as leaves room for every sample to add the largest gradient.
-/// A step's mean gradient is then exact to 2⁻⁴⁵ or better.
+/// A term's share of the step's mean gradient is then rounded by 2⁻⁴⁶ at most.
 pub fn fixed_scale(samples: usize) -> f32 {
     ((1 << 62) / MAX_GRADIENT / samples.next_power_of_two()) as f32
 }
