@@ -73,8 +73,8 @@ fn tasks_that_cannot_make_up_the_job_say_why() {
 #[test]
 fn a_server_advertises_an_address_that_can_be_connected_to() {
     let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
-    let cases: [(_, &[&str], &[(&str, &str)], _); 5] = [
-        ("127.0.0.1", &["--listen", "127.0.0.2:0"], &[], "127.0.0.2:"),
+    let cases = [
+        ("127.0.0.1", &["--listen", "127.0.0.2:0"][..], &[][..], "127.0.0.2:"),
         (
             "localhost",
             &["--listen", "127.0.0.1:0", "--advertise", "localhost:0"],
