@@ -69,7 +69,14 @@ fn open(
         Some(address) => address
             .strip_suffix(":0")
             .map_or(address.clone(), |host| join_address(host, bound.port())),
-        None if bound.ip().is_unspecified() => join_address(&own_host()?, bound.port()),
+        None if bound.ip().is_unspecified() => match own_host()? {
+            host if bound.is_ipv4() && host.contains(':') => {
+                return Err(Failure::input(format!(
+                    "the job uses IPv6, so listen on [::] and not on {bound}"
+                )));
+            }
+            host => join_address(&host, bound.port()),
+        },
         None => bound.to_string(),
     };
     if is_unspecified(&advertised) {

@@ -13,6 +13,8 @@ use sparsemill_core::{Failure, FailureKind};
 use crate::console;
 use crate::uplink::{self, Uplink};
 
+pub const STOPPED_BY_SIGTERM: &str = "stopped by SIGTERM";
+
 enum End {
     Finished(Result<(), Failure>),
     Signal(i32),
@@ -92,7 +94,7 @@ pub fn run(
         }
         End::Signal(SIGINT) => (128 + SIGINT, Failure::run("interrupted by SIGINT")),
         // mpirun sends this to every task once one has failed.
-        End::Signal(_) => (128 + SIGTERM, Failure::peer("stopped by SIGTERM")),
+        End::Signal(_) => (128 + SIGTERM, Failure::peer(STOPPED_BY_SIGTERM)),
     };
     console::error(&failure);
     if is_supervised {

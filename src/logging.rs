@@ -32,6 +32,14 @@ pub fn path_of(run: &Path, seat: Seat) -> PathBuf {
     }
 }
 
+/// Renames the log of an earlier attempt in this folder, if there is one.
+pub fn set_aside(path: &Path) -> Result<(), Failure> {
+    match fs::rename(path, path.with_extension(format!("before-pid{}.log", std::process::id()))) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Failure::writing(path, cause)),
+        _ => Ok(()),
+    }
+}
+
 pub fn open(path: &Path) -> Result<File, Failure> {
     let opened = path.parent().map_or(Ok(()), fs::create_dir_all);
     let opened = opened.and_then(|()| File::options().create(true).append(true).open(path));

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use sparsemill_core::Failure;
 use sparsemill_scheduler::Event;
 
+pub const SUPERVISOR_IS_GONE: &str = "`sparsemill train` has exited";
+
 #[derive(Serialize, Deserialize)]
 pub enum Uplink {
     /// The scheduler's address.
@@ -26,5 +28,5 @@ pub fn send(message: &Uplink) {
 /// `train` holds the other end of stdin, which the system closes however `train` dies.
 pub fn wait_for_supervisor_to_exit() -> Failure {
     let _ = io::copy(&mut io::stdin(), &mut io::sink());
-    Failure::peer("`sparsemill train` has exited")
+    Failure::peer(SUPERVISOR_IS_GONE)
 }

@@ -68,6 +68,11 @@ impl Ranks {
         self.group.count()
     }
 
+    /// How long a collective may take.
+    pub fn patience(&self) -> Duration {
+        self.watchdog.patience
+    }
+
     pub fn all_reduce(&self, own: &[f32], sums: &mut [f32]) -> Result<(), Failure> {
         self.exchange([own.len(), sums.len()], || self.group.all_reduce(own, sums))
     }

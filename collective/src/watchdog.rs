@@ -10,9 +10,12 @@ use sparsemill_core::Failure;
 /// Counting rounds, and not the clock, leaves out time that the process spent suspended.
 const ROUNDS: u32 = 20;
 
-/// Counts the starts and ends of calls, so it is odd during one.
 #[derive(Clone)]
-pub struct Watchdog(Arc<AtomicU64>);
+pub struct Watchdog {
+    /// Counts the starts and ends of calls, so it is odd during one.
+    marks: Arc<AtomicU64>,
+    pub patience: Duration,
+}
 
 impl Watchdog {
     pub fn start(
@@ -38,14 +41,14 @@ impl Watchdog {
         };
         let spawned = thread::Builder::new().name("watchdog".into()).spawn(watch);
         spawned
-            .map(|_| Self(marks))
+            .map(|_| Self { marks, patience })
             .map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))
     }
 
     pub fn watch<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.0.fetch_add(1, Relaxed);
+        self.marks.fetch_add(1, Relaxed);
         let result = call();
-        self.0.fetch_add(1, Relaxed);
+        self.marks.fetch_add(1, Relaxed);
         result
     }
 }

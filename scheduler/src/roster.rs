@@ -110,7 +110,8 @@ impl Roster {
     pub fn check_reachable(&self) -> Result<(), Failure> {
         for server in self.with_role(Role::Server) {
             let address = server.address.parse::<SocketAddr>();
-            if address.is_ok_and(|address| address.ip().is_loopback())
+            let is_loopback = address.is_ok_and(|address| address.ip().is_loopback());
+            if (is_loopback || server.address.starts_with("localhost:"))
                 && let Some(worker) = self
                     .with_role(Role::Worker)
                     .find(|worker| worker.origin.ip() != server.origin.ip())

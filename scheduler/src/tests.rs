@@ -189,3 +189,22 @@ fn workers_with_different_data_end_the_job() {
         .unwrap_err();
     assert!(failure.message.contains("worker 1 has other data than worker 0: both have 3 users"));
 }
+
+#[test]
+fn a_server_on_loopback_is_refused_if_a_worker_is_on_another_host() {
+    let settings = settings(&["cluster.workers=1"]);
+    for (address, is_refused) in [("127.0.0.1:5", true), ("localhost:5", true), ("server:5", false)]
+    {
+        let mut bench = Bench::new(&settings);
+        bench.join(
+            0,
+            wire::Join { address: address.into(), ..application(Role::Server, None, &settings) },
+        );
+        let worker = member_message::Body::Join(application(Role::Worker, None, &settings));
+        let outcome = bench.handle(Input::Message(1, ([192, 0, 2, 1], 9).into(), worker));
+        assert_eq!(
+            outcome.is_err_and(|failure| failure.message.contains("--advertise")),
+            is_refused
+        );
+    }
+}

@@ -60,16 +60,20 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
     if cluster.launch.scheduler { name_model(&run) } else { Ok(()) }
 }
 
-/// With ps-lite, one program is every role. Its processes have nothing but the scheduler's address
-/// in common to name a folder by.
-fn as_daemon(args: &TrainArgs, settings: &Settings) -> DaemonArgs {
+/// Processes that are started apart have nothing but the scheduler's address in common to name a
+/// folder by.
+fn common_folder(args: &TrainArgs, settings: &Settings) -> PathBuf {
     let name = settings
         .cluster
         .as_ref()
         .map(|cluster| cluster.scheduler.replace(['[', ']'], "").replace(':', "-"));
-    let out = args.out.clone().unwrap_or_else(|| Path::new("runs").join(name.unwrap_or_default()));
+    args.out.clone().unwrap_or_else(|| Path::new("runs").join(name.unwrap_or_default()))
+}
+
+/// With ps-lite, one program is every role.
+fn as_daemon(args: &TrainArgs, settings: &Settings) -> DaemonArgs {
     DaemonArgs {
-        out,
+        out: common_folder(args, settings),
         job: args.job.clone(),
         rank: None,
         listen: None,
@@ -93,7 +97,10 @@ fn begin(
     data: &Dataset,
     ending: &Ending,
 ) -> Result<(PathBuf, PathBuf), Failure> {
-    let run = args.out.clone().map_or_else(run_folder::create_new, Ok)?;
+    let run = match &settings.cluster {
+        Some(cluster) if cluster.is_partly_launched() => common_folder(args, settings),
+        _ => args.out.clone().map_or_else(run_folder::create_new, Ok)?,
+    };
     // The folder is the scheduler's, even if this machine shares it.
     let is_owner = settings.cluster.as_ref().is_none_or(|cluster| cluster.launch.scheduler);
     let (log, config) = if is_owner {

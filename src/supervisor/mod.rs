@@ -15,13 +15,14 @@ use std::time::{Duration, Instant};
 
 use sparsemill_core::job::{Role, Seat};
 use sparsemill_core::settings::{ClusterSettings, Launch, Mode};
-use sparsemill_core::{Failure, FailureKind};
+use sparsemill_core::{Failure, FailureKind, tasks};
+use sparsemill_scheduler::{Event, Process};
 
 use self::children::Children;
 use crate::console::{self, JobView};
-use crate::ending::Ending;
+use crate::ending::{Ending, STOPPED_BY_SIGTERM};
 use crate::logging;
-use crate::uplink::Uplink;
+use crate::uplink::{SUPERVISOR_IS_GONE, Uplink};
 
 const QUEUED_NEWS: usize = 256;
 /// After the first failure, how long to listen for one that explains it.
@@ -60,6 +61,8 @@ pub struct Supervisor<'a> {
     /// What each child is, and the failure that it has reported.
     reports: Vec<(Child, Option<Failure>)>,
     running: usize,
+    /// Once the job has assembled.
+    members: Vec<Process>,
     clues: Vec<(Clue, Failure)>,
     tell: SyncSender<News>,
     news: Receiver<News>,
@@ -72,7 +75,7 @@ impl<'a> Supervisor<'a> {
         if has_ranks {
             sparsemill_collective::check_built()?;
         }
-        if has_ranks || cluster.has_other_hosts() { mpirun::find().map(drop) } else { Ok(()) }
+        if has_ranks || cluster.has_other_hosts() { mpirun::check_can_run() } else { Ok(()) }
     }
 
     pub fn new(
@@ -89,6 +92,7 @@ impl<'a> Supervisor<'a> {
             children,
             reports: Vec::new(),
             running: 0,
+            members: Vec::new(),
             clues: Vec::new(),
             tell,
             news,
@@ -107,7 +111,12 @@ impl<'a> Supervisor<'a> {
                 Err(_) => continue,
                 Ok((_, Some(Uplink::Listening(_)))) if self.cluster.has_other_hosts() => {}
                 Ok((_, Some(Uplink::Listening(address)))) => self.start_members(&address)?,
-                Ok((_, Some(Uplink::Event(event)))) => view.show(&event)?,
+                Ok((_, Some(Uplink::Event(event)))) => {
+                    if let Event::Assembled(members) = &event {
+                        self.members.clone_from(members);
+                    }
+                    view.show(&event)?
+                }
                 Ok((_, Some(Uplink::Note(note)))) => {
                     if notes.insert(note.clone()) {
                         console::note(note);
@@ -214,6 +223,9 @@ impl<'a> Supervisor<'a> {
     fn start(&mut self, child: Child, mut command: Command) -> Result<(), Failure> {
         let cannot_start =
             |cause: io::Error| Failure::run(format!("cannot start {child}: {cause}"));
+        if child == Child::Mpirun {
+            logging::set_aside(&self.log_of(child))?;
+        }
         command.stderr(logging::open(&self.log_of(child))?);
         let stdout =
             self.children.spawn(&mut command, child == Child::Mpirun).map_err(cannot_start)?;
@@ -227,6 +239,9 @@ impl<'a> Supervisor<'a> {
     /// Many tasks speak through `mpirun`. Those that only lost a peer know the least.
     fn hear(&mut self, child: usize, failure: Failure) {
         match &mut self.reports[child] {
+            // That is how mpirun ends the others once one has failed.
+            (Child::Mpirun, _)
+                if [STOPPED_BY_SIGTERM, SUPERVISOR_IS_GONE].contains(&&*failure.message) => {}
             (Child::Mpirun, _) if failure.kind != FailureKind::Peer => {
                 self.clues.push((Clue::FromATask, failure))
             }
@@ -240,8 +255,12 @@ impl<'a> Supervisor<'a> {
         let (pid, status) = self.children.collect(index);
         let (child, reported) = (self.reports[index].0, self.reports[index].1.take());
         let log = self.log_of(child);
+        if status.as_ref().is_ok_and(ExitStatus::success) {
+            return None;
+        }
+        let killed = (child == Child::Mpirun).then(|| self.killed_task(&log)).flatten();
+        self.clues.extend(killed.map(|failure| (Clue::DiedWithoutAWord, failure)));
         let (clue, failure) = match (status, reported) {
-            (Ok(status), _) if status.success() => return None,
             (_, Some(failure)) if child == Child::Seated(Seat::SCHEDULER) => {
                 (Clue::SchedulersAccount, failure)
             }
@@ -270,6 +289,19 @@ impl<'a> Supervisor<'a> {
         };
         self.clues.push((clue, failure));
         Some(clue)
+    }
+
+    /// mpirun may end the scheduler before that has noticed who died.
+    fn killed_task(&self, log: &Path) -> Option<Failure> {
+        let messages = std::fs::read_to_string(log).ok()?;
+        let (task, signal) = mpirun::killed_task(&messages)?;
+        let seat = match self.cluster.has_other_hosts() {
+            true => *tasks::seats(self.cluster).get(task)?,
+            false => Seat { role: Role::Worker, rank: task as u32 },
+        };
+        let member = self.members.iter().find(|member| member.seat == seat);
+        let pid = member.map(|member| format!(" (pid {})", member.pid)).unwrap_or_default();
+        Some(Failure::run(format!("{seat}{pid} was ended by {signal}; see {}", log.display())))
     }
 
     /// Where its stderr goes.

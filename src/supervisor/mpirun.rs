@@ -1,4 +1,4 @@
-//! Command lines for Open MPI's `mpirun`.
+//! Open MPI's `mpirun`: its command lines, and what it says of a failure.
 
 use std::env;
 use std::ffi::OsString;
@@ -18,6 +18,24 @@ pub fn find() -> Result<PathBuf, Failure> {
         Failure::input(
             "mpirun is not on the PATH; install Open MPI, such as with `apt install openmpi-bin`",
         )
+    })
+}
+
+/// Fails where `mpirun` could not be run, as it cannot under another.
+pub fn check_can_run() -> Result<(), Failure> {
+    if env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
+        return Err(Failure::input(
+            "`train` starts mpirun itself; run it alone, or have mpirun run `sparsemill task` or `sparsemill-worker`",
+        ));
+    }
+    find().map(drop)
+}
+
+/// The task that a signal ended, and that signal, if `mpirun`'s messages name one.
+pub fn killed_task(messages: &str) -> Option<(usize, &str)> {
+    messages.lines().find_map(|line| {
+        let (task, rest) = line.split_once("process rank ")?.1.split_once(' ')?;
+        Some((task.parse().ok()?, rest.split_once("exited on ")?.1.trim_end_matches('.')))
     })
 }
 

@@ -57,6 +57,18 @@ fn each_form_trains_the_model_that_our_own_settings_do() {
     train(&sandbox, &["-c", "chief.yml", "--out=split", "--bsp"]).finish().succeeded();
     assert_eq!(other.finish().succeeded().stdout, "");
 
+    // One machine's two shells, with no --out.
+    let apart = free_port();
+    sandbox
+        .write("servers.yml", shared(apart) + "launch: {worker: 0, server: 2, scheduler: true}\n");
+    sandbox
+        .write("workers.yml", shared(apart) + "launch: {worker: 2, server: 0, scheduler: false}\n");
+    for process in
+        ["servers.yml", "workers.yml"].map(|file| train(&sandbox, &["-c", file, "--bsp"]))
+    {
+        process.finish().succeeded();
+    }
+
     let by_role = ["worker", "server", "scheduler", "server", "worker"].map(|role| {
         let mut command = sandbox.command(env!("CARGO_BIN_EXE_sparsemill"));
         command
@@ -72,7 +84,13 @@ fn each_form_trains_the_model_that_our_own_settings_do() {
     });
     by_role.into_iter().for_each(|process| drop(process.finish().succeeded()));
 
-    for run in ["whole", "nodes", "split", &format!("runs/localhost-{port}")] {
+    for run in [
+        "whole",
+        "nodes",
+        "split",
+        &format!("runs/127.0.0.1-{apart}"),
+        &format!("runs/localhost-{port}"),
+    ] {
         assert!(sandbox.weights_file(run) == sandbox.weights_file("ours"), "{run}");
     }
 }
@@ -116,7 +134,7 @@ fn flags_and_files_map_to_our_settings() {
 #[test]
 fn what_cannot_be_meant_is_refused_with_its_line() {
     let sandbox = sandbox();
-    let cases: [(&str, &[&str]); 9] = [
+    let cases: [(&str, &[&str]); 11] = [
         ("shared:\n  DMLC_NUM_WORKERS: 2\n", &["line 2", "DMLC_NUM_WORKER,"]),
         ("shared:\n  DMLC_NUM_WORKER: two\n", &["line 2", "whole number"]),
         ("shared: {DMLC_NUM_WORKER: 2}\nlaunch:\n  worker: 3\n", &["line 3", "from 0 to 2"]),
@@ -126,7 +144,15 @@ fn what_cannot_be_meant_is_refused_with_its_line() {
             "nodes: [{host: a, chief: true}, {host: b, chief: true}]\n",
             &["only one may be the chief"],
         ),
-        ("cluster:\n  hosts: [{host: -oProxy, servers: 1, workers: 1}]\n", &["line 2", "node1"]),
+        (
+            "cluster:\n  hosts: [{host: -oProxy, servers: 1, workers: 1}]\n",
+            &["line 2", "not a host's name"],
+        ),
+        ("cluster:\n  hosts: [{host: 'fd00::1', servers: 1, workers: 1}]\n", &["IPv6", "name"]),
+        (
+            "nodes: [{host: localhost, servers: 1}, {host: b, workers: 1}]\n",
+            &["localhost means another machine"],
+        ),
         ("cluster:\n  mode: allreduce\n  servers: 2\n", &["line 3", "no servers"]),
         ("cluster:\n  workers: 2\n  dense: sharded\n", &["line 3", "hybrid"]),
     ];

@@ -124,6 +124,10 @@ fn ranks_under_mpirun_join_daemons_started_by_hand() {
         "{refused:?}"
     );
 
+    let mut nested = sandbox.mpirun(1);
+    nested.arg(env!("CARGO_BIN_EXE_sparsemill")).arg("train").args(flags);
+    sandbox.spawn(&mut nested).finish().failed(2, &["starts mpirun itself", "sparsemill task"]);
+
     let daemons =
         ["scheduler", "server"].map(|role| sandbox.start(&[&[role], &flags[..]].concat(), &[]));
     for process in [ranks(2)].into_iter().chain(daemons) {

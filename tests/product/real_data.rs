@@ -11,16 +11,34 @@ fn real(name: &str) -> String {
 
 /// HR@10 and NDCG@10.
 const MARK: [f64; 2] = [0.665, 0.39];
-/// Runs under `asp` do not repeat, and scatter by about 0.004 around a mean just above the mark. One
-/// run can only show that nothing is broken; `bench/quality.py` measures the mean.
-const MARK_FOR_ONE_ASP_RUN: [f64; 2] = [0.655, 0.38];
+/// With 4 workers and a cache, runs scatter by about 0.004 around a mean just above the mark. One run
+/// can only show that nothing is broken; `bench/quality.py` measures the mean.
+const FLOOR: [f64; 2] = [0.655, 0.38];
+
+fn meets([hr, ndcg]: [f64; 2], last: &Value) -> bool {
+    number(&last["hr"]) >= hr && number(&last["ndcg"]) >= ndcg
+}
+
+#[track_caller]
+fn reaches(mark: [f64; 2], sandbox: &Sandbox, settings: &[&str]) -> Value {
+    let last = train(sandbox, settings);
+    assert!(meets(mark, &last), "{last}");
+    last
+}
+
+/// Runs under `asp` do not repeat, so one that misses the mark is outvoted by two that reach it.
+#[track_caller]
+fn usually_reaches_the_mark(settings: &[&str]) {
+    if !meets(MARK, &train(&Sandbox::new(), settings)) {
+        (0..2).for_each(|_| drop(reaches(MARK, &Sandbox::new(), settings)));
+    }
+}
 
 /// Trains for 20 epochs on He et al.'s split of MovieLens-1M, and returns the last one's figures.
 #[track_caller]
-fn reaches([hr, ndcg]: [f64; 2], sandbox: &Sandbox, settings: &[&str]) -> Value {
+fn train(sandbox: &Sandbox, settings: &[&str]) -> Value {
     let settings = [settings, &["train.epochs=20", "eval.every=20"]].concat();
     let last = sandbox.train("run", &real("ncf-ml-1m"), &settings).pop().unwrap();
-    assert!(number(&last["hr"]) >= hr && number(&last["ndcg"]) >= ndcg, "{last}");
     assert!(last["samples"] == 994_169 * 5 && last["users"] == 6040, "{last}");
     assert!((number(&last["popularity_hr"]) - 0.453).abs() < 0.001, "{last}");
     last
@@ -49,7 +67,7 @@ fn ml_1m_locally_and_again_in_numpy() {
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn ml_1m_under_asp() {
-    reaches(MARK_FOR_ONE_ASP_RUN, &Sandbox::new(), &CLUSTER);
+    usually_reaches_the_mark(&CLUSTER);
 }
 
 #[test]
@@ -65,7 +83,7 @@ fn ml_1m_under_bsp() {
 )]
 fn ml_1m_in_hybrid_mode() {
     let cluster = "cluster={mode: hybrid, workers: 2, cache: {policy: lfuopt, bound: 3}}";
-    reaches(MARK_FOR_ONE_ASP_RUN, &Sandbox::new(), &[cluster]);
+    usually_reaches_the_mark(&[cluster]);
 }
 
 /// While the table fits, `lru` and `lfu` run the very code of `lfuopt`.
@@ -76,7 +94,7 @@ fn ml_1m_with_a_cache_moves_far_fewer_bytes() {
         Sandbox::new().train("run", &real("ncf-ml-1m"), &["cluster.workers=4", "train.epochs=2"]);
     for policy in ["cluster.cache.policy=lfuopt", "cluster.cache.policy=lookahead"] {
         let sandbox = Sandbox::new();
-        reaches(MARK_FOR_ONE_ASP_RUN, &sandbox, &["cluster.workers=4", policy]);
+        reaches(FLOOR, &sandbox, &["cluster.workers=4", policy]);
         let bytes: f64 =
             sandbox.metrics("run").iter().map(|epoch| number(&epoch["network_bytes"])).sum();
         assert!(bytes < 0.15 * 20.0 * number(&uncached[0]["network_bytes"]), "{policy}: {bytes}");

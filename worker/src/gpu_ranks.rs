@@ -23,6 +23,7 @@ pub fn connect(
     ranks.all_gather_words(&id, &mut ids)?;
     let join = || Nccl::join(&network.gpu, &ids[..id.len()], ranks.rank(), ranks.count());
     let nccl = agree(ranks, ranks.exchange([0; 2], join)?)?;
+    nccl.iter().for_each(|nccl| nccl.expect_ranks_within(ranks.patience()));
     Ok(nccl.map(|nccl| GpuRanks { ranks: Rc::clone(ranks), nccl }))
 }
 

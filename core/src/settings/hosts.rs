@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{MAX_MEMBERS, check_address, join_address};
+use super::cluster::{MAX_MEMBERS, check_address, is_unspecified, join_address};
 use super::reader::Reader;
 use crate::Failure;
 
@@ -32,26 +32,40 @@ impl Host {
         if !reader.is_set(HOSTS_KEY) {
             return Ok(Vec::new());
         }
-        let expected = format!(
-            "a list such as [{{host: node1, servers: 1, workers: 2}}], with each host once, \
-             localhost only on its own, and from 1 to {MAX_MEMBERS} workers in all"
-        );
-        reader.checked(HOSTS_KEY, Vec::new(), &expected, |hosts: &Vec<Self>| {
-            let total = |count: fn(&Self) -> u32| {
-                hosts.iter().map(|host| u64::from(count(host))).sum::<u64>()
-            };
-            let is_sound = |(index, host): (usize, &Self)| {
-                // A name that begins with a dash would be a flag to mpirun.
-                check_address(&join_address(&host.host, 0)).is_ok()
-                    && !host.host.starts_with('-')
-                    && !host.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified())
-                    && (hosts.len() == 1 || !host.is_loopback())
-                    && hosts[..index].iter().all(|earlier| earlier.host != host.host)
-            };
-            hosts.iter().enumerate().all(is_sound)
-                && (1..=MAX_MEMBERS.into()).contains(&total(|host| host.workers))
-                && total(|host| host.servers) <= MAX_MEMBERS.into()
-        })
+        let expected = "a list such as [{host: node1, servers: 1, workers: 2}]";
+        let hosts: Vec<Self> = reader.checked(HOSTS_KEY, Vec::new(), expected, |_| true)?;
+        let total =
+            |count: fn(&Self) -> u32| hosts.iter().map(|host| u64::from(count(host))).sum::<u64>();
+        let counts_fit = (1..=MAX_MEMBERS.into()).contains(&total(|host| host.workers))
+            && total(|host| host.servers) <= MAX_MEMBERS.into();
+        let of_counts =
+            format!("a job has from 1 to {MAX_MEMBERS} workers, and at most as many servers");
+        let of_names = hosts
+            .iter()
+            .find_map(|host| Some(format!("{} {}", host.host, host.fault_among(&hosts)?)));
+        match of_names.or((!counts_fit).then_some(of_counts)) {
+            Some(fault) => Err(reader.complain(HOSTS_KEY, &format!("but {fault}"))),
+            None => Ok(hosts),
+        }
+    }
+
+    fn fault_among(&self, hosts: &[Self]) -> Option<&'static str> {
+        let address = join_address(&self.host, 0);
+        // A name that begins with a dash would be a flag to mpirun.
+        if check_address(&address).is_err()
+            || is_unspecified(&address)
+            || self.host.starts_with('-')
+        {
+            Some("is not a host's name or address")
+        } else if self.host.contains(':') {
+            Some("is an IPv6 address, which mpirun does not take; give the host's name")
+        } else if hosts.len() > 1 && self.is_loopback() {
+            Some("means another machine to each host; give a name that the others know")
+        } else if hosts.iter().filter(|other| other.host == self.host).count() > 1 {
+            Some("is listed twice")
+        } else {
+            None
+        }
     }
 }
 

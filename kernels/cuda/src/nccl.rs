@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::rc::Rc;
+use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId};
@@ -114,6 +115,14 @@ impl Nccl {
             handle,
             ranks,
         })
+    }
+
+    /// Gives the other ranks `patience`, in place of the GPU's fixed allowance. A collective that they
+    /// never join shows only when the host next waits for the GPU.
+    pub fn expect_ranks_within(&self, patience: Duration) {
+        let deadline = &self.gpu.context.deadline;
+        let advice = "it may be waiting in NCCL, so check that the ranks can reach each other, or raise cluster.timeout";
+        deadline.set((deadline.get().0.saturating_sub(Gpu::PATIENCE) + patience, advice));
     }
 
     pub fn all_reduce(

@@ -149,9 +149,11 @@ impl<'a> Daemon<'a> {
         let member =
             Member::join(Application { role, rank: self.rank, address, settings, cluster })?;
         let log = logging::path_of(&self.args.out, member.seat);
-        if has_file && !log.exists() {
-            std::fs::rename(&provisional, &log)
-                .map_err(|cause| member.fail(Failure::writing(&log, cause)))?;
+        if has_file {
+            let rename = |()| {
+                std::fs::rename(&provisional, &log).map_err(|cause| Failure::writing(&log, cause))
+            };
+            logging::set_aside(&log).and_then(rename).map_err(|failure| member.fail(failure))?;
         }
         tracing::info!("joined as {}", member.seat);
         Ok(member)

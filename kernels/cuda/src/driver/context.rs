@@ -136,7 +136,8 @@ pub struct Context {
     pub(super) compute: Stream,
     pub(super) copies: Stream,
     finished: Event,
-    patience: Duration,
+    /// How long a wait may take, and what to look into if it takes longer.
+    pub deadline: Cell<(Duration, &'static str)>,
     is_lost: Cell<bool>,
 }
 
@@ -150,7 +151,8 @@ impl Context {
             call!(cuda::cuCtxSetCurrent(context))?;
         }
         let (compute, copies, finished) = (Stream::new()?, Stream::new()?, Event::new()?);
-        Ok(Rc::new(Self { card, compute, copies, finished, patience, is_lost: Cell::new(false) }))
+        let deadline = Cell::new((patience, "look for a fault in `nvidia-smi -q` and `dmesg`"));
+        Ok(Rc::new(Self { card, compute, copies, finished, deadline, is_lost: Cell::new(false) }))
     }
 
     /// The compute stream, for another library to queue work on.
@@ -173,18 +175,19 @@ impl Context {
     /// Polls, since the driver's own waits have no deadline.
     pub(super) fn wait(&self, event: &Event) -> Result<(), Failure> {
         let (mut waited, mut last) = (Duration::ZERO, Instant::now());
+        let (patience, advice) = self.deadline.get();
         while !self.is_lost.get() {
             if event.has_happened()? {
                 return Ok(());
             }
             // Time that this process spent suspended does not count.
             waited += std::mem::replace(&mut last, Instant::now()).elapsed().min(100 * NAP);
-            self.is_lost.set(waited > self.patience);
+            self.is_lost.set(waited > patience);
             if waited < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
         }
         Err(Failure::run(format!(
-            "{} has not finished its work in {:?}; look for a fault in `nvidia-smi -q` and `dmesg`",
-            self.card, self.patience
+            "{} has not finished its work in {patience:?}; {advice}",
+            self.card
         )))
     }
 
