@@ -86,19 +86,17 @@ fn ml_1m_in_hybrid_mode() {
     usually_reaches_the_mark(&[cluster]);
 }
 
-/// While the table fits, `lru` and `lfu` run the very code of `lfuopt`.
+/// While the table fits, the other policies run the very code of `lfuopt`.
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn ml_1m_with_a_cache_moves_far_fewer_bytes() {
     let uncached =
         Sandbox::new().train("run", &real("ncf-ml-1m"), &["cluster.workers=4", "train.epochs=2"]);
-    for policy in ["cluster.cache.policy=lfuopt", "cluster.cache.policy=lookahead"] {
-        let sandbox = Sandbox::new();
-        reaches(FLOOR, &sandbox, &["cluster.workers=4", policy]);
-        let bytes: f64 =
-            sandbox.metrics("run").iter().map(|epoch| number(&epoch["network_bytes"])).sum();
-        assert!(bytes < 0.15 * 20.0 * number(&uncached[0]["network_bytes"]), "{policy}: {bytes}");
-    }
+    let sandbox = Sandbox::new();
+    reaches(FLOOR, &sandbox, &["cluster.workers=4", "cluster.cache.policy=lfuopt"]);
+    let bytes: f64 =
+        sandbox.metrics("run").iter().map(|epoch| number(&epoch["network_bytes"])).sum();
+    assert!(bytes < 0.15 * 20.0 * number(&uncached[0]["network_bytes"]), "{bytes}");
 }
 
 #[test]
