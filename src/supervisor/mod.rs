@@ -124,7 +124,7 @@ impl<'a> Supervisor<'a> {
                 }
                 Ok((child, Some(Uplink::Failed(failure)))) => {
                     self.hear(child, failure);
-                    patience = patience.min(if self.clues.is_empty() { patience } else { INQUEST });
+                    patience = patience.min(INQUEST);
                 }
                 Ok((child, None)) => {
                     patience = patience.min(match self.bury(child) {

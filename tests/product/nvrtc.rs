@@ -60,7 +60,7 @@ fn every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills() {
         let card = Card { multiprocessors, shared_bytes, ..Card::default() };
         let (mut sources, mut towers) = (BTreeSet::from([tables_source()]), BTreeSet::new());
         for settings in jobs().iter().map(|raw| raw.resolve().unwrap()) {
-            let group_len = 1 + settings.data.negatives as usize;
+            let group_len = settings.group_len();
             for samples in [1 << 10, 10_000, 1 << 20] {
                 let blueprint =
                     Blueprint::new(&settings.model.shape, group_len, samples / group_len, &card);

@@ -52,7 +52,7 @@ impl Layout {
             None => rows.map(|rows| Placement::Held(0..rows.into())),
             Some(ClusterSettings { mode: Mode::AllReduce(_), .. }) => {
                 let groups = settings.groups_per_step();
-                let uses = [groups, groups * (1 + settings.data.negatives as usize), 0];
+                let uses = [groups, groups * settings.group_len(), 0];
                 std::array::from_fn(|table| {
                     let rows = rows[table] as usize;
                     Placement::Mirrored { rows, step_rows: rows.min(uses[table]) }
@@ -81,7 +81,7 @@ impl Layout {
         }
         let interactions = interactions_of(data, &users);
         let groups = (interactions.end - interactions.start).min(settings.groups_per_step() as u64);
-        let samples = groups * u64::from(1 + settings.data.negatives);
+        let samples = groups * settings.group_len() as u64;
         let step_rows =
             [groups.min(users.len() as u64), samples.min(rows[ITEMS].into()), rows[DENSE].into()];
         let threads = settings.training_threads(workers_here);

@@ -46,8 +46,7 @@ impl<'a> Pace<'a> {
         let settings = self.settings;
         let (train, per_step) = (&settings.train, settings.groups_per_step() as u64);
         let samples = |groups: &u64| {
-            groups.saturating_sub(step * per_step).min(per_step)
-                * u64::from(1 + settings.data.negatives)
+            groups.saturating_sub(step * per_step).min(per_step) * settings.group_len() as u64
         };
         let done = u64::from(epoch - 1) * self.steps_per_epoch + step;
         let lr =

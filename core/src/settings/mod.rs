@@ -71,9 +71,14 @@ impl Settings {
         self.cluster.as_ref().map_or(1, |cluster| cluster.workers)
     }
 
+    /// The samples of a group: a positive and its negatives.
+    pub fn group_len(&self) -> usize {
+        1 + self.data.negatives as usize
+    }
+
     /// Positives per worker per step: the batch size rounded down to whole groups.
     pub fn groups_per_step(&self) -> usize {
-        (self.train.batch_size / (1 + self.data.negatives)).max(1) as usize
+        (self.train.batch_size as usize / self.group_len()).max(1)
     }
 
     /// Threads for one of `workers_here` workers that share this machine. `auto` starts none that

@@ -88,7 +88,7 @@ fn ordinal(driver: &Driver, device: Device, turn: u32) -> Result<u32, Failure> {
 fn prepare(driver: &Driver, work: &Work) -> Result<Network, Failure> {
     let Work { settings, batch_groups, .. } = *work;
     let ordinal = ordinal(driver, settings.train.device, work.turn)?;
-    let group_len = 1 + settings.data.negatives as usize;
+    let group_len = settings.group_len();
     let step_flops =
         6.0 * (batch_groups * group_len) as f64 * settings.model.shape.dense_len() as f64;
     let patience = Gpu::PATIENCE + Duration::from_secs((step_flops / SLOWEST_FLOPS) as u64);

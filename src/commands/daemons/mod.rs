@@ -67,11 +67,11 @@ pub fn run_task(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
             "every task gets the same flags; leave out --rank and --advertise",
         ));
     }
+    if let Some(role) = role_from_env()? {
+        return run_as(role, args, ending);
+    }
     let mut daemon = Daemon::read(args, ending)?;
-    let Seat { role, rank } = match role_from_env()? {
-        Some(role) => return run_as(role, args, ending),
-        None => tasks::own_seat(&daemon.cluster, variable)?,
-    };
+    let Seat { role, rank } = tasks::own_seat(&daemon.cluster, variable)?;
     daemon.check_scheduler_is_not_loopback()?;
     // mpirun passes its stdin on to task 0.
     if args.supervised && role == Role::Scheduler {

@@ -97,8 +97,7 @@ impl Bench<'_> {
     fn time(&self, settings: &Settings) -> Result<String, Failure> {
         let (shape, groups) =
             (&settings.model.shape, settings.groups_per_step().min(self.items.len()));
-        let blueprint =
-            Blueprint::new(shape, 1 + settings.data.negatives as usize, groups, self.gpu.card());
+        let blueprint = Blueprint::new(shape, settings.group_len(), groups, self.gpu.card());
         let cost = Cost::new(shape, blueprint.group_len, groups, self.rows);
         let limit = self.limits.samples_per_second(&blueprint, cost);
         let mut network =

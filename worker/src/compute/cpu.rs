@@ -23,7 +23,7 @@ pub struct CpuCompute {
 
 impl CpuCompute {
     pub fn new(level: SimdLevel, settings: &Settings, threads: usize) -> Self {
-        let (shape, group_len) = (&settings.model.shape, 1 + settings.data.negatives as usize);
+        let (shape, group_len) = (&settings.model.shape, settings.group_len());
         Self {
             lanes: (0..threads).map(|_| Lane::new(level, shape, group_len)).collect(),
             updaters: (0..threads).map(|_| Updater::new(level)).collect(),

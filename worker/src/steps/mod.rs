@@ -27,12 +27,10 @@ pub struct Position {
 pub trait Steps<C: Compute> {
     fn begin_epoch(
         &mut self,
-        _epoch: u32,
-        _sampler: &mut Sampler,
-        _rig: &mut Rig<C>,
-    ) -> Result<(), Failure> {
-        Ok(())
-    }
+        epoch: u32,
+        sampler: &mut Sampler,
+        rig: &mut Rig<C>,
+    ) -> Result<(), Failure>;
 
     /// Takes one step or more.
     fn advance(
