@@ -7,7 +7,7 @@ use sparsemill_collective::Ranks;
 use sparsemill_core::Failure;
 use sparsemill_core::settings::Device;
 use sparsemill_cuda::{Selection, Work, select};
-use sparsemill_datasets::Library;
+use sparsemill_datasets::DatasetLoader;
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::{Assignment, Engine, Layout, StageAssignment, connect_gpus};
 
@@ -32,19 +32,19 @@ pub fn for_training(
     ranks: Option<Rc<Ranks>>,
 ) -> Result<Choice, Failure> {
     let Assignment { settings, data, level, .. } = assignment;
-    let (layout, library) = (Layout::of(assignment), Library::from_env());
+    let (layout, loader) = (Layout::of(assignment), DatasetLoader::from_env());
     if !settings.stages().is_empty() {
         let note =
             format!("Stage 1: rows, on the cpu ({level}); threads per worker: {}", layout.threads);
         return Ok(Choice { engine: Engine::Cpu(None), notes: vec![note] });
     }
-    choose(&layout.gpu_work((settings, data), turn, library.folder()), ranks, level, layout.threads)
+    choose(&layout.gpu_work((settings, data), turn, loader.folder()), ranks, level, layout.threads)
 }
 
 /// For a process that is number `turn` among the later stages' on its machine.
 pub fn for_stage(assignment: StageAssignment, turn: u32) -> Result<Choice, Failure> {
     let StageAssignment { settings, cluster, stage, level, threads } = assignment;
-    let (mut settings, library) = (settings.clone(), Library::from_env());
+    let (mut settings, loader) = (settings.clone(), DatasetLoader::from_env());
     settings.train.device = stage.device.unwrap_or(settings.train.device);
     let batch_groups = settings.groups_per_step().div_ceil(cluster.micro_batches as usize);
     let (rows, shape) =
@@ -52,7 +52,7 @@ pub fn for_stage(assignment: StageAssignment, turn: u32) -> Result<Choice, Failu
     // The weights and their gradients; and a micro-batch's rows in two trays, and theirs.
     let bytes =
         (2 * shape.dense_len() + 3 * (rows[0] + rows[1]) * shape.row_width()) * size_of::<f32>();
-    let (is_split, cache_folder) = (cluster.stages.len() > 1, library.folder());
+    let (is_split, cache_folder) = (cluster.stages.len() > 1, loader.folder());
     let work =
         Work { settings: &settings, turn, batch_groups, rows, is_split, bytes, cache_folder };
     let mut choice = choose(&work, None, level, threads)?;
@@ -95,7 +95,7 @@ pub fn choose(
         Selection::Gpu(network) => {
             let reason =
                 if device == Device::Auto { ", as it is present and passed its check" } else { "" };
-            format!("{}{reason}; {}", network.gpu.card(), network.blueprint)
+            format!("{}{reason}; {}", network.gpu.card(), network.config)
         }
     };
     notes.push(format!("Device: {name}; threads per worker: {threads}"));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::text::{escape_controls, escape_json_controls};
 use tracing::Level;
 use tracing_subscriber::filter::{Targets, filter_fn};
@@ -51,8 +51,8 @@ pub fn provisional_path(run: &Path, kind: impl std::fmt::Display) -> PathBuf {
     path(run, &format!("{kind}-{}-pid{}", host.nodename().to_string_lossy(), std::process::id()))
 }
 
-pub fn path_of(run: &Path, seat: Seat) -> PathBuf {
-    path(run, &seat.label())
+pub fn path_of(run: &Path, node: NodeId) -> PathBuf {
+    path(run, &node.label())
 }
 
 /// Whether this is the name of a file that a server, a worker or their `train` writes.

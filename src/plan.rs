@@ -4,7 +4,7 @@
 use std::fmt;
 
 use indicatif::{HumanBytes, HumanCount};
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::settings::{Mode, Settings};
 use sparsemill_core::{Failure, machine};
 use sparsemill_datasets::Dataset;
@@ -80,11 +80,15 @@ impl Plan {
             plan.memory.push(("scheduler".into(), DAEMON_BYTES, String::new()));
         }
         for (rank, bytes) in (0..).zip(server_bytes) {
-            plan.memory.push((Seat { role: Role::Server, rank }.to_string(), bytes, String::new()));
+            plan.memory.push((
+                NodeId { role: Role::Server, rank }.to_string(),
+                bytes,
+                String::new(),
+            ));
         }
         for (rank, layout) in (0..).zip(layouts) {
             plan.memory.push((
-                Seat { role: Role::Worker, rank }.to_string(),
+                NodeId { role: Role::Worker, rank }.to_string(),
                 layout.memory_bytes,
                 layout.to_string(),
             ));
@@ -98,10 +102,10 @@ impl Plan {
             // its gradients, as floats and as messages.
             let floats = (5 + 4 * settings.training_threads(1)) * shape.dense_len()
                 + 4 * feeders * settings.train.batch_size as usize * widest;
-            let seats =
-                (0..stage.processes).map(|rank| Seat { role: Role::Stage(stage.number), rank });
-            plan.memory.extend(seats.map(|seat| {
-                (seat.label(), DAEMON_BYTES + (floats * size_of::<f32>()) as u64, String::new())
+            let nodes =
+                (0..stage.processes).map(|rank| NodeId { role: Role::Stage(stage.number), rank });
+            plan.memory.extend(nodes.map(|node| {
+                (node.label(), DAEMON_BYTES + (floats * size_of::<f32>()) as u64, String::new())
             }));
         }
         let data_bytes = size_of_val(data.train_items()) + size_of_val(data.train_offsets());

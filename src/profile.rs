@@ -41,7 +41,7 @@ pub fn conclude(run: &Path, settings: &Settings, end: Result<(), Failure>) -> Re
     if profiles.is_empty() {
         return end;
     }
-    profiles.sort_by_key(|profile| profile.seat);
+    profiles.sort_by_key(|profile| profile.node);
     let path = run.join(TRACE_FILE);
     let written = fs::write(&path, trace(&profiles).to_string())
         .map_err(|cause| Failure::writing(&path, cause));
@@ -52,7 +52,7 @@ pub fn conclude(run: &Path, settings: &Settings, end: Result<(), Failure>) -> Re
 fn table(profiles: &[Profile]) -> String {
     let names = String::from_iter(PHASE_NAMES.map(|name| format!("{name:>10}")));
     let mut lines = vec![format!("{:<12}{names}{:>8}{:>14}", "µs a step", "input", "M samples/s")];
-    for stage in profiles.chunk_by(|first, second| first.seat.role == second.seat.role) {
+    for stage in profiles.chunk_by(|first, second| first.node.role == second.node.role) {
         let steps = stage.iter().map(|profile| profile.steps).sum::<u64>().max(1) as f64;
         let seconds =
             |phase: usize| stage.iter().map(|profile| profile.seconds[phase]).sum::<f64>();
@@ -63,7 +63,7 @@ fn table(profiles: &[Profile]) -> String {
             .iter()
             .map(|profile| profile.samples as f64 / profile.seconds.iter().sum::<f64>())
             .sum();
-        let name = match stage[0].seat.role {
+        let name = match stage[0].node.role {
             Role::Stage(number) => format!("stage {number}"),
             _ if stage.len() < profiles.len() => "stage 1".into(),
             _ => "workers".into(),
@@ -80,7 +80,7 @@ fn trace(profiles: &[Profile]) -> Value {
     let (start, mut events) =
         (profiles.iter().map(|profile| profile.origin_micros).min().unwrap_or(0), Vec::new());
     for (profile, pid) in profiles.iter().zip(1..) {
-        events.push(json!({"ph": "M", "name": "process_name", "pid": pid, "tid": pid, "args": {"name": profile.seat.to_string()}}));
+        events.push(json!({"ph": "M", "name": "process_name", "pid": pid, "tid": pid, "args": {"name": profile.node.to_string()}}));
         events.extend(profile.spans.iter().map(|&(phase, at, length)| {
             // Whole microseconds, so that rounding never makes neighbours overlap.
             let [begin, end] = [at, at + length].map(|nanos| profile.origin_micros - start + nanos / 1000);

@@ -23,7 +23,7 @@ pub struct Gate {
 
 impl Gate {
     pub fn for_order(order: &Order) -> Self {
-        let claimed = if let Order::Train(leg) = order { leg.from.steps } else { 0 };
+        let claimed = if let Order::Train(range) = order { range.from.steps } else { 0 };
         Self { claimed, limit: Limit::Open }
     }
 

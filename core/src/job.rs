@@ -48,12 +48,12 @@ impl TryFrom<String> for Role {
 
 /// One process of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Seat {
+pub struct NodeId {
     pub role: Role,
     pub rank: u32,
 }
 
-impl Seat {
+impl NodeId {
     pub const SCHEDULER: Self = Self { role: Role::Scheduler, rank: 0 };
 
     /// For the names of its files.
@@ -65,7 +65,7 @@ impl Seat {
     }
 }
 
-impl fmt::Display for Seat {
+impl fmt::Display for NodeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.role {
             Role::Scheduler => f.write_str("the scheduler"),

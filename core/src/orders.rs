@@ -15,27 +15,27 @@ pub enum Order {
         checkpoint: Option<String>,
         steps: u64,
     },
-    Train(Box<Leg>),
-    /// Print or dump what is due at the job's step `step`, which the leg is about to take.
+    Train(Box<StepRange>),
+    /// Print or dump what is due at the job's step `step`, which the step range is about to take.
     Inspect {
-        leg: Box<Leg>,
+        range: Box<StepRange>,
         step: u64,
     },
     Evaluate,
     /// Send the servers the optimizer state of cached rows.
-    Settle,
+    FlushState,
     /// Write the rows that this process keeps. It is the only order that servers get.
     Save {
         folder: String,
     },
     /// Send the servers the rows that this worker holds, for worker 0 to read.
-    HandOver,
+    PushHeldRows,
     /// The weights are those of this epoch.
     WriteModel {
         epoch: u32,
     },
     /// The job is done.
-    Leave,
+    Exit,
 }
 
 impl Order {
@@ -46,8 +46,8 @@ impl Order {
             Self::Train(_) => "finish its steps",
             Self::Inspect { .. } => "print or dump its values",
             Self::Evaluate => "evaluate",
-            Self::Settle | Self::Save { .. } => "save its part of a checkpoint",
-            Self::HandOver | Self::WriteModel { .. } | Self::Leave => "save the model",
+            Self::FlushState | Self::Save { .. } => "save its part of a checkpoint",
+            Self::PushHeldRows | Self::WriteModel { .. } | Self::Exit => "save the model",
         }
     }
 }
@@ -55,18 +55,18 @@ impl Order {
 /// Steps that a worker takes without meeting the others: an epoch, or the part of one between two
 /// checkpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Leg {
+pub struct StepRange {
     pub epoch: u32,
     /// The optimizer's steps before this epoch's first.
     pub steps_before: u64,
-    pub from: Tally,
+    pub from: EpochStats,
     /// The worker stops when it has taken this many of the epoch's steps, unless it is paused.
     pub until: u64,
 }
 
 /// One worker's part of an epoch so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct EpochStats {
     pub steps: u64,
     pub samples: u64,
     pub loss_sum: f64,
@@ -81,8 +81,8 @@ pub enum Report {
         samples: u64,
         steps_per_epoch: u64,
     },
-    /// Every update of the leg has been applied.
-    Trained(Tally),
+    /// Every update of the step range has been applied.
+    Trained(EpochStats),
     /// A line for the user, if anything is to be printed.
     Inspected(Option<String>),
     /// On the test items, and on the validation ones. `Done` instead means that it was cut short.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::Seat;
+use crate::job::NodeId;
 
 /// Within the run folder, with a file for each process.
 pub const FOLDER: &str = "profile";
@@ -26,7 +26,7 @@ pub const PHASE_NAMES: [&str; 6] = ["read", "sample", "pull", "compute", "push",
 
 #[derive(Serialize, Deserialize)]
 pub struct Profile {
-    pub seat: Seat,
+    pub node: NodeId,
     pub steps: u64,
     pub samples: u64,
     /// By phase.
@@ -48,13 +48,13 @@ struct Recording {
 pub struct Profiler(Option<Box<Recording>>);
 
 impl Profiler {
-    pub fn new(seat: Seat, is_on: bool) -> Self {
+    pub fn new(node: NodeId, is_on: bool) -> Self {
         Self(is_on.then(|| {
             let (origin, since_1970) =
                 (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
             let (steps, samples, seconds, spans) = Default::default();
             let profile = Profile {
-                seat,
+                node,
                 steps,
                 samples,
                 seconds,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::Failure;
-use crate::job::Seat;
+use crate::job::NodeId;
 use crate::settings::{ClusterSettings, Host, Launch};
 
 /// The variables for a task's number and for the number of tasks. An MPI launcher comes before
@@ -16,26 +16,26 @@ const LAUNCHERS: [[&str; 2]; 4] = [
 ];
 
 /// In task order: the scheduler, and then host by host its servers, its workers and its stages.
-pub fn seats(cluster: &ClusterSettings) -> Vec<Seat> {
+pub fn nodes(cluster: &ClusterSettings) -> Vec<NodeId> {
     let shares = match &cluster.hosts[..] {
         [] => vec![cluster.whole()],
         hosts => hosts.iter().map(Host::share).collect(),
     };
     let roles = shares.iter().flat_map(Launch::members);
-    let (mut seats, mut counts) = (vec![Seat::SCHEDULER], BTreeMap::new());
+    let (mut nodes, mut counts) = (vec![NodeId::SCHEDULER], BTreeMap::new());
     for role in roles {
         let count = counts.entry(role).or_default();
-        seats.push(Seat { role, rank: *count });
+        nodes.push(NodeId { role, rank: *count });
         *count += 1;
     }
-    seats
+    nodes
 }
 
 /// `lookup` reads the environment.
-pub fn own_seat(
+pub fn own_node(
     cluster: &ClusterSettings,
     lookup: impl Fn(&str) -> Option<String>,
-) -> Result<Seat, Failure> {
+) -> Result<NodeId, Failure> {
     let number = |name: &str| lookup(name)?.trim().parse::<usize>().ok();
     let found =
         LAUNCHERS.into_iter().find_map(|[task, tasks]| Some((number(task)?, number(tasks))));
@@ -46,12 +46,12 @@ pub fn own_seat(
             LAUNCHERS.map(|[task, _]| task).join(", ")
         ))
     })?;
-    let seats = seats(cluster);
-    seats.get(task).copied().filter(|_| tasks.is_none_or(|tasks| tasks == seats.len())).ok_or_else(|| {
+    let nodes = nodes(cluster);
+    nodes.get(task).copied().filter(|_| tasks.is_none_or(|tasks| tasks == nodes.len())).ok_or_else(|| {
         Failure::input(format!(
             "the job needs {} tasks (a scheduler, cluster.servers {} and cluster.workers {}{}), but {}; \
              change either",
-            seats.len(),
+            nodes.len(),
             cluster.servers,
             cluster.workers,
             if cluster.stages.is_empty() { "" } else { ", with the processes of cluster.stages" },
@@ -84,7 +84,7 @@ mod tests {
     fn tasks_are_placed_host_by_host() {
         let hosts =
             "cluster.hosts=[{host: a, servers: 1, workers: 1}, {host: b, servers: 1, workers: 2}]";
-        let names = Vec::from_iter(seats(&cluster(hosts)).iter().map(Seat::to_string));
+        let names = Vec::from_iter(nodes(&cluster(hosts)).iter().map(NodeId::to_string));
         assert_eq!(
             names,
             ["the scheduler", "server 0", "worker 0", "server 1", "worker 1", "worker 2"]
@@ -101,10 +101,10 @@ mod tests {
         ];
         let lookup = |name: &str| Some(variables.iter().find(|pair| pair.0 == name)?.1.to_string());
         assert_eq!(
-            own_seat(&cluster("cluster.workers=2"), lookup),
-            Ok(Seat { role: Role::Worker, rank: 1 })
+            own_node(&cluster("cluster.workers=2"), lookup),
+            Ok(NodeId { role: Role::Worker, rank: 1 })
         );
-        let failure = own_seat(&cluster("cluster.workers=3"), lookup).unwrap_err();
+        let failure = own_node(&cluster("cluster.workers=3"), lookup).unwrap_err();
         assert!(
             failure.message.contains("needs 5 tasks") && failure.message.contains("4 were started")
         );

@@ -10,7 +10,7 @@ mod demo;
 mod download;
 mod error;
 mod ids;
-mod library;
+mod loader;
 mod read;
 pub mod sample;
 mod split;
@@ -23,7 +23,7 @@ mod warnings;
 
 pub use dataset::Dataset;
 pub use error::DataError;
-pub use library::{Library, Observer};
+pub use loader::{DatasetLoader, Observer};
 pub use read::read_id_list;
 pub use summary::Summary;
 pub use synth::synthesize;

@@ -67,7 +67,7 @@ impl Scorer<'_> {
         network: &mut cuda::Network,
         (tables, first_user): ([&DeviceRows; TABLES], u32),
     ) -> Result<Evaluation, Failure> {
-        let (group_len, threads) = (network.blueprint.group_len, team.threads());
+        let (group_len, threads) = (network.config.group_len, team.threads());
         let round_users = threads * GPU_BATCH_SAMPLES.div_ceil(self.list_len() + group_len);
         let mut parts = vec![(SlotBatch::default(), self.empty()); threads];
         for first in users.clone().step_by(round_users) {

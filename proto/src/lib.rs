@@ -2,21 +2,21 @@
 #![doc(hidden)]
 
 mod access;
-mod attendance;
 mod chunks;
 mod codec;
 mod convert;
+mod heartbeat;
 pub mod listener;
 mod member;
+mod membership;
 pub mod prometheus;
-mod pulse;
 mod tls;
 pub mod transport;
 
 pub use access::{Access, Token, is_beyond_loopback};
-pub use attendance::{Application, Attendance};
+pub use heartbeat::{HeartbeatTimer, Liveness, Outage, Wakeup, patience_with_a_connection};
 pub use member::Member;
-pub use pulse::{Beat, Contact, Lapse, Pulse, patience_with_a_connection};
+pub use membership::{JoinRequest, Membership};
 
 /// The messages and services of `sparsemill/v1/*.proto`.
 pub mod wire {

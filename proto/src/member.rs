@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::stream;
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_core::{Failure, FailureKind, Signal};
 use tokio::runtime::Runtime;
@@ -15,15 +15,15 @@ use crate::prometheus::Metric;
 use crate::transport::{self, Backoff, Setback};
 use crate::wire::scheduler_client::SchedulerClient;
 use crate::wire::{self, MemberMessage};
-use crate::{Access, Application, Attendance, Pulse, patience_with_a_connection};
+use crate::{Access, HeartbeatTimer, JoinRequest, Membership, patience_with_a_connection};
 
 /// How long a failing member waits for the scheduler to take note.
 const VERDICT_WAIT: Duration = Duration::from_millis(500);
 
-type Shared = watch::Sender<Attendance>;
+type Shared = watch::Sender<Membership>;
 
 pub struct Member {
-    pub seat: Seat,
+    pub node: NodeId,
     pub welcome: wire::Welcome,
     state: Shared,
     runtime: Runtime,
@@ -31,10 +31,10 @@ pub struct Member {
 
 impl Member {
     /// Returns once the whole job has joined.
-    pub fn join(application: Application, access: &Access) -> Result<Self, Failure> {
+    pub fn join(request: JoinRequest, access: &Access) -> Result<Self, Failure> {
         let (runtime, role, cluster) =
-            (transport::runtime("membership", 1)?, application.role, application.cluster);
-        let state = Shared::new(Attendance::new(application, Instant::now()));
+            (transport::runtime("membership", 1)?, request.role, request.cluster);
+        let state = Shared::new(Membership::new(request, Instant::now()));
         let link = Link {
             address: cluster.scheduler.clone(),
             timeout: cluster.timeout,
@@ -43,7 +43,7 @@ impl Member {
         };
         runtime.spawn(link.run());
         let welcome = runtime.block_on(wait_for(&state, |state| state.welcome.clone()))?;
-        Ok(Self { seat: Seat { role, rank: welcome.rank }, welcome, state, runtime })
+        Ok(Self { node: NodeId { role, rank: welcome.rank }, welcome, state, runtime })
     }
 
     pub fn report(&self, report: &Report) {
@@ -52,7 +52,7 @@ impl Member {
 
     pub fn next_order(&self) -> Result<Order, Failure> {
         self.runtime.block_on(wait_for(&self.state, |state| match &state.end {
-            Some(end) => end.is_ok().then_some(Order::Leave),
+            Some(end) => end.is_ok().then_some(Order::Exit),
             None => state.order.take(),
         }))
     }
@@ -60,7 +60,7 @@ impl Member {
     /// As [`Gate::claim`](sparsemill_core::gate::Gate::claim), but it waits for the answer.
     /// `samples` is for the next heartbeat.
     pub fn claim(&self, steps: u64, samples: u64) -> Result<u64, Failure> {
-        let claim = |state: &mut Attendance| {
+        let claim = |state: &mut Membership| {
             state.samples = samples;
             state.gate.claim(steps).filter(|_| state.end.is_none())
         };
@@ -86,7 +86,7 @@ impl Member {
         let (failed, state) = (self.failed(), self.state.clone());
         self.runtime.spawn(async move {
             let failure = failed.await;
-            let is_foreign = |state: &Attendance| !state.has_failed() && state.end != Some(Ok(()));
+            let is_foreign = |state: &Membership| !state.has_failed() && state.end != Some(Ok(()));
             if is_foreign(&state.borrow()) {
                 notify(failure);
             }
@@ -132,7 +132,7 @@ impl Member {
 /// What `pick` gives, or else the job's end as a failure. It wakes nobody.
 fn poll<T>(
     state: &Shared,
-    mut pick: impl FnMut(&mut Attendance) -> Option<T>,
+    mut pick: impl FnMut(&mut Membership) -> Option<T>,
 ) -> Option<Result<T, Failure>> {
     let too_soon = || Failure::peer("the job ended before this process had finished");
     let mut found = None;
@@ -146,7 +146,7 @@ fn poll<T>(
 
 async fn wait_for<T>(
     state: &Shared,
-    mut pick: impl FnMut(&mut Attendance) -> Option<T>,
+    mut pick: impl FnMut(&mut Membership) -> Option<T>,
 ) -> Result<T, Failure> {
     let mut changes = state.subscribe();
     loop {
@@ -168,10 +168,10 @@ struct Link {
 impl Link {
     async fn run(self) {
         let tick = async {
-            let mut pulse = Pulse::new(self.timeout);
+            let mut timer = HeartbeatTimer::new(self.timeout);
             loop {
-                let beat = pulse.beat().await;
-                self.state.send_modify(|state| state.tick(beat, Instant::now()));
+                let wakeup = timer.wakeup().await;
+                self.state.send_modify(|state| state.tick(wakeup, Instant::now()));
             }
         };
         tokio::select! {
@@ -209,7 +209,7 @@ impl Link {
         );
         let call = async {
             let line = transport::dial(&peer, &self.address, self.timeout, &self.access).await?;
-            self.state.send_modify(Attendance::begin_connection);
+            self.state.send_modify(Membership::begin_connection);
             let attempt = self.state.borrow().attempt();
             let outgoing = stream::unfold((self.state.clone(), attempt), next_message);
             let called = SchedulerClient::new(line).attend(outgoing).await;
@@ -229,7 +229,7 @@ impl Link {
 
 /// A connection that has been replaced must not take the next one's messages.
 async fn next_message((state, attempt): (Shared, u64)) -> Option<(MemberMessage, (Shared, u64))> {
-    let take = |state: &mut Attendance| match state.attempt() == attempt {
+    let take = |state: &mut Membership| match state.attempt() == attempt {
         true => state.outbox.pop_front().map(Some),
         false => Some(None),
     };

@@ -1,8 +1,8 @@
 //! What the scheduler makes known about a job.
 
 use serde::{Deserialize, Serialize};
-use sparsemill_core::job::{Evaluation, Seat, Traffic};
-use sparsemill_core::orders::Tally;
+use sparsemill_core::job::{Evaluation, NodeId, Traffic};
+use sparsemill_core::orders::EpochStats;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -24,7 +24,7 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     #[serde(flatten)]
-    pub seat: Seat,
+    pub node: NodeId,
     pub pid: u32,
     /// Where it listens or, for a worker, where it connected from.
     pub address: String,
@@ -34,7 +34,7 @@ pub struct Process {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EpochSummary {
     pub epoch: u32,
-    pub workers: Vec<Tally>,
+    pub workers: Vec<EpochStats>,
     pub train_seconds: f64,
     /// On the test items.
     pub evaluation: Option<Evaluation>,
@@ -46,11 +46,11 @@ pub struct EpochSummary {
 
 impl EpochSummary {
     pub fn samples(&self) -> u64 {
-        self.workers.iter().map(|tally| tally.samples).sum()
+        self.workers.iter().map(|stats| stats.samples).sum()
     }
 
     pub fn loss(&self) -> f64 {
-        self.workers.iter().map(|tally| tally.loss_sum).sum::<f64>() / self.samples() as f64
+        self.workers.iter().map(|stats| stats.loss_sum).sum::<f64>() / self.samples() as f64
     }
 
     pub fn samples_per_second(&self) -> f64 {
@@ -59,7 +59,7 @@ impl EpochSummary {
 
     pub fn traffic(&self) -> Traffic {
         let mut total = Traffic::default();
-        self.workers.iter().for_each(|tally| total.absorb(&tally.traffic));
+        self.workers.iter().for_each(|stats| total.absorb(&stats.traffic));
         total
     }
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::orders::Order;
 use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_core::{Failure, FailureKind, Signal};
 use sparsemill_proto::wire::{self, member_message, scheduler_message};
-use sparsemill_proto::{Beat, Contact, Lapse};
+use sparsemill_proto::{Liveness, Outage, Wakeup};
 
-use crate::roster::{Admission, Connection, Roster};
+use crate::members::{Admission, Connection, MemberList};
 use crate::round::Round;
-use crate::{Chore, Event, Filed, Ledger, Next};
+use crate::{Event, FolderTask, JobProgress, Next, TaskResult};
 
 /// How long the job waits for members before it says so, and then between reminders.
 const QUIET_WAIT: Duration = Duration::from_millis(1500);
@@ -23,8 +23,8 @@ pub enum Input {
     Message(Connection, SocketAddr, member_message::Body),
     Closed(Connection),
     /// Due every heartbeat interval.
-    Tick(Beat),
-    Filed(Result<Filed, Failure>),
+    Tick(Wakeup),
+    TaskResult(Result<TaskResult, Failure>),
     Signal(Signal),
     /// Something outside the job ends it.
     Abort(Failure),
@@ -34,14 +34,14 @@ pub enum Input {
 pub enum Action {
     Send(Connection, scheduler_message::Body),
     Announce(Event),
-    /// Its result is due as [`Input::Filed`].
-    Do(Chore),
+    /// Its result is due as [`Input::TaskResult`].
+    Do(FolderTask),
 }
 
 pub struct Job<'a> {
     cluster: &'a ClusterSettings,
-    roster: Roster,
-    ledger: Ledger<'a>,
+    members: MemberList,
+    job_progress: JobProgress<'a>,
     join_deadline: Instant,
     most_joined: usize,
     /// When to say next who has not joined.
@@ -62,8 +62,8 @@ impl<'a> Job<'a> {
     ) -> Self {
         Self {
             cluster,
-            roster: Roster::new(settings, cluster, incarnation),
-            ledger: Ledger::new(settings, incarnation, now),
+            members: MemberList::new(settings, cluster, incarnation),
+            job_progress: JobProgress::new(settings, incarnation, now),
             join_deadline: now + cluster.timeout,
             most_joined: 0,
             reminder_due: now + QUIET_WAIT,
@@ -84,11 +84,12 @@ impl<'a> Job<'a> {
             self.end = Some(Err(failure));
         }
         let at_one_step = self.cluster.workers_wait_for_each_other();
-        if self.ledger.wants_pause(now) && self.round.as_mut().is_some_and(|r| r.pause(at_one_step))
+        if self.job_progress.wants_pause(now)
+            && self.round.as_mut().is_some_and(|r| r.pause(at_one_step))
         {
             self.send_round();
         }
-        self.actions.extend(self.ledger.events.drain(..).map(Action::Announce));
+        self.actions.extend(self.job_progress.events.drain(..).map(Action::Announce));
         if let Some(farewell) = self.end.as_ref().map(farewell) {
             self.send_to_all(&farewell);
         }
@@ -101,16 +102,16 @@ impl<'a> Job<'a> {
             }
             Input::Message(connection, _, body) => self.hear(connection, body, now),
             Input::Closed(connection) => {
-                self.roster.close(connection, now);
+                self.members.close(connection, now);
                 Ok(())
             }
-            Input::Tick(beat) => self.tick(beat, now),
-            Input::Filed(filed) => {
-                let next = self.ledger.take_filed(filed?, now)?;
+            Input::Tick(wakeup) => self.tick(wakeup, now),
+            Input::TaskResult(result) => {
+                let next = self.job_progress.take_result(result?, now)?;
                 self.begin(next, now);
                 Ok(())
             }
-            Input::Signal(signal) => self.ledger.stop(signal),
+            Input::Signal(signal) => self.job_progress.stop(signal),
             Input::Abort(failure) => Err(failure),
         }
     }
@@ -121,7 +122,7 @@ impl<'a> Job<'a> {
         join: wire::Join,
         now: Instant,
     ) -> Result<(), Failure> {
-        match self.roster.admit(from, join, now) {
+        match self.members.admit(from, join, now) {
             Admission::Ignored => {}
             Admission::Refused(refusal) => {
                 tracing::warn!("to {origin}: {refusal}");
@@ -131,18 +132,18 @@ impl<'a> Job<'a> {
                 self.actions.push(Action::Send(connection, farewell(&Err(death.clone()))));
                 return Err(death);
             }
-            Admission::Returned(seat, welcome) => {
-                let standing = self.round.iter().flat_map(|round| round.messages_for(seat));
+            Admission::Returned(node, welcome) => {
+                let standing = self.round.iter().flat_map(|round| round.messages_for(node));
                 let bodies =
                     [scheduler_message::Body::Welcome(welcome)].into_iter().chain(standing);
                 self.actions.extend(bodies.map(|body| Action::Send(connection, body)));
             }
-            Admission::Seated => match self.roster.missing() {
+            Admission::Admitted => match self.members.missing() {
                 Some(missing) => {
                     tracing::info!("waiting for {missing}");
                     self.reminder_due = self.reminder_due.min(now + QUIET_WAIT);
                     // One that keeps coming and going must not put the deadline off for ever.
-                    let count = self.roster.attendees().count();
+                    let count = self.members.members().count();
                     if count > self.most_joined {
                         (self.most_joined, self.join_deadline) =
                             (count, now + self.cluster.timeout);
@@ -155,13 +156,13 @@ impl<'a> Job<'a> {
     }
 
     fn welcome(&mut self, now: Instant) -> Result<(), Failure> {
-        self.actions.push(Action::Announce(Event::Assembled(self.roster.assemble())));
-        self.roster.check_reachable()?;
-        for member in self.roster.attendees() {
-            let welcome = scheduler_message::Body::Welcome(self.roster.welcome(member));
+        self.actions.push(Action::Announce(Event::Assembled(self.members.assemble())));
+        self.members.check_reachable()?;
+        for member in self.members.members() {
+            let welcome = scheduler_message::Body::Welcome(self.members.welcome(member));
             self.actions.push(Action::Send(member.connection, welcome));
         }
-        let workers = seats(Role::Worker, self.cluster.workers).map(|seat| (seat, None));
+        let workers = nodes(Role::Worker, self.cluster.workers).map(|node| (node, None));
         self.round = Some(Round::new(0, workers.collect(), now));
         Ok(())
     }
@@ -172,13 +173,13 @@ impl<'a> Job<'a> {
         body: member_message::Body,
         now: Instant,
     ) -> Result<(), Failure> {
-        let Some(member) = self.roster.on_connection(connection) else { return Ok(()) };
-        member.contact = Contact::new(now);
+        let Some(member) = self.members.on_connection(connection) else { return Ok(()) };
+        member.liveness = Liveness::new(now);
         let has_news = match (body, &mut self.round) {
             (member_message::Body::Failure(failure), _) => {
                 let Failure { kind, message } = failure.into();
                 return match kind {
-                    FailureKind::Stopped(signal) => self.ledger.stop(signal),
+                    FailureKind::Stopped(signal) => self.job_progress.stop(signal),
                     kind => Err(Failure { kind, message: format!("{}: {message}", member.name()) }),
                 };
             }
@@ -189,17 +190,17 @@ impl<'a> Job<'a> {
             (member_message::Body::Report(report), Some(round))
                 if report.number == round.number =>
             {
-                round.take_report(member.seat(), report.read()?)
+                round.take_report(member.node(), report.read()?)
             }
             (member_message::Body::Reached(reached), Some(round))
                 if reached.order == round.number =>
             {
-                round.take_reached(member.seat(), reached.steps())
+                round.take_reached(member.node(), reached.steps())
             }
             _ => return Ok(()),
         };
         if let Some(reports) = self.round.as_mut().and_then(Round::take_reports_if_all) {
-            let next = self.ledger.take_reports(reports, now)?;
+            let next = self.job_progress.take_reports(reports, now)?;
             self.begin(next, now);
         } else if has_news {
             self.send_round();
@@ -211,13 +212,13 @@ impl<'a> Job<'a> {
         let mut awaited = BTreeMap::new();
         match next {
             Next::Finished => self.end = Some(Ok(())),
-            Next::Chore(chore) => self.actions.push(Action::Do(chore)),
+            Next::FolderTask(task) => self.actions.push(Action::Do(task)),
             Next::Orders(orders) => {
                 if let Some(save @ Order::Save { .. }) = orders.first() {
-                    let servers = seats(Role::Server, self.cluster.servers);
-                    awaited.extend(servers.map(|seat| (seat, Some(save.clone()))));
+                    let servers = nodes(Role::Server, self.cluster.servers);
+                    awaited.extend(servers.map(|node| (node, Some(save.clone()))));
                 }
-                awaited.extend(seats(Role::Worker, u32::MAX).zip(orders.into_iter().map(Some)));
+                awaited.extend(nodes(Role::Worker, u32::MAX).zip(orders.into_iter().map(Some)));
             }
         }
         let number = self.round.as_ref().map_or(0, |round| round.number + 1);
@@ -225,59 +226,59 @@ impl<'a> Job<'a> {
         self.send_round();
     }
 
-    fn tick(&mut self, beat: Beat, now: Instant) -> Result<(), Failure> {
+    fn tick(&mut self, wakeup: Wakeup, now: Instant) -> Result<(), Failure> {
         let timeout = humantime::format_duration(self.cluster.timeout);
-        if beat == Beat::Late {
-            self.roster.attendees_mut().for_each(|member| member.contact.excuse(now));
+        if wakeup == Wakeup::Late {
+            self.members.members_mut().for_each(|member| member.liveness.excuse(now));
             self.join_deadline = now + self.cluster.timeout;
         }
         let mut notes = Vec::from_iter(self.round.as_mut().and_then(|round| round.remark(now)));
-        for member in self.roster.attendees_mut() {
-            let symptom = match member.contact.lapse(self.cluster.timeout, now) {
+        for member in self.members.members_mut() {
+            let symptom = match member.liveness.outage(self.cluster.timeout, now) {
                 None => continue,
-                Some(Lapse::Worrying) => {
+                Some(Outage::Worrying) => {
                     notes.push(format!("waiting for {}, which is silent", member.name()));
                     continue;
                 }
-                Some(Lapse::Closed) => "died or lost its connection".into(),
-                Some(Lapse::Silent) => format!("has been silent for {timeout} (cluster.timeout)"),
+                Some(Outage::Closed) => "died or lost its connection".into(),
+                Some(Outage::Silent) => format!("has been silent for {timeout} (cluster.timeout)"),
             };
             return Err(Failure::peer(format!("{} {symptom}", member.name())));
         }
-        if let Some(missing) = self.roster.missing().filter(|_| now > self.join_deadline) {
+        if let Some(missing) = self.members.missing().filter(|_| now > self.join_deadline) {
             return Err(Failure::peer(format!(
                 "{missing} did not join within {timeout}; start them, or raise cluster.timeout"
             )));
         }
-        if let Some(missing) = self.roster.missing().filter(|_| now >= self.reminder_due) {
+        if let Some(missing) = self.members.missing().filter(|_| now >= self.reminder_due) {
             self.reminder_due = now + REMINDER_INTERVAL;
             let address = &self.cluster.scheduler;
             notes.push(format!("waiting for {missing} to join the scheduler at {address}"));
         }
         self.send_to_all(&scheduler_message::Body::Heartbeat(wire::Heartbeat::default()));
-        let samples = self.roster.attendees().fold(0, |sum: u64, m| sum.saturating_add(m.samples));
+        let samples = self.members.members().fold(0, |sum: u64, m| sum.saturating_add(m.samples));
         let events = notes.into_iter().map(Event::Note);
-        let events = events.chain([self.ledger.progress(samples).unwrap_or(Event::Idle)]);
+        let events = events.chain([self.job_progress.progress(samples).unwrap_or(Event::Idle)]);
         self.actions.extend(events.map(Action::Announce));
         Ok(())
     }
 
     fn send_round(&mut self) {
         let Some(round) = &self.round else { return };
-        for member in self.roster.attendees() {
-            let bodies = round.messages_for(member.seat()).into_iter();
+        for member in self.members.members() {
+            let bodies = round.messages_for(member.node()).into_iter();
             self.actions.extend(bodies.map(|body| Action::Send(member.connection, body)));
         }
     }
 
     fn send_to_all(&mut self, body: &scheduler_message::Body) {
-        let members = self.roster.attendees();
+        let members = self.members.members();
         self.actions.extend(members.map(|member| Action::Send(member.connection, body.clone())));
     }
 }
 
-fn seats(role: Role, count: u32) -> impl Iterator<Item = Seat> {
-    (0..count).map(move |rank| Seat { role, rank })
+fn nodes(role: Role, count: u32) -> impl Iterator<Item = NodeId> {
+    (0..count).map(move |rank| NodeId { role, rank })
 }
 
 fn stop(failure: Option<&Failure>) -> scheduler_message::Body {

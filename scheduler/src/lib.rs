@@ -4,20 +4,20 @@
 //! to sockets and a clock.
 #![doc(hidden)]
 
-mod chore;
 mod event;
 mod job;
-mod ledger;
+mod job_progress;
+mod members;
 mod reports;
 mod resume;
-mod roster;
 mod round;
 mod service;
+mod task;
 #[cfg(test)]
 mod tests;
 
-pub use chore::{Chore, Filed};
 pub use event::{EpochSummary, Event, Process};
 pub use job::{Action, Input, Job};
-pub use ledger::{Ledger, Next};
+pub use job_progress::{JobProgress, Next};
 pub use service::{Handle, Service};
+pub use task::{FolderTask, TaskResult};

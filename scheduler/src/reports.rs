@@ -2,7 +2,7 @@
 
 use sparsemill_core::Failure;
 use sparsemill_core::job::Evaluation;
-use sparsemill_core::orders::{DataIdentity, Piece, Report, Tally};
+use sparsemill_core::orders::{DataIdentity, EpochStats, Piece, Report};
 
 /// Guessing gives 0.69. Weights that give this much are finite, but lost.
 const DIVERGED_LOSS: f64 = 1000.0;
@@ -25,10 +25,10 @@ pub fn readiness(reports: Vec<Report>) -> Result<(DataIdentity, u64, u64), Failu
     total.ok_or_else(out_of_step)
 }
 
-pub fn training(reports: Vec<Report>) -> Result<Vec<Tally>, Failure> {
-    let tally =
-        |report| if let Report::Trained(tally) = report { Ok(tally) } else { Err(out_of_step()) };
-    reports.into_iter().map(tally).collect()
+pub fn training(reports: Vec<Report>) -> Result<Vec<EpochStats>, Failure> {
+    let stats =
+        |report| if let Report::Trained(stats) = report { Ok(stats) } else { Err(out_of_step()) };
+    reports.into_iter().map(stats).collect()
 }
 
 pub fn inspections(reports: Vec<Report>) -> impl Iterator<Item = String> {
@@ -37,12 +37,12 @@ pub fn inspections(reports: Vec<Report>) -> impl Iterator<Item = String> {
         .filter_map(|report| if let Report::Inspected(line) = report { line } else { None })
 }
 
-/// Of the steps between two sets of tallies.
-pub fn check_loss(before: &[Tally], after: &[Tally], epoch: u32) -> Result<(), Failure> {
-    let gain = |of: fn(&Tally) -> f64| {
+/// Of the steps between two sets of statistics.
+pub fn check_loss(before: &[EpochStats], after: &[EpochStats], epoch: u32) -> Result<(), Failure> {
+    let gain = |of: fn(&EpochStats) -> f64| {
         after.iter().map(of).sum::<f64>() - before.iter().map(of).sum::<f64>()
     };
-    match gain(|tally| tally.loss_sum) / gain(|tally| tally.samples as f64).max(1.0) {
+    match gain(|stats| stats.loss_sum) / gain(|stats| stats.samples as f64).max(1.0) {
         ..=DIVERGED_LOSS => Ok(()),
         loss => {
             Err(Failure::diverged(format_args!("the mean loss is {loss:.3e} in epoch {epoch}")))

@@ -32,10 +32,10 @@ pub fn position(mut manifest: Manifest, settings: &Settings, notes: &mut Vec<Str
     if old != new {
         notes.push(format!("warning: the global batch size changes from {old} to {new}"));
     }
-    let is_level = position.tallies.iter().all(|tally| tally.steps == position.most_steps());
-    let reason = if position.tallies.is_empty() {
+    let is_level = position.worker_stats.iter().all(|stats| stats.steps == position.most_steps());
+    let reason = if position.worker_stats.is_empty() {
         return manifest.position;
-    } else if position.tallies.len() != settings.workers() as usize {
+    } else if position.worker_stats.len() != settings.workers() as usize {
         "the number of workers has changed".into()
     } else if let Some(key) = ORDERING_KEYS.iter().find(|key| changes.contains_key(*key)) {
         format!("{key} has changed")

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_proto::wire::{self, scheduler_message::Body};
 
@@ -12,27 +12,27 @@ const REMARK_INTERVAL: Duration = Duration::from_secs(10);
 
 enum Pause {
     /// The steps that each worker has committed itself to, as far as they have said.
-    Asking(BTreeMap<Seat, u64>),
+    Asking(BTreeMap<NodeId, u64>),
     At(u64),
 }
 
 pub struct Round {
     pub number: u64,
     /// Those who have not answered. Round 0, in which workers get ready, has no order.
-    awaited: BTreeMap<Seat, Option<Order>>,
-    reports: BTreeMap<Seat, Report>,
+    awaited: BTreeMap<NodeId, Option<Order>>,
+    reports: BTreeMap<NodeId, Report>,
     pause: Option<Pause>,
     remarked_at: Instant,
 }
 
 impl Round {
-    pub fn new(number: u64, awaited: BTreeMap<Seat, Option<Order>>, now: Instant) -> Self {
+    pub fn new(number: u64, awaited: BTreeMap<NodeId, Option<Order>>, now: Instant) -> Self {
         Self { number, awaited, reports: BTreeMap::new(), pause: None, remarked_at: now }
     }
 
-    /// All that `seat` needs to hear of this round. Hearing it twice does no harm.
-    pub fn messages_for(&self, seat: Seat) -> Vec<Body> {
-        let Some(Some(order)) = self.awaited.get(&seat) else { return Vec::new() };
+    /// All that `node` needs to hear of this round. Hearing it twice does no harm.
+    pub fn messages_for(&self, node: NodeId) -> Vec<Body> {
+        let Some(Some(order)) = self.awaited.get(&node) else { return Vec::new() };
         let pause = self.pause.as_ref().map(|pause| {
             let steps = if let Pause::At(steps) = *pause { Some(steps) } else { None };
             Body::Pause(wire::Pause { order: self.number, steps })
@@ -41,9 +41,9 @@ impl Round {
     }
 
     /// Returns whether there is news for the workers.
-    pub fn take_report(&mut self, seat: Seat, report: Report) -> bool {
-        if self.awaited.remove(&seat).is_some() {
-            self.reports.insert(seat, report);
+    pub fn take_report(&mut self, node: NodeId, report: Report) -> bool {
+        if self.awaited.remove(&node).is_some() {
+            self.reports.insert(node, report);
         }
         self.agree_on_pause()
     }
@@ -66,20 +66,20 @@ impl Round {
     }
 
     /// Returns whether there is news for the workers.
-    pub fn take_reached(&mut self, seat: Seat, steps: u64) -> bool {
+    pub fn take_reached(&mut self, node: NodeId, steps: u64) -> bool {
         if let Some(Pause::Asking(reached)) = &mut self.pause {
-            reached.insert(seat, steps);
+            reached.insert(node, steps);
         }
         self.agree_on_pause()
     }
 
     fn agree_on_pause(&mut self) -> bool {
         let Some(Pause::Asking(reached)) = &self.pause else { return false };
-        if !self.awaited.keys().all(|seat| reached.contains_key(seat)) {
+        if !self.awaited.keys().all(|node| reached.contains_key(node)) {
             return false;
         }
         let finished = self.reports.values().map(|report| match report {
-            Report::Trained(tally) => tally.steps,
+            Report::Trained(stats) => stats.steps,
             _ => 0,
         });
         self.pause = Some(Pause::At(reached.values().copied().chain(finished).max().unwrap_or(0)));
@@ -91,7 +91,7 @@ impl Round {
         let first = self.awaited.iter().next();
         let is_all_training = self.reports.is_empty()
             && self.pause.is_none()
-            && matches!(first, Some((Seat { role: Role::Worker, .. }, Some(Order::Train(_)))));
+            && matches!(first, Some((NodeId { role: Role::Worker, .. }, Some(Order::Train(_)))));
         if is_all_training {
             self.remarked_at = now;
         }
@@ -99,7 +99,7 @@ impl Round {
             return None;
         }
         self.remarked_at = now;
-        let Some((seat, order)) = first else {
+        let Some((node, order)) = first else {
             return Some("waiting for the run folder's disk".into());
         };
         let others = match self.awaited.len() - 1 {
@@ -107,6 +107,6 @@ impl Round {
             others => format!(" and {others} more"),
         };
         let purpose = order.as_ref().map_or("load the data", Order::purpose);
-        Some(format!("waiting for {seat}{others} to {purpose}"))
+        Some(format!("waiting for {node}{others} to {purpose}"))
     }
 }

@@ -11,15 +11,15 @@ use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_proto::wire::scheduler_server::{SERVICE_NAME, Scheduler, SchedulerServer};
 use sparsemill_proto::wire::{MemberMessage, SchedulerMessage};
-use sparsemill_proto::{Access, Pulse, transport};
+use sparsemill_proto::{Access, HeartbeatTimer, transport};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::roster::Connection;
-use crate::{Action, Chore, Event, Filed, Input, Job};
+use crate::members::Connection;
+use crate::{Action, Event, FolderTask, Input, Job, TaskResult};
 
 /// A report of coverage has a bit for each item, four times over, as text.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
@@ -50,21 +50,21 @@ impl Handle {
 pub struct Service {
     pub handle: Handle,
     arrivals: mpsc::Receiver<Arrival>,
-    chores: SyncSender<Chore>,
+    tasks: SyncSender<FolderTask>,
 }
 
 impl Service {
-    /// `clerk` does the chores, on a thread of its own.
+    /// `writer` does the tasks, on a thread of its own.
     pub fn new(
-        mut clerk: impl FnMut(Chore) -> Result<Filed, Failure> + Send + 'static,
+        mut writer: impl FnMut(FolderTask) -> Result<TaskResult, Failure> + Send + 'static,
     ) -> Result<Self, Failure> {
-        let ((inbox, arrivals), (chores, due)) = (mpsc::channel(INBOX_MESSAGES), sync_channel(1));
+        let ((inbox, arrivals), (tasks, due)) = (mpsc::channel(INBOX_MESSAGES), sync_channel(1));
         let handle = Handle(inbox.clone());
         let work =
-            move || due.into_iter().for_each(|chore| handle.tell(Input::Filed(clerk(chore))));
+            move || due.into_iter().for_each(|task| handle.tell(Input::TaskResult(writer(task))));
         let spawned = std::thread::Builder::new().name("clerk".into()).spawn(work);
         spawned.map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))?;
-        Ok(Self { handle: Handle(inbox), arrivals, chores })
+        Ok(Self { handle: Handle(inbox), arrivals, tasks })
     }
 
     /// Runs until the job ends. A failure of `announce` ends it too.
@@ -99,7 +99,7 @@ struct Driver<'a> {
 
 impl Driver<'_> {
     async fn run(&mut self, timeout: Duration) -> Result<(), Failure> {
-        let mut pulse = Pulse::new(timeout);
+        let mut timer = HeartbeatTimer::new(timeout);
         loop {
             if let Some(end) = &self.job.end {
                 return end.clone();
@@ -108,7 +108,7 @@ impl Driver<'_> {
                 // Heartbeats that have arrived count before anyone is judged silent.
                 biased;
                 Some(arrival) = self.service.arrivals.recv() => arrival,
-                beat = pulse.beat() => Arrival::Input(Input::Tick(beat)),
+                wakeup = timer.wakeup() => Arrival::Input(Input::Tick(wakeup)),
             };
             self.take(arrival);
         }
@@ -143,7 +143,7 @@ impl Driver<'_> {
     fn act(&mut self, action: Action) -> Result<(), Failure> {
         match action {
             Action::Announce(event) => (self.announce)(event),
-            Action::Do(chore) => (self.service.chores.try_send(chore))
+            Action::Do(task) => (self.service.tasks.try_send(task))
                 .map_err(|_| Failure::run("the thread that writes the run folder has stopped")),
             Action::Send(connection, body) => {
                 let message = Ok(SchedulerMessage { body: Some(body) });

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use sparsemill_core::job::Role;
-use sparsemill_core::orders::{DataIdentity, Order, Report, Tally};
+use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report};
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{RawSettings, Settings};
 use sparsemill_core::{Failure, FailureKind};
 use sparsemill_proto::wire::{self, member_message, scheduler_message};
-use sparsemill_proto::{Beat, JOB_PROTOCOL_VERSION};
+use sparsemill_proto::{JOB_PROTOCOL_VERSION, Wakeup};
 
-use crate::{Action, Chore, Event, Filed, Input, Job};
+use crate::{Action, Event, FolderTask, Input, Job, TaskResult};
 
 fn settings(flags: &[&str]) -> Settings {
     let mut raw = RawSettings::default();
@@ -21,7 +21,7 @@ fn settings(flags: &[&str]) -> Settings {
     raw.resolve().unwrap()
 }
 
-fn application(role: Role, rank: Option<u32>, settings: &Settings) -> wire::Join {
+fn request(role: Role, rank: Option<u32>, settings: &Settings) -> wire::Join {
     wire::Join {
         protocol_version: JOB_PROTOCOL_VERSION,
         role: i32::from(role == Role::Server),
@@ -68,7 +68,7 @@ impl<'a> Bench<'a> {
     fn assembled(settings: &'a Settings) -> Self {
         let mut bench = Self::new(settings);
         for (connection, role) in (0..).zip([Role::Worker, Role::Worker, Role::Server]) {
-            bench.join(connection, application(role, None, settings));
+            bench.join(connection, request(role, None, settings));
         }
         bench
     }
@@ -103,7 +103,7 @@ impl<'a> Bench<'a> {
         for &connection in heard_from {
             self.say(connection, member_message::Body::Heartbeat(wire::Heartbeat::default()))?;
         }
-        self.handle(Input::Tick(Beat::OnTime))
+        self.handle(Input::Tick(Wakeup::OnTime))
     }
 }
 
@@ -111,10 +111,10 @@ impl<'a> Bench<'a> {
 fn a_rank_asked_for_late_is_still_free() {
     let settings = settings(&[]);
     let mut bench = Bench::new(&settings);
-    assert_eq!(bench.join(0, application(Role::Worker, None, &settings)), []);
-    assert_eq!(bench.join(1, application(Role::Worker, Some(0), &settings)), []);
-    let ranks = bench.join(2, application(Role::Server, None, &settings)).into_iter().filter_map(
-        |action| {
+    assert_eq!(bench.join(0, request(Role::Worker, None, &settings)), []);
+    assert_eq!(bench.join(1, request(Role::Worker, Some(0), &settings)), []);
+    let ranks =
+        bench.join(2, request(Role::Server, None, &settings)).into_iter().filter_map(|action| {
             let Action::Send(connection, scheduler_message::Body::Welcome(welcome)) = action else {
                 return None;
             };
@@ -123,8 +123,7 @@ fn a_rank_asked_for_late_is_still_free() {
                 (&["server:1".into()][..], 2)
             );
             Some((connection, welcome.rank))
-        },
-    );
+        });
     assert_eq!(ranks.collect::<Vec<_>>(), [(0, 1), (1, 0), (2, 0)]);
 }
 
@@ -133,13 +132,10 @@ fn misfits_are_refused_with_the_reason_and_the_job_goes_on() {
     let (ours, other) = (settings(&[]), settings(&["train.lr=0.5"]));
     let mut bench = Bench::assembled(&ours);
     let misfits = [
-        (
-            application(Role::Worker, None, &other),
-            "its train.lr is 0.5, but the scheduler's is 0.001",
-        ),
-        (application(Role::Worker, Some(2), &ours), "not below cluster.workers"),
-        (application(Role::Worker, Some(1), &ours), "worker 1 has joined already"),
-        (application(Role::Server, None, &ours), "has all the servers"),
+        (request(Role::Worker, None, &other), "its train.lr is 0.5, but the scheduler's is 0.001"),
+        (request(Role::Worker, Some(2), &ours), "not below cluster.workers"),
+        (request(Role::Worker, Some(1), &ours), "worker 1 has joined already"),
+        (request(Role::Server, None, &ours), "has all the servers"),
         (wire::Join { protocol_version: 99, ..wire::Join::default() }, "protocol version 99"),
     ];
     for (join, reason) in misfits {
@@ -156,7 +152,7 @@ fn misfits_are_refused_with_the_reason_and_the_job_goes_on() {
 fn the_missing_and_the_silent_are_named_after_the_timeout() {
     let settings = settings(&[]);
     let mut bench = Bench::new(&settings);
-    bench.join(0, application(Role::Worker, None, &settings));
+    bench.join(0, request(Role::Worker, None, &settings));
     bench.wait(29, &[0]).unwrap();
     let failure = bench.wait(2, &[0]).unwrap_err();
     assert!(
@@ -197,7 +193,7 @@ fn a_member_that_hangs_up_has_half_the_timeout_and_no_successor() {
         bench.handle(Input::Closed(1)).unwrap();
         bench.wait(14, &[0, 2]).unwrap();
     }
-    let successor = member_message::Body::Join(application(Role::Worker, Some(1), &settings));
+    let successor = member_message::Body::Join(request(Role::Worker, Some(1), &settings));
     for failure in [waited.wait(2, &[0, 2]), replaced.say(9, successor)].map(Result::unwrap_err) {
         assert_eq!(failure.kind, FailureKind::Peer);
         assert!(failure.message.starts_with("worker 1 (pid 7 on 127.0.0.1) died"), "{failure}");
@@ -212,24 +208,26 @@ fn an_epoch_is_recorded_once_for_the_whole_job() {
         [1, 0].into_iter().for_each(|worker| drop(bench.report(worker, report.clone()).unwrap()));
     };
     both(&mut bench, ready("a"));
-    bench.handle(Input::Filed(Ok(Filed::Opened { checkpoint: None, notes: vec![] }))).unwrap();
+    bench
+        .handle(Input::TaskResult(Ok(TaskResult::Opened { checkpoint: None, notes: vec![] })))
+        .unwrap();
     both(&mut bench, Report::Done);
     let trained = |loss_sum, samples| {
-        Report::Trained(Tally { steps: 4, samples, loss_sum, ..Tally::default() })
+        Report::Trained(EpochStats { steps: 4, samples, loss_sum, ..EpochStats::default() })
     };
     for _ in 0..2 {
         assert_eq!(bench.report(0, trained(1.0, 5)), Ok(vec![]));
     }
     bench.wait(4, &[]).unwrap();
     let actions = bench.report(1, trained(9.0, 15)).unwrap();
-    let [Action::Do(Chore::Record(summary))] = &actions[..] else { panic!("{actions:?}") };
+    let [Action::Do(FolderTask::Record(summary))] = &actions[..] else { panic!("{actions:?}") };
     assert_eq!((summary.epoch, summary.loss(), summary.samples_per_second()), (1, 0.5, 5.0));
-    bench.handle(Input::Filed(Ok(Filed::Done))).unwrap();
-    for order in [Order::HandOver, Order::WriteModel { epoch: 1 }] {
+    bench.handle(Input::TaskResult(Ok(TaskResult::Done))).unwrap();
+    for order in [Order::PushHeldRows, Order::WriteModel { epoch: 1 }] {
         assert_eq!((&bench.order.1, &bench.job.end), (&Some(order), &None));
         both(&mut bench, Report::Done);
     }
-    bench.handle(Input::Filed(Ok(Filed::Done))).unwrap();
+    bench.handle(Input::TaskResult(Ok(TaskResult::Done))).unwrap();
     assert_eq!(bench.job.end, Some(Ok(())));
 }
 
@@ -250,9 +248,9 @@ fn a_server_on_loopback_is_refused_if_a_worker_is_on_another_host() {
         let mut bench = Bench::new(&settings);
         bench.join(
             0,
-            wire::Join { address: address.into(), ..application(Role::Server, None, &settings) },
+            wire::Join { address: address.into(), ..request(Role::Server, None, &settings) },
         );
-        let worker = member_message::Body::Join(application(Role::Worker, None, &settings));
+        let worker = member_message::Body::Join(request(Role::Worker, None, &settings));
         let outcome = bench.handle(Input::Message(1, ([192, 0, 2, 1], 9).into(), worker));
         assert_eq!(
             outcome.is_err_and(|failure| failure.message.contains("--advertise")),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sparsemill_proto::wire::{self, push::Kind};
-use sparsemill_store::Tick;
+use sparsemill_store::OptimizerStep;
 use tonic::Status;
 
 use crate::limits;
@@ -48,7 +48,7 @@ pub struct Request {
     pub pushes: Vec<Push>,
     pub pulls: Vec<Pull>,
     pub watches: Vec<Watch>,
-    pub tick: Option<Tick>,
+    pub optimizer_step: Option<OptimizerStep>,
     pub is_synchronous: bool,
     pub await_step: u64,
 }
@@ -85,7 +85,7 @@ impl Request {
             pushes,
             pulls,
             watches: watches.collect::<Result<_, Status>>()?,
-            tick: check_step(request.step, has_gradients)?,
+            optimizer_step: check_step(request.step, has_gradients)?,
             is_synchronous: request.step.is_some_and(|step| step.synchronous),
         })
     }
@@ -105,7 +105,10 @@ impl Request {
     }
 }
 
-fn check_step(step: Option<wire::Step>, has_gradients: bool) -> Result<Option<Tick>, Status> {
+fn check_step(
+    step: Option<wire::Step>,
+    has_gradients: bool,
+) -> Result<Option<OptimizerStep>, Status> {
     if has_gradients && step.is_none_or(|step| step.samples == 0 && !step.synchronous) {
         return Err(Status::invalid_argument("gradients need a step with at least 1 sample"));
     }
@@ -115,7 +118,7 @@ fn check_step(step: Option<wire::Step>, has_gradients: bool) -> Result<Option<Ti
             "a step's number is from 1, and its lr finite and 0 or more",
         ));
     }
-    Ok(Some(Tick { step: number, lr, samples }))
+    Ok(Some(OptimizerStep { step: number, lr, samples }))
 }
 
 impl Push {

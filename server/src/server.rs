@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_core::orders::Piece;
 use sparsemill_core::{Failure, machine};
 use sparsemill_kernels::SimdLevel;
@@ -12,7 +12,7 @@ use sparsemill_proto::PROTOCOL_VERSION;
 use sparsemill_proto::listener::{Call, Reservation};
 use sparsemill_proto::prometheus::Metric;
 use sparsemill_proto::wire::{CreateTableRequest, ExchangeReply, ExchangeRequest, Header};
-use sparsemill_store::Tick;
+use sparsemill_store::OptimizerStep;
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -100,8 +100,8 @@ impl Server {
     }
 
     /// Writes every row into a checkpoint's folder. No request may be under way.
-    pub fn save(&self, folder: &Path, seat: Seat) -> Result<Vec<Piece>, Failure> {
-        self.tables.save(folder, seat)
+    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>, Failure> {
+        self.tables.save(folder, node)
     }
 
     /// The pushes are applied, or handed to the step's barrier, before the first wait. So a request
@@ -178,37 +178,46 @@ impl Server {
 
     fn apply(&self, rank: u32, request: &mut Request, call: Option<&Call>) -> Result<(), Status> {
         // A request that is out of turn must create no rows.
-        if let Some(tick) = request.tick.filter(|_| request.is_synchronous) {
-            lock(&self.clock)?.check_turn(rank, tick.step).map_err(Status::failed_precondition)?;
+        if let Some(optimizer_step) = request.optimizer_step.filter(|_| request.is_synchronous) {
+            lock(&self.clock)?
+                .check_turn(rank, optimizer_step.step)
+                .map_err(Status::failed_precondition)?;
         }
         self.tables.make_room(request)?;
         let pushes = std::mem::take(&mut request.pushes);
         let bytes = pushes.iter().map(|push| size_of_val(&push.keys[..]) + push.values.len()).sum();
         let reservation = call.map(|call| call.split_off(bytes));
-        match request.tick {
-            Some(tick) if request.is_synchronous => self.arrive(
+        match request.optimizer_step {
+            Some(optimizer_step) if request.is_synchronous => self.arrive(
                 rank,
-                StepPart { pushes, samples: tick.samples, _reservation: reservation },
-                tick,
+                StepPart { pushes, samples: optimizer_step.samples, _reservation: reservation },
+                optimizer_step,
             ),
-            Some(tick) => tables::push(&pushes, Some(tick)).map(|()| {
-                self.applied.send_if_modified(|applied| applied.progress.advance(rank, tick.step));
+            Some(optimizer_step) => tables::push(&pushes, Some(optimizer_step)).map(|()| {
+                self.applied.send_if_modified(|applied| {
+                    applied.progress.advance(rank, optimizer_step.step)
+                });
             }),
             None => tables::push(&pushes, None),
         }
     }
 
     /// The last worker to arrive applies the step for all.
-    fn arrive(&self, rank: u32, part: StepPart, tick: Tick) -> Result<(), Status> {
-        let arrival = lock(&self.clock)?.arrive(rank, tick.step, part);
+    fn arrive(
+        &self,
+        rank: u32,
+        part: StepPart,
+        optimizer_step: OptimizerStep,
+    ) -> Result<(), Status> {
+        let arrival = lock(&self.clock)?.arrive(rank, optimizer_step.step, part);
         if let Some(parts) = arrival.map_err(Status::failed_precondition)? {
             let samples = parts.iter().fold(0u64, |sum, part| sum.saturating_add(part.samples));
             let pushes = Vec::from_iter(parts.into_iter().flat_map(|part| part.pushes));
-            let result = tables::push(&pushes, Some(Tick { samples, ..tick }));
+            let result = tables::push(&pushes, Some(OptimizerStep { samples, ..optimizer_step }));
             self.applied.send_modify(|applied| {
                 (0..self.job.workers)
-                    .for_each(|rank| _ = applied.progress.advance(rank, tick.step));
-                applied.together = (tick.step, result);
+                    .for_each(|rank| _ = applied.progress.advance(rank, optimizer_step.step));
+                applied.together = (optimizer_step.step, result);
             });
         }
         Ok(())
@@ -216,7 +225,10 @@ impl Server {
 
     /// Returns the slowest worker's step.
     async fn wait_for_others(&self, request: &Request) -> Result<u64, Status> {
-        let step = request.tick.filter(|_| request.is_synchronous).map(|tick| tick.step);
+        let step = request
+            .optimizer_step
+            .filter(|_| request.is_synchronous)
+            .map(|optimizer_step| optimizer_step.step);
         let is_due = |applied: &Applied| {
             applied.together.0 >= step.unwrap_or(0)
                 && applied.progress.slowest() >= request.await_step

@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bytes::Bytes;
 use dashmap::{DashMap, Entry};
 use sparsemill_core::Failure;
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_core::orders::Piece;
 use sparsemill_kernels::{Gradients, Rule, SimdLevel, Updater};
 use sparsemill_proto::wire::{Notices, push::Kind};
-use sparsemill_store::{KeyIndex, Table, TableSpec, Tick};
+use sparsemill_store::{KeyIndex, OptimizerStep, Table, TableSpec};
 use tonic::Status;
 
 use crate::counts::{MAX_NOTICES, UpdateCounts};
@@ -133,12 +133,12 @@ impl Tables {
         }
     }
 
-    pub fn save(&self, folder: &Path, seat: Seat) -> Result<Vec<Piece>, Failure> {
+    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>, Failure> {
         let tables = Vec::from_iter(self.by_name.iter().map(|table| Arc::clone(&table)));
         let save = |shared: &Arc<SharedTable>| {
             let table =
                 &lock(&shared.contents).map_err(|status| Failure::run(status.message()))?.table;
-            (table.row_count() > 0).then(|| table.save(folder, seat)).transpose()
+            (table.row_count() > 0).then(|| table.save(folder, node)).transpose()
         };
         tables.iter().map(save).filter_map(Result::transpose).collect()
     }
@@ -225,8 +225,8 @@ fn bytes_of(spec: &TableSpec, rows: usize, counted_rows: usize) -> u64 {
     rows as u64 * Table::bytes_per_row(spec) as u64 + UpdateCounts::bytes_for(counted_rows)
 }
 
-/// Applies the pushes of one step. `tick` is present if any of them holds gradients.
-pub fn push(pushes: &[Push], tick: Option<Tick>) -> Result<(), Status> {
+/// Applies the pushes of one step. `optimizer_step` is present if any of them holds gradients.
+pub fn push(pushes: &[Push], optimizer_step: Option<OptimizerStep>) -> Result<(), Status> {
     let mut with_gradients: Vec<&Arc<SharedTable>> = Vec::new();
     for push in pushes {
         match push.kind {
@@ -237,11 +237,12 @@ pub fn push(pushes: &[Push], tick: Option<Tick>) -> Result<(), Status> {
             Kind::Gradient => with_gradients.push(&push.table),
         }
     }
-    let Some(tick) = tick else { return Ok(()) };
+    let Some(optimizer_step) = optimizer_step else { return Ok(()) };
     with_gradients.into_iter().try_for_each(|table| {
         let is_for_it =
             |push: &&Push| push.kind == Kind::Gradient && Arc::ptr_eq(table, &push.table);
-        lock(&table.contents)?.update(pushes.iter().filter(is_for_it), &table.spec.rule(tick));
+        lock(&table.contents)?
+            .update(pushes.iter().filter(is_for_it), &table.spec.rule(optimizer_step));
         Ok(())
     })
 }

@@ -8,18 +8,18 @@ use sparsemill_core::gate::Gate;
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::Settings;
-use sparsemill_scheduler::{Ledger, Next};
+use sparsemill_scheduler::{JobProgress, Next};
 use sparsemill_worker::Peers;
 
 use crate::console::JobView;
 use crate::ending::Ending;
-use crate::run_folder::{Clerk, ProgressFile};
+use crate::run_folder::{ProgressFile, RunWriter};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct NoPeers<'a> {
-    ledger: Ledger<'a>,
-    clerk: Clerk,
+    job_progress: JobProgress<'a>,
+    writer: RunWriter,
     gate: Gate,
     view: JobView,
     progress: ProgressFile,
@@ -30,8 +30,8 @@ pub struct NoPeers<'a> {
 impl<'a> NoPeers<'a> {
     pub fn new(run: &Path, settings: &'a Settings, ending: &'a Ending) -> Result<Self, Failure> {
         Ok(Self {
-            ledger: Ledger::new(settings, unique_number(), Instant::now()),
-            clerk: Clerk::new(run, settings)?,
+            job_progress: JobProgress::new(settings, unique_number(), Instant::now()),
+            writer: RunWriter::new(run, settings)?,
             gate: Gate::default(),
             view: JobView::new(settings.train.epochs),
             progress: ProgressFile::new(run),
@@ -41,8 +41,9 @@ impl<'a> NoPeers<'a> {
     }
 
     fn catch_up(&mut self) -> Result<(), Failure> {
-        let heeded = self.ending.signal().map_or(Ok(()), |signal| self.ledger.stop(signal));
-        let mut events = self.ledger.events.drain(..).inspect(|event| self.progress.take(event));
+        let heeded = self.ending.signal().map_or(Ok(()), |signal| self.job_progress.stop(signal));
+        let mut events =
+            self.job_progress.events.drain(..).inspect(|event| self.progress.take(event));
         events.try_for_each(|event| self.view.show(&event)).and(heeded)
     }
 }
@@ -50,14 +51,14 @@ impl<'a> NoPeers<'a> {
 impl Peers for NoPeers<'_> {
     fn meet(&mut self, report: Report) -> Result<Order, Failure> {
         self.catch_up()?;
-        let mut next = self.ledger.take_reports(vec![report], Instant::now());
+        let mut next = self.job_progress.take_reports(vec![report], Instant::now());
         let order = loop {
             self.catch_up()?;
             match next? {
                 Next::Orders(mut orders) => break orders.remove(0),
-                Next::Finished => break Order::Leave,
-                Next::Chore(chore) => {
-                    next = self.ledger.take_filed(self.clerk.file(chore)?, Instant::now())
+                Next::Finished => break Order::Exit,
+                Next::FolderTask(task) => {
+                    next = self.job_progress.take_result(self.writer.file(task)?, Instant::now())
                 }
             }
         };
@@ -73,10 +74,10 @@ impl Peers for NoPeers<'_> {
         let (granted, now) = (self.gate.claim(steps), Instant::now());
         if now >= self.progress_due {
             self.progress_due = now + PROGRESS_INTERVAL;
-            self.ledger.events.extend(self.ledger.progress(samples));
+            self.job_progress.events.extend(self.job_progress.progress(samples));
         }
         self.catch_up()?;
-        if self.ledger.wants_pause(now) {
+        if self.job_progress.wants_pause(now) {
             self.gate.pause_at(0);
         }
         Ok(granted.unwrap_or(steps))

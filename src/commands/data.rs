@@ -3,7 +3,7 @@
 use indicatif::HumanCount;
 use sparsemill_core::Failure;
 use sparsemill_core::settings::{RawSettings, shapes_the_data};
-use sparsemill_datasets::{Library, synthesize};
+use sparsemill_datasets::{DatasetLoader, synthesize};
 
 use super::{data_failure, load_data};
 use crate::cli::DataCommand;
@@ -27,7 +27,7 @@ pub fn run(command: &DataCommand, ending: &Ending) -> Result<(), Failure> {
             }
         }
         DataCommand::Fetch { name } => {
-            let archive = Library::from_env().fetch(name, &LoadingView::default());
+            let archive = DatasetLoader::from_env().fetch(name, &LoadingView::default());
             console::result(archive.map_err(data_failure)?.display())
         }
         DataCommand::Synth { shape, out } => {

@@ -4,7 +4,7 @@ use sparsemill_core::Failure;
 use sparsemill_core::job::Evaluation;
 use sparsemill_core::settings::{RawSettings, shapes_the_data};
 use sparsemill_cuda::{DeviceRows, Work};
-use sparsemill_datasets::Library;
+use sparsemill_datasets::DatasetLoader;
 use sparsemill_datasets::sample::Target;
 use sparsemill_kernels::{SimdLevel, Team};
 use sparsemill_model::folder::SavedModel;
@@ -69,7 +69,7 @@ pub fn run(args: &EvalArgs, ending: &Ending) -> Result<(), Failure> {
 }
 
 fn evaluate(scorer: &Scorer, team: &mut Team, weights: Weights) -> Result<Evaluation, Failure> {
-    let (users, library) = (0..scorer.data.users(), Library::from_env());
+    let (users, loader) = (0..scorer.data.users(), DatasetLoader::from_env());
     let tables = [weights.users, weights.items, weights.dense];
     let work = Work {
         settings: scorer.settings,
@@ -78,7 +78,7 @@ fn evaluate(scorer: &Scorer, team: &mut Team, weights: Weights) -> Result<Evalua
         rows: [0; 2],
         is_split: false,
         bytes: tables.map(size_of_val).iter().sum(),
-        cache_folder: library.folder(),
+        cache_folder: loader.folder(),
     };
     let choice = device::choose(&work, None, scorer.level, team.threads())?;
     choice.notes.iter().for_each(console::note);

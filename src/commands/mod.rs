@@ -12,14 +12,15 @@ pub mod train;
 
 use sparsemill_core::Failure;
 use sparsemill_core::settings::{ALL_NEGATIVES, Settings};
-use sparsemill_datasets::{DataError, Dataset, Library};
+use sparsemill_datasets::{DataError, Dataset, DatasetLoader};
 
 use crate::console::{self, LoadingView};
 
 /// Loads the data, and lets a given split set the defaults that depend on it.
 fn load_data(settings: &mut Settings) -> Result<Dataset, Failure> {
-    let data =
-        Library::from_env().open(&settings.data, &LoadingView::default()).map_err(data_failure)?;
+    let data = DatasetLoader::from_env()
+        .open(&settings.data, &LoadingView::default())
+        .map_err(data_failure)?;
     settings.adopt_given_negatives(data.given_negative_count());
     let drawn = settings.eval.negatives;
     if let Some(given) = data.given_negative_count().filter(|&given| given != drawn) {

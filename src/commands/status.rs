@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use sparsemill_core::Failure;
 use sparsemill_core::settings::RawSettings;
 use sparsemill_model::folder::SavedModel;
-use sparsemill_store::checkpoint::Shelf;
+use sparsemill_store::checkpoint::CheckpointDir;
 
 use crate::cli::StatusArgs;
 use crate::console;
@@ -48,7 +48,7 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<(), Failure> {
         None => Progress::read(run).filter(|_| is_running),
     };
     let checkpoint =
-        Shelf::of(run).newest_manifest()?.map(|manifest| manifest.position.to_string());
+        CheckpointDir::of(run).newest_manifest()?.map(|manifest| manifest.position.to_string());
     let processes = if has_scheduler { run_folder::read_processes(run) } else { Vec::new() };
     let epochs_done = last.as_ref().and_then(|line| line["epoch"].as_u64()).unwrap_or(0);
     if *json {
@@ -65,7 +65,7 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<(), Failure> {
     lines.push(format!("Checkpoint: {}", checkpoint.as_deref().unwrap_or("none")));
     lines.extend(
         processes.iter().map(|process| {
-            format!("  {} (pid {}) at {}", process.seat, process.pid, process.address)
+            format!("  {} (pid {}) at {}", process.node, process.pid, process.address)
         }),
     );
     lines.extend((state == "stopped").then(|| how_to_resume(run)));

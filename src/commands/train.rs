@@ -8,7 +8,7 @@ use sparsemill_datasets::Dataset;
 use sparsemill_kernels::SimdLevel;
 use sparsemill_model::WarmStart;
 use sparsemill_proto::Access;
-use sparsemill_store::checkpoint::Shelf;
+use sparsemill_store::checkpoint::CheckpointDir;
 use sparsemill_worker::{Assignment, train_alone};
 
 use super::alone::NoPeers;
@@ -89,7 +89,7 @@ fn remarks(args: &TrainArgs, settings: &Settings, data: &Dataset) -> Result<Vec<
     let mut remarks = Vec::from_iter(data.summary().to_string().lines().map(String::from));
     remarks.extend(remark_on_negatives(settings, data));
     let resumed = args.out.as_deref().filter(|_| args.job.resume);
-    if resumed.map_or(Ok(true), |run| Shelf::of(run).is_empty())?
+    if resumed.map_or(Ok(true), |run| CheckpointDir::of(run).is_empty())?
         && let Some(start) = WarmStart::open(settings, data)?
     {
         remarks.extend(start.describe()?);

@@ -7,7 +7,7 @@ use sparsemill_core::Failure;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{Settings, differences, shapes_the_data};
 use sparsemill_model::folder::{self, SavedModel};
-use sparsemill_store::checkpoint::{Manifest, Shelf};
+use sparsemill_store::checkpoint::{CheckpointDir, Manifest};
 
 /// Refuses a job that is not the earlier one's. Returns a line that says so if that one is finished.
 /// It changes nothing, and verifies no rows.
@@ -22,8 +22,9 @@ pub fn inspect(
             run.display()
         ))
     };
-    let (shelf, now, epochs) = (Shelf::of(run), settings.shared(), settings.train.epochs);
-    let manifest = shelf.newest_manifest()?;
+    let (checkpoints, now, epochs) =
+        (CheckpointDir::of(run), settings.shared(), settings.train.epochs);
+    let manifest = checkpoints.newest_manifest()?;
     if let Some(Manifest { settings: then, data: saved, .. }) = &manifest {
         let is_fixed = |key: &str| key.starts_with("model.") || key == "train.optimizer";
         compare([(&now, data), (then, saved)], is_fixed).map_err(refuse)?;
@@ -45,7 +46,7 @@ pub fn inspect(
         if let Some(finished) = finished {
             return Ok(Some(format!("{} {finished} to go on", run.display())));
         }
-        if shelf.is_empty()? {
+        if checkpoints.is_empty()? {
             return Err(refuse(format!(
                 "it has finished, and has no checkpoint to go on from; set train.epochs back to {}",
                 model.epochs()
@@ -53,9 +54,9 @@ pub fn inspect(
         }
     }
     match manifest.map(|manifest| manifest.position) {
-        Some(at) if at.epochs_done + u32::from(!at.tallies.is_empty()) > epochs => Err(refuse(
-            format!("its checkpoint is at {at}, beyond train.epochs, {epochs}; raise that"),
-        )),
+        Some(at) if at.epochs_done + u32::from(!at.worker_stats.is_empty()) > epochs => Err(
+            refuse(format!("its checkpoint is at {at}, beyond train.epochs, {epochs}; raise that")),
+        ),
         _ => Ok(None),
     }
 }

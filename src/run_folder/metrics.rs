@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use sparsemill_core::Failure;
 use sparsemill_core::job::{Evaluation, RankCounts, Traffic};
-use sparsemill_core::orders::Tally;
+use sparsemill_core::orders::EpochStats;
 use sparsemill_core::settings::ALL_NEGATIVES;
 use sparsemill_scheduler::EpochSummary;
 
@@ -96,7 +96,7 @@ pub fn epoch_json(summary: &EpochSummary) -> Value {
     line
 }
 
-fn worker_json((rank, Tally { samples, traffic, .. }): (usize, &Tally)) -> Value {
+fn worker_json((rank, EpochStats { samples, traffic, .. }): (usize, &EpochStats)) -> Value {
     let mut object = json!({ "rank": rank, "samples": samples, "network_bytes": traffic.bytes });
     add_traffic(&mut object, traffic);
     object

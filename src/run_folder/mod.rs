@@ -1,6 +1,5 @@
 //! The run folder: who may use it, and the files that the scheduler keeps in it.
 
-mod clerk;
 pub mod earlier;
 mod live;
 mod members;
@@ -10,6 +9,7 @@ mod privacy;
 mod processes;
 mod snapshot;
 mod tensorboard;
+mod writer;
 
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write};
@@ -19,9 +19,8 @@ use std::time::{Duration, SystemTime};
 use sparsemill_core::Failure;
 use sparsemill_core::settings::Settings;
 use sparsemill_model::folder;
-use sparsemill_store::checkpoint::Shelf;
+use sparsemill_store::checkpoint::CheckpointDir;
 
-pub use self::clerk::Clerk;
 pub use self::live::{Progress, ProgressFile};
 pub use self::members::{announce_members, settings_of_members};
 use self::metrics::Metrics;
@@ -31,6 +30,7 @@ pub use self::processes::{
     check_shared, list_processes, not_shared, read_processes, wait_for_scheduler,
 };
 pub use self::snapshot::{save_snapshot, snapshot_of};
+pub use self::writer::RunWriter;
 use crate::ending::Ending;
 use crate::logging;
 
@@ -98,7 +98,7 @@ fn check_contents(run: &Path, resumes: bool) -> Result<(), Failure> {
     let (config, metrics) = (run.join(CONFIG_FILE), fs::metadata(run.join(metrics::FILE)));
     let holds_a_run = metrics.as_ref().is_ok_and(|metrics| metrics.len() > 0)
         || run.join(folder::FOLDER).exists()
-        || !Shelf::of(run).is_empty()?;
+        || !CheckpointDir::of(run).is_empty()?;
     if holds_a_run && !resumes {
         return Err(Failure::input(format!(
             "{} holds an earlier run, which is never overwritten; add --resume to go on with it, or \
@@ -162,7 +162,7 @@ pub fn tidy(run: &Path) {
         let _ = fs::remove_file(run.join(file));
     }
     folder::discard_partial(run);
-    Shelf::of(run).remove_drafts();
+    CheckpointDir::of(run).remove_drafts();
 }
 
 pub fn tidy_before_exit(run: &Path, ending: &Ending) {

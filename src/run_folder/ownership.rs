@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use sparsemill_core::Failure;
 use sparsemill_core::settings::RawSettings;
-use sparsemill_store::checkpoint::{OwnFiles, Shelf};
+use sparsemill_store::checkpoint::{CheckpointDir, OwnFiles};
 
 use super::{CONFIG_FILE, metrics, processes, read_processes, unusable};
 use crate::logging;
@@ -94,7 +94,7 @@ fn has_own_results(run: &Path) -> bool {
         fields.iter().all(|field| line.get(field).is_some())
             && (!config.exists() || is_own_config())
     });
-    has_own_metrics || matches!(Shelf::of(run).newest_manifest(), Ok(Some(_)))
+    has_own_metrics || matches!(CheckpointDir::of(run).newest_manifest(), Ok(Some(_)))
 }
 
 fn first_line(path: &Path) -> Option<String> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_scheduler::Process;
 
 use super::replace;
@@ -37,7 +37,7 @@ pub fn wait_for_scheduler(run: &Path, timeout: Duration) -> Result<String, Failu
         found.iter().any(|address| TcpStream::connect_timeout(address, SHARING_DELAY).is_ok())
     };
     let scheduler = wait_for_process(run, timeout, |process| {
-        process.seat == Seat::SCHEDULER && answers(process)
+        process.node == NodeId::SCHEDULER && answers(process)
     });
     scheduler.map(|process| process.address).ok_or_else(|| {
         Failure::peer(format!(
@@ -48,9 +48,9 @@ pub fn wait_for_scheduler(run: &Path, timeout: Duration) -> Result<String, Failu
     })
 }
 
-/// Fails unless this process, which has joined as `seat`, sees the folder that the scheduler writes.
-pub fn check_shared(run: &Path, seat: Seat) -> Result<(), Failure> {
-    let is_own = |process: &Process| (process.seat, process.pid) == (seat, std::process::id());
+/// Fails unless this process, which has joined as `node`, sees the folder that the scheduler writes.
+pub fn check_shared(run: &Path, node: NodeId) -> Result<(), Failure> {
+    let is_own = |process: &Process| (process.node, process.pid) == (node, std::process::id());
     wait_for_process(run, SHARING_DELAY, is_own).map(drop).ok_or_else(|| not_shared(run))
 }
 

@@ -10,7 +10,7 @@ use std::process::{ChildStdout, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::{Failure, FailureKind, tasks};
 use sparsemill_scheduler::{Event, Process};
 
@@ -145,7 +145,7 @@ impl<'a> Attempt<'a> {
     fn verdict(&mut self) -> Result<(), Failure> {
         let speaker = self.speaker();
         let unburied = self.reports.drain(..).filter_map(|(child, failure)| {
-            let is_scheduler = child == Child::Seated(Seat::SCHEDULER);
+            let is_scheduler = child == Child::Admitted(NodeId::SCHEDULER);
             Some((if is_scheduler { Clue::SchedulersAccount } else { Clue::LostAPeer }, failure?))
         });
         match self.clues.drain(..).chain(unburied).min_by_key(|(clue, _)| *clue) {
@@ -200,7 +200,7 @@ impl<'a> Attempt<'a> {
         let killed = (child == Child::Mpirun).then(|| self.killed_task(&log)).flatten();
         self.clues.extend(killed.map(|failure| (Clue::DiedWithoutAWord, failure)));
         let (clue, failure) = match (status, reported) {
-            (_, Some(failure)) if child == Child::Seated(Seat::SCHEDULER) => {
+            (_, Some(failure)) if child == Child::Admitted(NodeId::SCHEDULER) => {
                 (Clue::SchedulersAccount, failure)
             }
             (_, Some(failure @ Failure { kind: FailureKind::Stopped(_), .. })) => {
@@ -237,13 +237,13 @@ impl<'a> Attempt<'a> {
     fn killed_task(&self, log: &Path) -> Option<Failure> {
         let messages = std::fs::read(log).ok()?;
         let (task, signal) = mpirun::killed_task(&String::from_utf8_lossy(&messages))?;
-        let seat = match self.job.cluster.has_other_hosts() {
-            true => *tasks::seats(self.job.cluster).get(task)?,
-            false => Seat { role: Role::Worker, rank: task as u32 },
+        let node = match self.job.cluster.has_other_hosts() {
+            true => *tasks::nodes(self.job.cluster).get(task)?,
+            false => NodeId { role: Role::Worker, rank: task as u32 },
         };
-        let member = self.members.iter().find(|member| member.seat == seat);
+        let member = self.members.iter().find(|member| member.node == node);
         let pid = member.map(|member| format!(" (pid {})", member.pid)).unwrap_or_default();
-        Some(Failure::peer(format!("{seat}{pid} was ended by {signal}; see {}", log.display())))
+        Some(Failure::peer(format!("{node}{pid} was ended by {signal}; see {}", log.display())))
     }
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 
 use super::{Supervisor, mpirun};
 use crate::logging;
@@ -18,7 +18,7 @@ pub(super) static OWN_PATH: LazyLock<io::Result<PathBuf>> = LazyLock::new(std::e
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Child {
-    Seated(Seat),
+    Admitted(NodeId),
     /// It gets its rank on joining.
     Unranked(Role),
     Mpirun,
@@ -27,7 +27,7 @@ pub enum Child {
 impl std::fmt::Display for Child {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Seated(seat) => seat.fmt(f),
+            Self::Admitted(node) => node.fmt(f),
             Self::Unranked(role) => write!(f, "a {role}"),
             Self::Mpirun => f.write_str("mpirun"),
         }
@@ -40,7 +40,7 @@ impl Supervisor<'_> {
         if self.cluster.has_other_hosts() {
             Ok(vec![(Child::Mpirun, mpirun::of_hosts(self.cluster, &self.program("task", &[])?)?)])
         } else if self.cluster.launch.scheduler {
-            Ok(vec![(Child::Seated(Seat::SCHEDULER), self.daemon(Role::Scheduler, &[])?)])
+            Ok(vec![(Child::Admitted(NodeId::SCHEDULER), self.daemon(Role::Scheduler, &[])?)])
         } else {
             self.member_commands(&self.cluster.scheduler)
         }
@@ -61,7 +61,7 @@ impl Supervisor<'_> {
             for rank in 0..launch.count(role) {
                 commands.push(match launch.scheduler {
                     true => (
-                        Child::Seated(Seat { role, rank }),
+                        Child::Admitted(NodeId { role, rank }),
                         self.daemon(role, &[&address, &format!("--rank={rank}")])?,
                     ),
                     false => (Child::Unranked(role), self.daemon(role, &[&address])?),
@@ -109,7 +109,7 @@ impl Supervisor<'_> {
     /// Where its stderr goes.
     pub(super) fn log_of(&self, child: Child) -> PathBuf {
         match child {
-            Child::Seated(seat) => logging::path_of(self.run, seat),
+            Child::Admitted(node) => logging::path_of(self.run, node),
             Child::Unranked(_) => logging::provisional_path(self.run, "train"),
             Child::Mpirun => logging::path(self.run, "mpirun"),
         }

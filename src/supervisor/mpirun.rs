@@ -95,7 +95,7 @@ pub fn of_workers(cluster: &ClusterSettings, program: &[OsString]) -> Result<Com
     Ok(command)
 }
 
-/// Runs `program` once for each process of the job, in the order of [`sparsemill_core::tasks::seats`].
+/// Runs `program` once for each process of the job, in the order of [`sparsemill_core::tasks::nodes`].
 pub fn of_hosts(cluster: &ClusterSettings, program: &[OsString]) -> Result<Command, Failure> {
     let mut command = start(cluster)?;
     let for_cuda = sparsemill_cuda::search_variables().filter(|name| env::var_os(name).is_some());

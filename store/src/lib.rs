@@ -9,5 +9,5 @@ mod table;
 
 pub use index::KeyIndex;
 pub use slab::Slab;
-pub use spec::{RowInit, TableSpec, Tick};
+pub use spec::{OptimizerStep, RowInit, TableSpec};
 pub use table::Table;

@@ -27,7 +27,7 @@ pub struct RowInit {
 
 /// What an optimizer needs to know of a step.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Tick {
+pub struct OptimizerStep {
     /// From 1.
     pub step: u64,
     pub lr: f64,
@@ -41,8 +41,14 @@ impl TableSpec {
         self.width * (1 + self.optimizer.state_len())
     }
 
-    pub fn rule(&self, tick: Tick) -> Rule {
-        Rule::new(self.optimizer, self.weight_decay, tick.step, tick.lr, tick.samples)
+    pub fn rule(&self, optimizer_step: OptimizerStep) -> Rule {
+        Rule::new(
+            self.optimizer,
+            self.weight_decay,
+            optimizer_step.step,
+            optimizer_step.lr,
+            optimizer_step.samples,
+        )
     }
 
     /// Gives zeroed rows their first values, which depend only on the seed, the table's name,

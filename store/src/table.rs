@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_core::orders::Piece;
 use sparsemill_kernels::{Rows, RowsMut};
 
@@ -65,7 +65,7 @@ impl Table {
     }
 
     /// Writes every row into the checkpoint folder `folder`.
-    pub fn save(&self, folder: &Path, writer: Seat) -> Result<Piece, Failure> {
+    pub fn save(&self, folder: &Path, writer: NodeId) -> Result<Piece, Failure> {
         let mut entries = Vec::from_iter(self.index.entries());
         entries.sort_unstable();
         let (mut piece, rows) = (PieceWriter::create(folder, writer, &self.spec)?, self.rows());

@@ -63,7 +63,7 @@ fn a_profile_accounts_for_the_training_time_of_each_stage() {
                 seconds[3] > 0.0 && seconds.iter().sum::<f64>() <= total("train_seconds"),
                 "{mode}: {seconds:?}"
             );
-            *samples.entry(profile["seat"]["role"].to_string()).or_default() +=
+            *samples.entry(profile["node"]["role"].to_string()).or_default() +=
                 number(&profile["samples"]);
         }
         assert_eq!(

@@ -5,7 +5,7 @@ use std::path::Path;
 use ndarray::Array2;
 use sparsemill_core::settings::{RawSettings, Settings};
 use sparsemill_datasets::sample::{Sampler, share_of};
-use sparsemill_datasets::{Dataset, Library, Observer};
+use sparsemill_datasets::{Dataset, DatasetLoader, Observer};
 use sparsemill_kernels::reference::Model;
 use sparsemill_kernels::{Batch, Dropout, Regularizers, Team};
 use sparsemill_model::{initial_dense, table_specs};
@@ -217,7 +217,8 @@ fn replay(run: &Path) -> (Model, Vec<f64>) {
     let mut raw = RawSettings::default();
     raw.read_file(&run.join("config.yaml")).unwrap();
     let settings = raw.resolve().unwrap();
-    let data = Library::in_folder(run.join("replay-cache")).open(&settings.data, &Quiet).unwrap();
+    let data =
+        DatasetLoader::in_folder(run.join("replay-cache")).open(&settings.data, &Quiet).unwrap();
     let (train, workers, per_step) =
         (&settings.train, settings.workers() as usize, settings.groups_per_step() as u64);
     let sampler = |worker| {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 use sparsemill_core::settings::RawSettings;
-use sparsemill_cuda::{Blueprint, Card, Compiler, Search, Tower, tables_source};
+use sparsemill_cuda::{Card, Compiler, KernelConfig, Search, Tower, tables_source};
 
 use crate::harness::{Sandbox, is_alive, project_file, signal, wait_for};
 
@@ -62,10 +62,10 @@ fn every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills() {
         for settings in jobs().iter().map(|raw| raw.resolve().unwrap()) {
             let group_len = settings.group_len();
             for samples in [1 << 10, 10_000, 1 << 20] {
-                let blueprint =
-                    Blueprint::new(&settings.model.shape, group_len, samples / group_len, &card);
-                towers.insert(if let Tower::Fused { tile } = blueprint.tower { tile } else { 0 });
-                sources.insert(blueprint.source());
+                let config =
+                    KernelConfig::new(&settings.model.shape, group_len, samples / group_len, &card);
+                towers.insert(if let Tower::Fused { tile } = config.tower { tile } else { 0 });
+                sources.insert(config.source());
             }
         }
         assert!(towers.is_superset(&[0, 32, 64].into()), "{towers:?}");

@@ -17,8 +17,8 @@ use sparsemill_core::sharding::Sharding;
 use sparsemill_kernels::{Gradients, SimdLevel, Team, Updater};
 use sparsemill_proto::{Access, transport};
 use sparsemill_server::{JobIdentity, Server};
-use sparsemill_store::{RowInit, TableSpec, Tick};
-use sparsemill_worker::{CacheRules, Contact, Home, Partners, Placement, Remote};
+use sparsemill_store::{OptimizerStep, RowInit, TableSpec};
+use sparsemill_worker::{CacheRules, Contact, ParameterStore, Partners, Placement, ServerClient};
 
 use crate::harness::wait_for;
 
@@ -64,7 +64,7 @@ impl Case {
         all_keys().enumerate().filter(is_used).map(|(_, key)| key).collect()
     }
 
-    fn home(&self, rank: usize, addresses: &[String]) -> Result<Home<TABLES>, Failure> {
+    fn store(&self, rank: usize, addresses: &[String]) -> Result<ParameterStore<TABLES>, Failure> {
         let spec = |name: &str| TableSpec {
             name: name.into(),
             width: WIDTH,
@@ -84,11 +84,11 @@ impl Case {
             }),
         };
         let specs = ["first", "second"].map(spec);
-        let remote = Remote::connect(contact, &specs, self.sharding, self.consistency)?;
+        let remote = ServerClient::connect(contact, &specs, self.sharding, self.consistency)?;
         let placement = self.cache.map_or(Placement::Pulled, |rules| {
             Placement::Cached(CacheRules { writers: self.workers as u32, ..rules })
         });
-        Home::new(
+        ParameterStore::new(
             specs,
             [placement.clone(), placement],
             Partners { remote: Some(remote), group: None },
@@ -105,7 +105,7 @@ impl Case {
         addresses: &[String],
         barrier: &AtomicUsize,
     ) -> Result<Vec<Read>, Failure> {
-        let (mut home, mut reads, mut barriers) = (self.home(rank, addresses)?, Vec::new(), 0);
+        let (mut store, mut reads, mut barriers) = (self.store(rank, addresses)?, Vec::new(), 0);
         let mut meet = || {
             barriers += self.workers;
             barrier.fetch_add(1, Ordering::SeqCst);
@@ -116,12 +116,12 @@ impl Case {
         for epoch in 0..EPOCHS {
             let (first, last) =
                 (epoch * self.steps_per_epoch + 1, (epoch + 1) * self.steps_per_epoch);
-            self.begin_epoch(&mut home, rank, first)?;
-            (first..=last).try_for_each(|step| self.step(&mut home, rank, step, &mut reads))?;
-            home.end_leg()?;
+            self.begin_epoch(&mut store, rank, first)?;
+            (first..=last).try_for_each(|step| self.step(&mut store, rank, step, &mut reads))?;
+            store.end_range()?;
             meet();
             for table in 0..TABLES {
-                for (key, row) in all_keys().zip(home.weights(table, all_keys())?.chunks(WIDTH)) {
+                for (key, row) in all_keys().zip(store.weights(table, all_keys())?.chunks(WIDTH)) {
                     reads.push(Read {
                         table,
                         key,
@@ -137,34 +137,34 @@ impl Case {
     }
 
     /// Makes known the step that is `ahead` of `step`, which is empty if it is in another epoch.
-    fn announce(&self, home: &mut Home<TABLES>, rank: usize, step: usize, ahead: usize) {
+    fn announce(&self, store: &mut ParameterStore<TABLES>, rank: usize, step: usize, ahead: usize) {
         let is_in_epoch = (step - 1) % self.steps_per_epoch + ahead < self.steps_per_epoch;
-        home.announce(|table, keys| {
+        store.announce(|table, keys| {
             keys.extend(self.keys(rank, table, step + ahead).iter().filter(|_| is_in_epoch))
         });
     }
 
     fn begin_epoch(
         &self,
-        home: &mut Home<TABLES>,
+        store: &mut ParameterStore<TABLES>,
         rank: usize,
         first: usize,
     ) -> Result<(), Failure> {
-        (0..home.steps_ahead()).for_each(|ahead| self.announce(home, rank, first, ahead));
-        home.begin_leg()
+        (0..store.steps_ahead()).for_each(|ahead| self.announce(store, rank, first, ahead));
+        store.begin_range()
     }
 
     fn step(
         &self,
-        home: &mut Home<TABLES>,
+        store: &mut ParameterStore<TABLES>,
         rank: usize,
         step: usize,
         reads: &mut Vec<Read>,
     ) -> Result<(), Failure> {
-        self.announce(home, rank, step, home.steps_ahead());
-        home.acquire()?;
-        let slots = [0, 1].map(|table| home.slots(table).to_vec());
-        for (table, rows) in home.rows().into_iter().enumerate() {
+        self.announce(store, rank, step, store.steps_ahead());
+        store.acquire()?;
+        let slots = [0, 1].map(|table| store.slots(table).to_vec());
+        for (table, rows) in store.rows().into_iter().enumerate() {
             for (key, &slot) in self.keys(rank, table, step).into_iter().zip(&slots[table]) {
                 reads.push(Read {
                     table,
@@ -179,17 +179,18 @@ impl Case {
         if Stream::new(self.seed, "pauses").fork(rank as u64).below(step as u64, 12) == 0 {
             std::thread::sleep(Duration::from_millis(2));
         }
-        let tick = Tick { step: step as u64, lr: 1.0, samples: 1 };
+        let optimizer_step = OptimizerStep { step: step as u64, lr: 1.0, samples: 1 };
         let samples = if self.consistency == Consistency::Bsp { self.workers as u64 } else { 1 };
         let gradient: [f32; WIDTH] =
             std::array::from_fn(|column| if column == rank { -(samples as f32) } else { 0.0 });
-        let (mut targets, rules) = home.update_targets(Tick { samples, ..tick });
+        let (mut targets, rules) =
+            store.update_targets(OptimizerStep { samples, ..optimizer_step });
         for ((rows, rule), slots) in targets.iter_mut().zip(&rules).zip(&slots) {
             let values = gradient.repeat(slots.len());
             let gradients = Gradients { slots, values: bytemuck::cast_slice(&values) };
             Updater::new(SimdLevel::best()).apply(rows, rule, std::iter::once(gradients));
         }
-        home.release(tick)
+        store.release(optimizer_step)
     }
 
     fn start_servers(&self) -> (tokio::runtime::Runtime, Vec<String>) {
@@ -397,7 +398,7 @@ fn under_asp_a_cached_change_is_seen_within_the_limits() {
             seed: 1,
         };
         let (_runtime, addresses) = case.start_servers();
-        let mut homes = [0, 1].map(|rank| case.home(rank, &addresses).unwrap());
+        let mut homes = [0, 1].map(|rank| case.store(rank, &addresses).unwrap());
         let mut reads = vec![Vec::new(), Vec::new()];
         for (step, rank) in (1..=case.steps_per_epoch).flat_map(|step| [(step, 0), (step, 1)]) {
             if step == 1 {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_core::profile::{self, Profiler};
 use sparsemill_core::settings::{SAMPLE_FIELDS, Watch};
 use sparsemill_core::shape::{ITEMS, Tensor, USERS};
@@ -17,7 +17,7 @@ use sparsemill_model::folder::{ReadRows, write_tensors};
 use sparsemill_model::{DENSE, TABLES, dense_rows};
 
 use crate::Assignment;
-use crate::home::{Home, RowSlab};
+use crate::parameters::{ParameterStore, RowSlab};
 
 const DUMP_FOLDER: &str = "dump";
 const PRINTED_VALUES: usize = 5;
@@ -25,7 +25,7 @@ const CHUNK_ROWS: usize = 1 << 12;
 
 pub fn save_profile(run: &Path, profiler: &Profiler) -> Result<(), Failure> {
     let Some(profile) = profiler.profile() else { return Ok(()) };
-    let path = new_file(run, profile::FOLDER, format!("{}.json", profile.seat.label()))?;
+    let path = new_file(run, profile::FOLDER, format!("{}.json", profile.node.label()))?;
     let (text, partial) =
         (serde_json::to_vec(profile).map_err(Failure::run)?, path.with_extension("partial"));
     fs::write(&partial, text)
@@ -42,7 +42,7 @@ fn new_file(run: &Path, folder: &str, name: String) -> Result<PathBuf, Failure> 
 
 pub struct Inspection<'a> {
     pub assignment: Assignment<'a>,
-    pub seat: Seat,
+    pub node: NodeId,
     /// This worker's own.
     pub users: Range<u32>,
     /// The job's step, from 1.
@@ -78,15 +78,15 @@ impl Inspection<'_> {
     pub fn carry_out(
         &self,
         run: &Path,
-        home: &mut Home<TABLES, impl RowSlab>,
+        store: &mut ParameterStore<TABLES, impl RowSlab>,
     ) -> Result<Option<String>, Failure> {
-        let (debug, samples) = (&self.assignment.settings.debug, self.samples(home)?);
-        self.dump(run, Watch::due_at(&debug.dump, self.step), &samples, home)?;
+        let (debug, samples) = (&self.assignment.settings.debug, self.samples(store)?);
+        self.dump(run, Watch::due_at(&debug.dump, self.step), &samples, store)?;
         let (printed, mut parts) = (Watch::due_at(&debug.print, self.step), Vec::new());
         let tensors = self.tensors(printed);
         for name in printed {
             let value = match (&**name, tensors.iter().find(|tensor| tensor.name == *name)) {
-                (_, Some(tensor)) => self.summarize(tensor, home)?,
+                (_, Some(tensor)) => self.summarize(tensor, store)?,
                 ("lr", _) => (self.lr as f32).to_string(),
                 ("loss", _) if !samples.is_empty() => format!(
                     "{:.6}",
@@ -102,16 +102,19 @@ impl Inspection<'_> {
             parts.push(format!("{name} {value}"));
         }
         Ok((!parts.is_empty())
-            .then(|| format!("step {}, {}: {}", self.step, self.seat, parts.join("; "))))
+            .then(|| format!("step {}, {}: {}", self.step, self.node, parts.join("; "))))
     }
 
-    fn samples(&self, home: &mut Home<TABLES, impl RowSlab>) -> Result<Vec<Sample<'_>>, Failure> {
+    fn samples(
+        &self,
+        store: &mut ParameterStore<TABLES, impl RowSlab>,
+    ) -> Result<Vec<Sample<'_>>, Failure> {
         let (Assignment { settings, data, level, .. }, batch) = (self.assignment, &self.batch);
         let (shape, group_len, mut samples) = (&settings.model.shape, batch.group_len, Vec::new());
-        let mut read = |table, ids: &[u32]| home.weights(table, ids.iter().map(|&id| id.into()));
+        let mut read = |table, ids: &[u32]| store.weights(table, ids.iter().map(|&id| id.into()));
         let (users, items) = (read(USERS, &batch.users)?, read(ITEMS, &batch.items)?);
         let (mut network, width) = (Network::new(level, shape, group_len), shape.row_width());
-        network.load(&home.read(DENSE, 0..dense_rows(shape))?);
+        network.load(&store.read(DENSE, 0..dense_rows(shape))?);
         for (group, (&user, row)) in batch.users.iter().zip(users.chunks(width)).enumerate() {
             let places =
                 Vec::from_iter(((group * group_len) as u32..).take(batch.samples_in(group)));
@@ -135,12 +138,12 @@ impl Inspection<'_> {
         let mut tensors =
             self.assignment.settings.model.shape.tensors(self.rows().map(|rows| rows.len()));
         tensors.retain(|tensor| {
-            names.contains(&tensor.name) && (tensor.table == USERS || self.seat.rank == 0)
+            names.contains(&tensor.name) && (tensor.table == USERS || self.node.rank == 0)
         });
         tensors
     }
 
-    fn summarize(&self, tensor: &Tensor, home: &mut impl ReadRows) -> Result<String, Failure> {
+    fn summarize(&self, tensor: &Tensor, store: &mut impl ReadRows) -> Result<String, Failure> {
         let (shape, mut sums, mut largest) =
             (&self.assignment.settings.model.shape, [0.0; 2], 0f32);
         let mut take = |row: &[f32]| {
@@ -150,11 +153,11 @@ impl Inspection<'_> {
             }
         };
         match self.rows().get(tensor.table) {
-            None => take(&home.read(DENSE, 0..dense_rows(shape))?),
+            None => take(&store.read(DENSE, 0..dense_rows(shape))?),
             Some(rows) => {
                 for first in rows.clone().step_by(CHUNK_ROWS) {
                     let chunk = first..rows.end.min(first.saturating_add(CHUNK_ROWS as u32));
-                    home.read(tensor.table, chunk)?.chunks(shape.row_width()).for_each(&mut take);
+                    store.read(tensor.table, chunk)?.chunks(shape.row_width()).for_each(&mut take);
                 }
             }
         }
@@ -168,13 +171,13 @@ impl Inspection<'_> {
         run: &Path,
         names: &[String],
         samples: &[Sample],
-        home: &mut impl ReadRows,
+        store: &mut impl ReadRows,
     ) -> Result<(), Failure> {
         let file = |ending| {
             new_file(
                 run,
                 DUMP_FOLDER,
-                format!("step-{:09}.{}.{ending}", self.step, self.seat.label()),
+                format!("step-{:09}.{}.{ending}", self.step, self.node.label()),
             )
         };
         let fields = Vec::from_iter(
@@ -195,7 +198,7 @@ impl Inspection<'_> {
                 file("safetensors")?,
                 &self.assignment.settings.model.shape,
                 (tensors, self.rows()),
-                home,
+                store,
             ),
         }
     }

@@ -8,7 +8,7 @@ use sparsemill_collective::Ranks;
 use sparsemill_core::Failure;
 use sparsemill_cuda::{Gpu, Nccl, NcclProbe, Network};
 
-use crate::home::GpuRanks;
+use crate::parameters::GpuRanks;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// A longer gap between two polls means that the process was suspended, which does not count.

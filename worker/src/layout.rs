@@ -17,14 +17,14 @@ use sparsemill_model::{DENSE, TABLES, table_rows, table_specs};
 use sparsemill_store::TableSpec;
 
 use crate::Assignment;
-use crate::home::{CacheRules, Placement, cached_row_bytes};
+use crate::parameters::{CacheRules, Placement, cached_row_bytes};
 
 /// How many steps the other workers may take, all told, during one round of a cache. Every step
 /// changes every dense weight, and with three times as many NeuMF learns measurably more slowly.
 const MAX_UNSEEN_STEPS: u32 = 16;
 /// Limits how far a cache samples ahead when batches are large.
-const MAX_FORESEEN_SAMPLES: u32 = 1 << 22;
-const MAX_FORESEEN_STEPS: u32 = 64;
+const MAX_LOOKAHEAD_SAMPLES: u32 = 1 << 22;
+const MAX_LOOKAHEAD_STEPS: u32 = 64;
 /// The program, its threads and its network buffers.
 const BASE_BYTES: u64 = 32 << 20;
 
@@ -171,7 +171,7 @@ impl Layout {
         // Each thread has the dense weights in three layouts, and their gradient in two.
         let networks = self.threads as u64 * 5 * bytes(settings.model.shape.dense_len());
         let steps_known =
-            3 + self.placements.iter().map(Placement::foreseen_steps).max().unwrap_or(0) as u64;
+            3 + self.placements.iter().map(Placement::lookahead_steps).max().unwrap_or(0) as u64;
         let batches = samples * 32 * (1 + steps_known);
         let evaluation = 2 * u64::from(data.items()) * bytes(specs[ITEMS].width);
         let sampler = Sampler::memory_bytes(data, &self.users, settings.data.negatives);
@@ -238,7 +238,7 @@ fn on_servers(
             .min(1.0),
     };
     let horizon =
-        (MAX_FORESEEN_SAMPLES / settings.train.batch_size).clamp(2, MAX_FORESEEN_STEPS) as usize;
+        (MAX_LOOKAHEAD_SAMPLES / settings.train.batch_size).clamp(2, MAX_LOOKAHEAD_STEPS) as usize;
     // Notices come once a round, so what happens within one must stay well below the bound.
     let round_steps = MAX_UNSEEN_STEPS.min(bound / 2) / (cluster.workers - 1).max(1);
     let round_steps = (round_steps as usize).clamp(1, horizon);

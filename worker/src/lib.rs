@@ -1,13 +1,13 @@
 //! The training loop. It is the same in every mode; modes differ in where the weights live
-//! ([`Home`]), in what computes, and in who gives the orders ([`Peers`]).
+//! ([`ParameterStore`]), in what computes, and in who gives the orders ([`Peers`]).
 #![doc(hidden)]
 
 mod compute;
 mod debug;
 mod gpu_ranks;
-mod home;
 mod layout;
 mod pace;
+mod parameters;
 mod pipeline;
 mod remote;
 mod replicas;
@@ -20,7 +20,7 @@ use std::rc::Rc;
 
 use sparsemill_collective::Ranks;
 use sparsemill_core::Failure;
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_cuda::Network;
@@ -31,11 +31,11 @@ use sparsemill_proto::{Access, Member};
 
 use crate::compute::{Compute, CpuCompute, GpuCompute, StagedCompute};
 pub use crate::gpu_ranks::connect as connect_gpus;
-pub use crate::home::{CacheRules, GpuRanks, Home, Partners, Placement};
 pub use crate::layout::Layout;
+pub use crate::parameters::{CacheRules, GpuRanks, ParameterStore, Partners, Placement};
 use crate::pipeline::Downstream;
 pub use crate::pipeline::{StageAssignment, Upstream, run_stage};
-pub use crate::remote::{Contact, Remote};
+pub use crate::remote::{Contact, ServerClient};
 use crate::steps::{Fed, Replayed};
 use crate::trainer::{Rig, Trainer};
 
@@ -51,8 +51,8 @@ pub struct Assignment<'a> {
 }
 
 impl Assignment<'_> {
-    fn seat(&self) -> Seat {
-        Seat { role: Role::Worker, rank: self.rank }
+    fn node(&self) -> NodeId {
+        NodeId { role: Role::Worker, rank: self.rank }
     }
 }
 
@@ -103,7 +103,7 @@ pub fn train_in_cluster(
 ) -> Result<(), Failure> {
     let contact = Contact::of_servers(member, cluster, &access);
     let specs = table_specs(assignment.settings);
-    let connect = || Remote::connect(contact, &specs, cluster.sharding, cluster.consistency);
+    let connect = || ServerClient::connect(contact, &specs, cluster.sharding, cluster.consistency);
     let remote = (cluster.servers > 0).then(connect).transpose()?;
     let Some(next) = cluster.stages.first() else {
         return train(assignment, engine, remote, run_folder, &mut member);
@@ -126,7 +126,7 @@ pub fn train_in_cluster(
 fn train(
     assignment: Assignment,
     engine: Engine,
-    remote: Option<Remote>,
+    remote: Option<ServerClient>,
     run_folder: &Path,
     peers: &mut dyn Peers,
 ) -> Result<(), Failure> {

@@ -1,10 +1,10 @@
 //! How many steps an epoch has, and what each step's optimizer and dropout go by.
 
-use sparsemill_core::orders::Leg;
+use sparsemill_core::orders::StepRange;
 use sparsemill_core::settings::{Consistency, Settings};
 use sparsemill_datasets::sample::interactions_of;
 use sparsemill_kernels::{Dropout, Regularizers};
-use sparsemill_store::Tick;
+use sparsemill_store::OptimizerStep;
 
 use crate::Assignment;
 use crate::layout::users_of;
@@ -26,11 +26,11 @@ pub struct Beat {
     pub step: u64,
     pub regularizers: Regularizers,
     /// What the servers are told.
-    pub sent: Tick,
+    pub sent: OptimizerStep,
     /// With the whole job's samples.
-    pub of_job: Tick,
+    pub of_job: OptimizerStep,
     /// What rows updated in this worker go by: one of those two, as on the servers.
-    pub applied: Tick,
+    pub applied: OptimizerStep,
 }
 
 impl<'a> Pace<'a> {
@@ -43,7 +43,7 @@ impl<'a> Pace<'a> {
         Self { settings, rank: rank as usize, groups, steps_per_epoch }
     }
 
-    pub fn beat(&self, &Leg { epoch, steps_before, .. }: &Leg, step: u64) -> Beat {
+    pub fn beat(&self, &StepRange { epoch, steps_before, .. }: &StepRange, step: u64) -> Beat {
         let settings = self.settings;
         let (train, per_step) = (&settings.train, settings.groups_per_step() as u64);
         let samples = |groups: &u64| {
@@ -52,9 +52,12 @@ impl<'a> Pace<'a> {
         let done = u64::from(epoch - 1) * self.steps_per_epoch + step;
         let lr =
             train.lr * train.schedule.factor(done, u64::from(train.epochs) * self.steps_per_epoch);
-        let sent =
-            Tick { step: steps_before + step + 1, lr, samples: samples(&self.groups[self.rank]) };
-        let of_job = Tick { samples: self.groups.iter().map(samples).sum(), ..sent };
+        let sent = OptimizerStep {
+            step: steps_before + step + 1,
+            lr,
+            samples: samples(&self.groups[self.rank]),
+        };
+        let of_job = OptimizerStep { samples: self.groups.iter().map(samples).sum(), ..sent };
         let applied = match settings.cluster.as_ref().map(|cluster| cluster.consistency) {
             Some(Consistency::Bsp) => of_job,
             _ => sent,

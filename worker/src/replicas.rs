@@ -4,19 +4,19 @@ use sparsemill_core::Failure;
 use sparsemill_core::random::mix;
 use sparsemill_model::TABLES;
 
-use crate::home::{Home, RowSlab};
+use crate::parameters::{ParameterStore, RowSlab};
 
 const CHUNK_ROWS: u64 = 1 << 14;
 
 /// Nothing but equal arithmetic keeps them so, and only worker 0's are saved.
-pub fn check(home: &mut Home<TABLES, impl RowSlab>) -> Result<(), Failure> {
-    let Some(group) = home.group().cloned() else { return Ok(()) };
+pub fn check(store: &mut ParameterStore<TABLES, impl RowSlab>) -> Result<(), Failure> {
+    let Some(group) = store.group().cloned() else { return Ok(()) };
     let mut hash = 0;
-    for (table, placement) in home.placements().clone().iter().enumerate() {
+    for (table, placement) in store.placements().clone().iter().enumerate() {
         let keys =
             placement.resident_keys().filter(|_| placement.is_among_ranks()).unwrap_or_default();
         for first in keys.clone().step_by(CHUNK_ROWS as usize) {
-            let weights = home.weights(table, first..keys.end.min(first + CHUNK_ROWS))?;
+            let weights = store.weights(table, first..keys.end.min(first + CHUNK_ROWS))?;
             hash =
                 weights.iter().fold(hash, |hash, weight| mix(hash ^ u64::from(weight.to_bits())));
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use sparsemill_core::Failure;
-use sparsemill_core::orders::{Leg, Order, Report};
+use sparsemill_core::orders::{Order, Report, StepRange};
 use sparsemill_core::profile::{Phase, Profiler};
 use sparsemill_core::shape::USERS;
 use sparsemill_datasets::sample::{Sampler, Target};
@@ -17,15 +17,15 @@ use sparsemill_store::checkpoint::{self, SavedRows};
 
 use crate::compute::Compute;
 use crate::debug::{Inspection, save_profile};
-use crate::home::{Debt, Home, Partners, RowSlab};
 use crate::layout::Layout;
 use crate::pace::Pace;
+use crate::parameters::{ParameterStore, Partners, RowSlab, WriteBack};
 use crate::steps::Steps;
 use crate::{Assignment, Peers, replicas};
 
 /// What a step is taken with.
 pub struct Rig<C: Compute> {
-    pub home: Home<TABLES, C::Slab>,
+    pub store: ParameterStore<TABLES, C::Slab>,
     pub team: Team,
     pub compute: C,
     pub profiler: Profiler,
@@ -41,12 +41,13 @@ impl<C: Compute> Rig<C> {
         tracing::info!("{layout}");
         let (mut team, placements) = (Team::new(layout.threads)?, layout.placements.clone());
         let specs = table_specs(settings);
-        let home = Home::new(specs, placements, partners, compute.place(), level, &mut team)?;
+        let store =
+            ParameterStore::new(specs, placements, partners, compute.place(), level, &mut team)?;
         Ok(Self {
-            home,
+            store,
             team,
             compute,
-            profiler: Profiler::new(assignment.seat(), settings.debug.profile),
+            profiler: Profiler::new(assignment.node(), settings.debug.profile),
         })
     }
 }
@@ -82,29 +83,29 @@ impl<'a, C: Compute, S: Steps<C>> Trainer<'a, C, S> {
         let (samples, steps_per_epoch) = (self.sampler.samples(), self.pace.steps_per_epoch);
         let mut report = Report::Ready { data: data.identity(), samples, steps_per_epoch };
         loop {
-            let home = &mut self.rig.home;
+            let store = &mut self.rig.store;
             let done = |()| Report::Done;
             report = match peers.meet(report)? {
                 Order::Load { checkpoint, steps } => {
                     self.load(run, checkpoint)?;
-                    self.rig.home.start_after(steps).map(done)
+                    self.rig.store.start_after(steps).map(done)
                 }
-                Order::Inspect { leg, step } => self.inspect(run, &leg, step),
-                Order::Train(leg) => self.train(run, *leg, peers),
+                Order::Inspect { range, step } => self.inspect(run, &range, step),
+                Order::Train(range) => self.train(run, *range, peers),
                 Order::Evaluate => self.evaluate(peers),
-                Order::Settle => home.pay(Debt::CachedState).map(done),
+                Order::FlushState => store.write_back(WriteBack::CachedState).map(done),
                 Order::Save { folder } => {
-                    let seat = self.assignment.seat();
-                    home.save(&checkpoint::folder_of(run, &folder)?, seat).map(Report::Saved)
+                    let node = self.assignment.node();
+                    store.save(&checkpoint::folder_of(run, &folder)?, node).map(Report::Saved)
                 }
-                Order::HandOver => {
-                    replicas::check(home).and_then(|()| home.pay(Debt::HeldRows)).map(done)
-                }
+                Order::PushHeldRows => replicas::check(store)
+                    .and_then(|()| store.write_back(WriteBack::HeldRows))
+                    .map(done),
                 Order::WriteModel { epoch } if rank == 0 => {
-                    folder::write(run, settings, data, epoch, home).map(done)
+                    folder::write(run, settings, data, epoch, store).map(done)
                 }
                 Order::WriteModel { .. } => Ok(Report::Done),
-                Order::Leave => return Ok(()),
+                Order::Exit => return Ok(()),
             }?;
         }
     }
@@ -120,14 +121,14 @@ impl<'a, C: Compute, S: Steps<C>> Trainer<'a, C, S> {
                 _ => boundary(rank)..boundary(rank + 1),
             }
         };
-        let home = &mut self.rig.home;
+        let store = &mut self.rig.store;
         let Some(name) = checkpoint else {
             let Some(start) = WarmStart::open(settings, data)? else {
-                return home.load(DENSE, share(DENSE), &initial_dense_rows(settings));
+                return store.load(DENSE, share(DENSE), &initial_dense_rows(settings));
             };
             let set_rows = start.rows()?;
             return (0..TABLES).try_for_each(|table| {
-                home.load(table, share(table), &|first, rows| {
+                store.load(table, share(table), &|first, rows| {
                     set_rows(table, first, rows);
                     Ok(())
                 })
@@ -135,13 +136,13 @@ impl<'a, C: Compute, S: Steps<C>> Trainer<'a, C, S> {
         };
         let saved = SavedRows::open(checkpoint::folder_of(run, &name)?)?;
         table_specs(settings).iter().enumerate().try_for_each(|(table, spec)| {
-            home.load(table, share(table), &|first, rows| saved.read(spec, first, rows))
+            store.load(table, share(table), &|first, rows| saved.read(spec, first, rows))
         })
     }
 
     fn evaluate(&mut self, peers: &mut dyn Peers) -> Result<Report, Failure> {
         let Assignment { settings, data, level, .. } = self.assignment;
-        let (Rig { home, team, compute, .. }, summary, mut runs) =
+        let (Rig { store, team, compute, .. }, summary, mut runs) =
             (&mut self.rig, data.summary(), 0);
         let mut may_go_on = || {
             runs += 1;
@@ -151,7 +152,7 @@ impl<'a, C: Compute, S: Steps<C>> Trainer<'a, C, S> {
             let scorer = Scorer { settings, data, level, target };
             match users {
                 0 => Ok(Some(scorer.empty())),
-                _ => compute.evaluate(&scorer, self.users.clone(), home, team, &mut may_go_on),
+                _ => compute.evaluate(&scorer, self.users.clone(), store, team, &mut may_go_on),
             }
         };
         let test = evaluate((Target::Test, summary.evaluated_users))?;
@@ -159,61 +160,61 @@ impl<'a, C: Compute, S: Steps<C>> Trainer<'a, C, S> {
         Ok(both.map_or(Report::Done, |both| Report::Evaluated(Box::new(both.into()))))
     }
 
-    fn inspect(&mut self, run: &Path, leg: &Leg, step: u64) -> Result<Report, Failure> {
+    fn inspect(&mut self, run: &Path, range: &StepRange, step: u64) -> Result<Report, Failure> {
         // After a stop under `asp`, this worker may be ahead of the others.
-        if leg.steps_before + leg.from.steps + 1 != step {
+        if range.steps_before + range.from.steps + 1 != step {
             return Ok(Report::Inspected(None));
         }
         let (assignment, sampler, mut batch) =
             (self.assignment, &mut self.sampler, Batch::default());
-        sampler.begin_epoch(leg.epoch, &mut self.rig.team);
+        sampler.begin_epoch(range.epoch, &mut self.rig.team);
         let boundary = |steps: u64| {
             (steps * assignment.settings.groups_per_step() as u64).min(sampler.groups())
         };
-        sampler.fill(boundary(leg.from.steps)..boundary(leg.from.steps + 1), &mut batch);
-        let (lr, users) = (self.pace.beat(leg, leg.from.steps).sent.lr, self.users.clone());
-        let inspection = Inspection { assignment, seat: assignment.seat(), users, step, lr, batch };
-        inspection.carry_out(run, &mut self.rig.home).map(Report::Inspected)
+        sampler.fill(boundary(range.from.steps)..boundary(range.from.steps + 1), &mut batch);
+        let (lr, users) = (self.pace.beat(range, range.from.steps).sent.lr, self.users.clone());
+        let inspection = Inspection { assignment, node: assignment.node(), users, step, lr, batch };
+        inspection.carry_out(run, &mut self.rig.store).map(Report::Inspected)
     }
 
-    /// `leg.from` moves on with each step, and `leg.until` comes nearer if the job pauses.
+    /// `range.from` moves on with each step, and `range.until` comes nearer if the job pauses.
     fn train(
         &mut self,
         run: &Path,
-        mut leg: Leg,
+        mut range: StepRange,
         peers: &mut dyn Peers,
     ) -> Result<Report, Failure> {
-        let (reach, start) = (self.steps.reach(), leg.from);
+        let (reach, start) = (self.steps.reach(), range.from);
         self.rig.profiler.resume();
-        let mut claim = |leg: &mut Leg| {
-            let wanted = leg.until.min(leg.from.steps + reach);
-            let granted = peers.claim(wanted, leg.from.samples)?;
-            leg.until = if granted < wanted { granted } else { leg.until };
+        let mut claim = |range: &mut StepRange| {
+            let wanted = range.until.min(range.from.steps + reach);
+            let granted = peers.claim(wanted, range.from.samples)?;
+            range.until = if granted < wanted { granted } else { range.until };
             Ok::<_, Failure>(())
         };
-        claim(&mut leg)?;
-        self.rig.compute.begin_leg(leg.from.loss_sum);
-        self.steps.begin_leg(&leg, &mut self.sampler, &mut self.rig)?;
-        while leg.from.steps < leg.until {
-            self.steps.advance(&mut leg, &self.pace, &self.sampler, &mut self.rig)?;
-            claim(&mut leg)?;
+        claim(&mut range)?;
+        self.rig.compute.begin_range(range.from.loss_sum);
+        self.steps.begin_range(&range, &mut self.sampler, &mut self.rig)?;
+        while range.from.steps < range.until {
+            self.steps.advance(&mut range, &self.pace, &self.sampler, &mut self.rig)?;
+            claim(&mut range)?;
             if !std::mem::replace(&mut self.has_stepped, true) {
                 tracing::info!("the first step is done");
             }
         }
-        let Rig { home, compute, profiler, .. } = &mut self.rig;
-        leg.from.loss_sum = compute.end_leg(leg.epoch)?;
+        let Rig { store, compute, profiler, .. } = &mut self.rig;
+        range.from.loss_sum = compute.end_range(range.epoch)?;
         profiler.lap(Phase::Wait);
-        home.timed(profiler, Phase::Push, Home::end_leg)?;
-        [home.take_traffic(), compute.take_traffic()]
+        store.timed(profiler, Phase::Push, ParameterStore::end_range)?;
+        [store.take_traffic(), compute.take_traffic()]
             .iter()
-            .for_each(|traffic| leg.from.traffic.absorb(traffic));
-        profiler.count(leg.from.steps - start.steps, leg.from.samples - start.samples);
-        save_profile(run, profiler).map(|()| Report::Trained(leg.from))
+            .for_each(|traffic| range.from.traffic.absorb(traffic));
+        profiler.count(range.from.steps - start.steps, range.from.samples - start.samples);
+        save_profile(run, profiler).map(|()| Report::Trained(range.from))
     }
 }
 
-impl<S: RowSlab> ReadRows for Home<TABLES, S> {
+impl<S: RowSlab> ReadRows for ParameterStore<TABLES, S> {
     fn read(&mut self, table: usize, ids: Range<u32>) -> Result<Vec<f32>, Failure> {
         self.weights(table, ids.map(u64::from))
     }

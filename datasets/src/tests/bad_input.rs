@@ -71,7 +71,7 @@ fn min_rating_needs_ratings_and_must_leave_a_row() {
     let sandbox = Sandbox::with(DataSettings { min_rating: Some(4.0), ..Default::default() });
     assert_refused(sandbox.read("1,2\n"), "has no rating column");
     assert_refused(sandbox.read("1,2,3\n1,3,3.9\n"), "all 2 are below data.min_rating");
-    assert_refused(sandbox.library.open(&sandbox.settings, &sandbox.log), "has no ratings");
+    assert_refused(sandbox.loader.open(&sandbox.settings, &sandbox.log), "has no ratings");
 }
 
 #[test]

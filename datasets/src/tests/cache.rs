@@ -113,7 +113,7 @@ fn without_a_usable_cache_the_data_stays_in_memory() {
     let mut sandbox = prepared();
     sandbox.write("cache", "a file where the folder should be");
     assert_eq!(listing(&sandbox.open("r.csv").unwrap()), EXPECTED);
-    sandbox.library.folder = None;
+    sandbox.loader.folder = None;
     assert_eq!(listing(&sandbox.open("r.csv").unwrap()), EXPECTED);
     assert_eq!(sandbox.log.count("SPARSEMILL_CACHE"), 2);
 }
@@ -136,7 +136,7 @@ fn the_cache_folder_follows_the_environment() {
             "XDG_CACHE_HOME" => Some(xdg.into()),
             _ => None,
         };
-        Library::from_variables(lookup, Some("/h".into())).folder.unwrap()
+        DatasetLoader::from_variables(lookup, Some("/h".into())).folder.unwrap()
     };
     assert_eq!(folder("/a", "/b"), Path::new("/a"));
     assert_eq!(folder("", "/b"), Path::new("/b/sparsemill"));

@@ -22,7 +22,7 @@ use sparsemill_core::settings::{DataSettings, RawSettings, Source};
 use tempfile::TempDir;
 
 use crate::download::Limits;
-use crate::{DataError, Dataset, Library, Observer};
+use crate::{DataError, Dataset, DatasetLoader, Observer};
 
 #[derive(Default)]
 struct Log {
@@ -49,7 +49,7 @@ impl Log {
 /// A folder for input files, and a library with a cache of its own and no server.
 struct Sandbox {
     root: TempDir,
-    library: Library,
+    loader: DatasetLoader,
     settings: DataSettings,
     log: Log,
 }
@@ -62,8 +62,8 @@ impl Sandbox {
     fn with(settings: DataSettings) -> Self {
         let root = tempfile::tempdir().unwrap();
         let folder = Some(root.path().join("cache"));
-        let library = Library { folder, base_url: String::new(), limits: Limits::default() };
-        Self { root, library, settings, log: Log::default() }
+        let loader = DatasetLoader { folder, base_url: String::new(), limits: Limits::default() };
+        Self { root, loader, settings, log: Log::default() }
     }
 
     /// With `data` settings in YAML's flow style, less the braces.
@@ -84,7 +84,7 @@ impl Sandbox {
 
     fn open(&self, name: &str) -> Result<Dataset, DataError> {
         let source = Source::Path(self.path(name));
-        self.library.open(&DataSettings { source, ..self.settings.clone() }, &self.log)
+        self.loader.open(&DataSettings { source, ..self.settings.clone() }, &self.log)
     }
 
     /// Reads `content` as a file, without the cache.

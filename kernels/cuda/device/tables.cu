@@ -17,9 +17,9 @@ extern "C" __global__ void KERNEL_BOUNDS read_rows(RowList list) {
 extern "C" __global__ void KERNEL_BOUNDS take_changes(RowList list) {
     for_each_value(list, [&](u32 slot, u32 column, float& change) {
         const float weight = row_at(list.table, slot)[column];
-        float& settled = row_at(list.settled, slot)[column];
-        change = weight - settled;
-        settled = weight;
+        float& synced = row_at(list.synced, slot)[column];
+        change = weight - synced;
+        synced = weight;
     });
 }
 
@@ -27,16 +27,16 @@ extern "C" __global__ void KERNEL_BOUNDS take_changes(RowList list) {
 extern "C" __global__ void KERNEL_BOUNDS admit_rows(RowList list) {
     for_each_value(list, [&](u32 slot, u32 column, float fetched) {
         row_at(list.table, slot)[column] = fetched;
-        if (column < list.settled.stride) row_at(list.settled, slot)[column] = fetched;
+        if (column < list.synced.stride) row_at(list.synced, slot)[column] = fetched;
     });
 }
 
 // Takes in fetched weights, and keeps the unsent changes on top of them.
 extern "C" __global__ void KERNEL_BOUNDS renew_rows(RowList list) {
     for_each_value(list, [&](u32 slot, u32 column, float fetched) {
-        float &weight = row_at(list.table, slot)[column], &settled = row_at(list.settled, slot)[column];
-        weight = fetched + (weight - settled);
-        settled = fetched;
+        float &weight = row_at(list.table, slot)[column], &synced = row_at(list.synced, slot)[column];
+        weight = fetched + (weight - synced);
+        synced = fetched;
     });
 }
 

@@ -9,9 +9,9 @@ use sparsemill_core::settings::Optimizer;
 use sparsemill_kernels::reference::{Model, Tensors, direction};
 use sparsemill_kernels::{Batch, Dropout, EpochDraws, Regularizers, Rule};
 
+use crate::gpu_model::rules;
 use crate::program::arguments::{Candidates, Ranking};
-use crate::twin::rules;
-use crate::{DeviceRows, Gpu, Network, Replay, Stretch, Twin};
+use crate::{DeviceRows, Gpu, GpuModel, Network, PlannedSteps, Replay};
 
 const ROWS: u32 = 11;
 /// For the replayed steps: this many users have each seen the same this many items.
@@ -62,8 +62,8 @@ fn step_with_seed(
     (samples, seed): (usize, u64),
     differences: &mut Differences,
 ) -> Result<(Network, Result<(), Failure>), Failure> {
-    let (stream, shape) = (Stream::new(seed, "check"), &network.blueprint.shape);
-    let group_len = network.blueprint.group_len;
+    let (stream, shape) = (Stream::new(seed, "check"), &network.config.shape);
+    let group_len = network.config.group_len;
     let affordable = MAX_WORK / (shape.dense_len() + shape.row_width());
     let groups = samples.min(affordable).div_ceil(group_len).max(1);
     let mut batch = Batch::random(groups, group_len, ROWS, stream);
@@ -73,20 +73,20 @@ fn step_with_seed(
         batch.lone_positives = (0..groups as u32).collect();
     }
     let mut reference = Model::random(shape, ROWS as usize, stream);
-    let twin = Twin::new(network, &reference.weights)?;
+    let gpu_model = GpuModel::new(network, &reference.weights)?;
     let regularizers = Regularizers { dropout: Dropout::new(0.1, 1, 1), embedding_l2: 0.01 };
     let (rule, verdict) = ((steady(optimizer), 0.01), Ok(()));
     let mut pair =
-        Pair { twin, reference: &mut reference, regularizers, rule, differences, verdict };
+        Pair { gpu_model, reference: &mut reference, regularizers, rule, differences, verdict };
     pair.compare_scores()?;
     pair.compare_step(&batch)?;
     pair.compare_replay(if has_negatives { ROWS } else { SEEN }, stream)?;
-    pair.twin.network.allow_tf32(true)?;
-    Ok((pair.twin.network, pair.verdict))
+    pair.gpu_model.network.allow_tf32(true)?;
+    Ok((pair.gpu_model.network, pair.verdict))
 }
 
 struct Pair<'a> {
-    twin: Twin,
+    gpu_model: GpuModel,
     reference: &'a mut Model,
     regularizers: Regularizers,
     rule: (Optimizer, f64),
@@ -102,7 +102,7 @@ impl Pair<'_> {
             *largest = difference;
         }
         if self.verdict.is_ok() {
-            self.verdict = judge(&self.twin.network.gpu, what, difference, tolerance);
+            self.verdict = judge(&self.gpu_model.network.gpu, what, difference, tolerance);
         }
     }
 
@@ -110,12 +110,12 @@ impl Pair<'_> {
     fn compare_scores(&mut self) -> Result<(), Failure> {
         let items = Vec::from_iter(0..ROWS);
         let logits = Vec::from_iter(items.iter().map(|&item| self.reference.logit(3, item)));
-        if self.twin.network.allow_tf32(true)? {
-            let scores = self.twin.score(3, &items)?;
+        if self.gpu_model.network.allow_tf32(true)? {
+            let scores = self.gpu_model.score(3, &items)?;
             self.record("scores with TF32", difference(&scores, &logits), TF32_TOLERANCE);
         }
-        self.twin.network.allow_tf32(false)?;
-        let (scores, found) = (self.twin.score(3, &items)?, self.twin.rank(3, &items)?);
+        self.gpu_model.network.allow_tf32(false)?;
+        let (scores, found) = (self.gpu_model.score(3, &items)?, self.gpu_model.rank(3, &items)?);
         self.record("scores", difference(&scores, &logits), FLOAT32_TOLERANCE);
         let rank = scores[1..].iter().filter(|&&score| score >= scores[0]).count() as f64;
         self.record("ranks", difference(&[found.into()], &[rank]), 0.0);
@@ -123,14 +123,14 @@ impl Pair<'_> {
     }
 
     fn compare_step(&mut self, batch: &Batch) -> Result<(), Failure> {
-        let (loss, gradients) = self.twin.gradients(batch, self.regularizers)?;
+        let (loss, gradients) = self.gpu_model.gradients(batch, self.regularizers)?;
         let (expected_loss, expected) = self.reference.gradients(batch, self.regularizers);
         self.record("losses", difference(&[loss], &[expected_loss]), FLOAT32_TOLERANCE);
         for (gradients, expected) in gradients.iter().zip(&expected) {
             self.record("gradients", difference(gradients, expected), FLOAT32_TOLERANCE);
         }
         let before = self.reference.weights.clone();
-        self.twin.train(batch, self.regularizers, self.rule, (1, LR))?;
+        self.gpu_model.train(batch, self.regularizers, self.rule, (1, LR))?;
         self.reference.train(batch, self.regularizers, self.rule, (1, LR));
         self.compare_changes("updates", &before)
     }
@@ -140,7 +140,7 @@ impl Pair<'_> {
         let offsets = Vec::from_iter((0..=SEEN).map(|user| u64::from(user * SEEN)));
         let items = Vec::from_iter((0..SEEN * SEEN).map(|at| at % SEEN));
         let mut replay =
-            Replay::new(&self.twin.network, (&offsets, &items, catalogue), REPLAYED_GROUPS)?;
+            Replay::new(&self.gpu_model.network, (&offsets, &items, catalogue), REPLAYED_GROUPS)?;
         let (keys, bits) = (std::array::from_fn(|round| stream.bits(round as u64)), SEEN.ilog2());
         let draws = EpochDraws {
             groups: items.len() as u64,
@@ -151,25 +151,29 @@ impl Pair<'_> {
             max_retries: 16,
         };
         let (before, regularizers) = (self.reference.weights.clone(), self.regularizers);
-        let samples = REPLAYED_GROUPS * self.twin.network.blueprint.group_len;
-        for (step, tick) in (0..).zip([(2, LR / 2.0), (3, LR)]) {
-            let rules = &|_| rules(self.rule, tick, samples);
-            let stretch = Stretch { steps: step..step + 1, draws, regularizers, rules };
-            replay.queue(&mut self.twin.network, self.twin.tables.each_mut(), &stretch)?;
+        let samples = REPLAYED_GROUPS * self.gpu_model.network.config.group_len;
+        for (step, optimizer_step) in (0..).zip([(2, LR / 2.0), (3, LR)]) {
+            let rules = &|_| rules(self.rule, optimizer_step, samples);
+            let planned = PlannedSteps { steps: step..step + 1, draws, regularizers, rules };
+            replay.queue(
+                &mut self.gpu_model.network,
+                self.gpu_model.tables.each_mut(),
+                &planned,
+            )?;
             let batch = replay.last_batch(REPLAYED_GROUPS)?;
             if batch.users.iter().chain(&batch.items).any(|&id| id >= ROWS) {
-                let card = self.twin.network.gpu.card();
+                let card = self.gpu_model.network.gpu.card();
                 return Err(Failure::run(format!(
                     "{card} drew a user or item that does not exist"
                 )));
             }
-            self.reference.train(&batch, regularizers, self.rule, tick);
+            self.reference.train(&batch, regularizers, self.rule, optimizer_step);
         }
-        self.twin.take_loss().and_then(|_| self.compare_changes("updates in a graph", &before))
+        self.gpu_model.take_loss().and_then(|_| self.compare_changes("updates in a graph", &before))
     }
 
     fn compare_changes(&mut self, what: &'static str, before: &Tensors) -> Result<(), Failure> {
-        for (table, found) in self.twin.weights()?.iter().enumerate() {
+        for (table, found) in self.gpu_model.weights()?.iter().enumerate() {
             let [found, expected] =
                 [found, &self.reference.weights[table]].map(|after| after - &before[table]);
             self.record(what, difference(&found, &expected), FLOAT32_TOLERANCE);
@@ -237,15 +241,15 @@ pub fn cache(gpu: &Rc<Gpu>) -> Result<(), Failure> {
     let numbers = |start: usize, len: usize| Vec::from_iter((start..start + len).map(|n| n as f32));
     let (whole, fetched) = (numbers(0, 50 * 2 * WIDTH), numbers(9000, 50 * WIDTH));
     let mut rows = DeviceRows::zeros(gpu, WIDTH, 2 * WIDTH, 50)?;
-    let mut settled = DeviceRows::zeros(gpu, WIDTH, WIDTH, 50)?;
-    rows.admit(&mut settled, &slots, &whole)?;
+    let mut synced = DeviceRows::zeros(gpu, WIDTH, WIDTH, 50)?;
+    rows.admit(&mut synced, &slots, &whole)?;
     rows.write(0, &numbers(5, WIDTH))?;
-    rows.renew(&mut settled, &slots, &fetched)?;
+    rows.renew(&mut synced, &slots, &fetched)?;
     rows.reserve(1000)?;
 
     let (mut found, mut expected) = (Vec::new(), vec![0.0; 2 * 50 * WIDTH]);
-    rows.take_changes(&mut settled, &slots, &mut found)?;
-    rows.take_changes(&mut settled, &slots, &mut found)?;
+    rows.take_changes(&mut synced, &slots, &mut found)?;
+    rows.take_changes(&mut synced, &slots, &mut found)?;
     expected[..WIDTH].fill(5.0);
     rows.read(&slots[1..], 0..2 * WIDTH, &mut found)?;
     for (weights, row) in fetched.chunks(WIDTH).zip(whole.chunks(2 * WIDTH)).skip(1) {

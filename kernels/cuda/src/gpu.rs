@@ -8,19 +8,19 @@ use std::time::Duration;
 use bytemuck::Pod;
 use sparsemill_core::Failure;
 
-use crate::driver::{Buffer, Card, Context, Driver, Inbox, Module, Outbox, Ptr, Search};
+use crate::driver::{Buffer, Card, Context, Downloader, Driver, Module, Ptr, Search, Uploader};
 use crate::program::kernels::TableKernels;
 use crate::program::{Compiler, tables_source};
 
 /// Enough for all the rows that one exchange brings to be queued behind the step under way.
-const TRAYS: usize = 8;
+const STAGING_BUFFERS: usize = 8;
 
 pub struct Gpu {
     pub(crate) context: Rc<Context>,
     pub(crate) search: Search,
     pub(crate) kernels: TableKernels,
-    pub(crate) inbox: RefCell<Inbox>,
-    outbox: RefCell<Outbox>,
+    pub(crate) uploader: RefCell<Uploader>,
+    downloader: RefCell<Downloader>,
     /// What a kernel hands to the host goes through here.
     results: RefCell<Buffer<u32>>,
     compiler: Compiler,
@@ -43,8 +43,8 @@ impl Gpu {
         let context = Context::new(card, patience)?;
         Ok(Rc::new(Self {
             kernels: TableKernels::new(&Module::load(&context, &cubin)?, 0)?,
-            inbox: Inbox::new(&context, TRAYS)?.into(),
-            outbox: Outbox::new(&context).into(),
+            uploader: Uploader::new(&context, STAGING_BUFFERS)?.into(),
+            downloader: Downloader::new(&context).into(),
             results: Buffer::empty(&context).into(),
             context,
             search,
@@ -66,12 +66,12 @@ impl Gpu {
     }
 
     pub(crate) fn write<T: Pod>(&self, values: &[T], to: Ptr<T>) -> Result<(), Failure> {
-        self.inbox.borrow_mut().write(values, to)
+        self.uploader.borrow_mut().write(values, to)
     }
 
     /// Waits for all work so far.
     pub(crate) fn read<T: Pod>(&self, from: Ptr<T>, values: &mut [T]) -> Result<(), Failure> {
-        self.outbox.borrow_mut().read(from, values)
+        self.downloader.borrow_mut().read(from, values)
     }
 
     /// Fills `values` with what the work that `queue` launches writes to the place it is given.

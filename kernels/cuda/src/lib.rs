@@ -6,6 +6,7 @@
 pub mod check;
 mod driver;
 mod gpu;
+mod gpu_model;
 pub mod limits;
 mod nccl;
 mod network;
@@ -13,14 +14,13 @@ mod program;
 mod replay;
 mod rows;
 mod select;
-mod twin;
 
 pub use driver::{Card, Driver, Library, Search, search_variables};
 pub use gpu::Gpu;
+pub use gpu_model::GpuModel;
 pub use nccl::{Nccl, NcclProbe};
 pub use network::{Network, Outcome, Section, SlotBatch, Source, Target};
-pub use program::{Blueprint, Compiler, Tower, tables_source};
-pub use replay::{Replay, Stretch};
+pub use program::{Compiler, KernelConfig, Tower, tables_source};
+pub use replay::{PlannedSteps, Replay};
 pub use rows::DeviceRows;
 pub use select::{Selection, Work, check_available, select};
-pub use twin::Twin;

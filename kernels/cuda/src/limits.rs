@@ -7,7 +7,7 @@ use sparsemill_core::Failure;
 use sparsemill_core::shape::Shape;
 
 use crate::driver::{Blas, Buffer, Matrix};
-use crate::{Blueprint, Gpu, Tower};
+use crate::{Gpu, KernelConfig, Tower};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -48,8 +48,8 @@ impl Limits {
         })
     }
 
-    pub fn samples_per_second(&self, blueprint: &Blueprint, cost: Cost) -> f64 {
-        let flops = match (blueprint.tower, self.tf32_flops) {
+    pub fn samples_per_second(&self, config: &KernelConfig, cost: Cost) -> f64 {
+        let flops = match (config.tower, self.tf32_flops) {
             (Tower::Wide { .. }, Some(flops)) => flops,
             _ => self.float32_flops,
         };

@@ -14,12 +14,12 @@ use crate::program::arguments::{Group, Interactions, Plan, Rules, Sampling, Step
 use crate::{DeviceRows, Gpu, Network};
 
 /// The host waits once in this many steps, to report progress and to notice divergence.
-const MAX_STRETCH_STEPS: u64 = 256;
+const MAX_STEPS_AT_ONCE: u64 = 256;
 /// A stretch is shorter if it would take more multiply-adds than this.
-const MAX_STRETCH_WORK: u64 = 1 << 38;
+const MAX_WORK_AT_ONCE: u64 = 1 << 38;
 
 /// Consecutive steps of one epoch, numbered from 0.
-pub struct Stretch<'a> {
+pub struct PlannedSteps<'a> {
     pub steps: Range<u64>,
     pub draws: EpochDraws,
     pub regularizers: Regularizers,
@@ -31,7 +31,7 @@ pub struct Replay {
     gpu: Rc<Gpu>,
     group_len: usize,
     batch_groups: u64,
-    stretch_steps: u64,
+    steps_at_once: u64,
     /// With the argument that it was captured for, which names every buffer that may move.
     graph: Option<(Sampling, Graph)>,
     interactions: Interactions,
@@ -55,8 +55,8 @@ impl Replay {
         (offsets, items, catalogue): (&[u64], &[u32], u32),
         batch_groups: usize,
     ) -> Result<Self, Failure> {
-        let (gpu, shape) = (&network.gpu, &network.blueprint.shape);
-        let (context, group_len) = (&gpu.context, network.blueprint.group_len);
+        let (gpu, shape) = (&network.gpu, &network.config.shape);
+        let (context, group_len) = (&gpu.context, network.config.group_len);
         let (batch_groups, users) =
             (batch_groups.min(items.len()).max(1), offsets.len() as u32 - 1);
         let (offsets, items) = (gpu.upload(offsets)?, gpu.upload(items)?);
@@ -74,12 +74,12 @@ impl Replay {
             gpu: Rc::clone(gpu),
             group_len,
             batch_groups: batch_groups as u64,
-            stretch_steps: (MAX_STRETCH_WORK / step_work as u64).clamp(1, MAX_STRETCH_STEPS),
+            steps_at_once: (MAX_WORK_AT_ONCE / step_work as u64).clamp(1, MAX_STEPS_AT_ONCE),
             graph: None,
             interactions,
             _offsets: offsets,
             _items_and_owners: [items, owners],
-            plans: Buffer::uninitialised(context, MAX_STRETCH_STEPS as usize)?,
+            plans: Buffer::uninitialised(context, MAX_STEPS_AT_ONCE as usize)?,
             current_plan: Buffer::uninitialised(context, 1)?,
             groups: Buffer::uninitialised(context, batch_groups)?,
             items: Buffer::uninitialised(context, batch_groups * group_len)?,
@@ -88,8 +88,8 @@ impl Replay {
     }
 
     /// The most steps that a stretch may have.
-    pub fn stretch_steps(&self) -> u64 {
-        self.stretch_steps
+    pub fn steps_at_once(&self) -> u64 {
+        self.steps_at_once
     }
 
     /// Queues the steps, and does not wait for them. A row's slot is its id.
@@ -97,9 +97,9 @@ impl Replay {
         &mut self,
         network: &mut Network,
         tables: [&mut DeviceRows; 3],
-        stretch: &Stretch,
+        planned: &PlannedSteps,
     ) -> Result<(), Failure> {
-        let plans: Vec<Plan> = stretch.steps.clone().map(|step| self.plan(stretch, step)).collect();
+        let plans: Vec<Plan> = planned.steps.clone().map(|step| self.plan(planned, step)).collect();
         assert!(plans.len() <= self.plans.len());
         self.gpu.write(&plans, self.plans.ptr())?;
         network.rewind_plans()?;
@@ -138,14 +138,14 @@ impl Replay {
         })
     }
 
-    fn plan(&self, stretch: &Stretch, step: u64) -> Plan {
+    fn plan(&self, planned: &PlannedSteps, step: u64) -> Plan {
         let first_position = step * self.batch_groups;
-        assert!(first_position < stretch.draws.groups, "the step is past the end of the epoch");
+        assert!(first_position < planned.draws.groups, "the step is past the end of the epoch");
         Plan {
             number: step + 1,
-            penalties: stretch.regularizers.into(),
-            rules: Rules { of: (stretch.rules)(step).map(Into::into) },
-            draws: stretch.draws.into(),
+            penalties: planned.regularizers.into(),
+            rules: Rules { of: (planned.rules)(step).map(Into::into) },
+            draws: planned.draws.into(),
             first_position,
         }
     }
@@ -164,7 +164,7 @@ impl Replay {
 
 fn queue_step(network: &Network, sampling: &Sampling) -> Result<(), Failure> {
     let step = &sampling.step;
-    let samples = step.group_count as usize * network.blueprint.group_len;
+    let samples = step.group_count as usize * network.config.group_len;
     network.kernels.sample_batch.launch(samples, sampling)?;
     network.queue_gradients(step)?;
     network.kernels.update_as_planned.launch(network.update_threads(step), step)

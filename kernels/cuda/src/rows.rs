@@ -70,36 +70,31 @@ impl DeviceRows {
         self.hand_out(&self.gpu.kernels.read_rows, self.list(self, slots, columns), slots, values)
     }
 
-    /// Appends what each row's weights have beyond `settled`, and makes `settled` equal to them.
+    /// Appends what each row's weights have beyond `synced`, and makes `synced` equal to them.
     pub fn take_changes(
         &self,
-        settled: &mut Self,
+        synced: &mut Self,
         slots: &[u32],
         changes: &mut Vec<f32>,
     ) -> Result<(), Failure> {
-        let list = self.list(settled, slots, 0..self.width);
+        let list = self.list(synced, slots, 0..self.width);
         self.hand_out(&self.gpu.kernels.take_changes, list, slots, changes)
     }
 
-    /// Sets whole rows, and `settled` to their weights.
-    pub fn admit(
-        &mut self,
-        settled: &mut Self,
-        slots: &[u32],
-        rows: &[f32],
-    ) -> Result<(), Failure> {
-        let list = self.list(settled, slots, 0..self.stride);
+    /// Sets whole rows, and `synced` to their weights.
+    pub fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+        let list = self.list(synced, slots, 0..self.stride);
         self.take_in(&self.gpu.kernels.admit_rows, list, slots, rows)
     }
 
-    /// Sets `settled` to `weights`, and moves the rows by as much.
+    /// Sets `synced` to `weights`, and moves the rows by as much.
     pub fn renew(
         &mut self,
-        settled: &mut Self,
+        synced: &mut Self,
         slots: &[u32],
         weights: &[f32],
     ) -> Result<(), Failure> {
-        let list = self.list(settled, slots, 0..self.width);
+        let list = self.list(synced, slots, 0..self.width);
         self.take_in(&self.gpu.kernels.renew_rows, list, slots, weights)
     }
 
@@ -111,7 +106,7 @@ impl DeviceRows {
     /// Sets the first rows, which have no state, to the weights of these rows of `from`.
     pub fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure> {
         let (list, len) = (from.list(from, slots, 0..self.stride), slots.len() * self.stride);
-        let [slots] = self.gpu.inbox.borrow_mut().send([bytemuck::cast_slice(slots)])?;
+        let [slots] = self.gpu.uploader.borrow_mut().send([bytemuck::cast_slice(slots)])?;
         self.gpu
             .kernels
             .read_rows
@@ -131,7 +126,7 @@ impl DeviceRows {
         };
         let mut terms: Vec<[u32; 2]> = sources.iter().flat_map(listed).collect();
         terms.sort_unstable();
-        let [sent] = self.gpu.inbox.borrow_mut().send([bytemuck::cast_slice(&terms)])?;
+        let [sent] = self.gpu.uploader.borrow_mut().send([bytemuck::cast_slice(&terms)])?;
         let argument = Applying {
             table: self.table(),
             gradients: gradients.table(),
@@ -152,10 +147,10 @@ impl DeviceRows {
         Table { rows: self.floats.ptr(), stride: self.stride as u64 }
     }
 
-    fn list(&self, settled: &Self, slots: &[u32], columns: Range<usize>) -> RowList {
+    fn list(&self, synced: &Self, slots: &[u32], columns: Range<usize>) -> RowList {
         RowList {
             table: self.table(),
-            settled: settled.table(),
+            synced: synced.table(),
             slots: Ptr::NULL,
             values: Ptr::NULL,
             count: slots.len() as u64,
@@ -175,7 +170,7 @@ impl DeviceRows {
         if len == 0 {
             return Ok(());
         }
-        let [slots] = self.gpu.inbox.borrow_mut().send([bytemuck::cast_slice(slots)])?;
+        let [slots] = self.gpu.uploader.borrow_mut().send([bytemuck::cast_slice(slots)])?;
         values.resize(start + len, 0.0);
         self.gpu.fetch(&mut values[start..], |values| {
             kernel.launch(len, &RowList { slots: slots.cast(), values, ..list })
@@ -195,7 +190,7 @@ impl DeviceRows {
             return Ok(());
         }
         let parts = [bytemuck::cast_slice(slots), bytemuck::cast_slice(values)];
-        let [slots, values] = self.gpu.inbox.borrow_mut().send(parts)?;
+        let [slots, values] = self.gpu.uploader.borrow_mut().send(parts)?;
         kernel.launch(len, &RowList { slots: slots.cast(), values: values.cast(), ..list })
     }
 }

@@ -9,7 +9,7 @@ use sparsemill_core::settings::{Device, Settings};
 use sparsemill_core::{Failure, FailureKind};
 
 use crate::driver::HOW_TO_FIT;
-use crate::{Blueprint, Driver, Gpu, Network, check};
+use crate::{Driver, Gpu, KernelConfig, Network, check};
 
 /// More than the largest tile.
 const CHECK_SAMPLES: usize = 140;
@@ -112,12 +112,11 @@ fn prepare(driver: &Driver, work: &Work) -> Result<Network, Failure> {
         6.0 * (batch_groups * group_len) as f64 * settings.model.shape.dense_len() as f64;
     let patience = Gpu::PATIENCE + Duration::from_secs((step_flops / SLOWEST_FLOPS) as u64);
     let gpu = Gpu::open(driver, ordinal, work.cache_folder, patience)?;
-    let blueprint = match work.is_split {
-        true => Blueprint::wide(&settings.model.shape, group_len, batch_groups),
-        false => Blueprint::new(&settings.model.shape, group_len, batch_groups, gpu.card()),
+    let config = match work.is_split {
+        true => KernelConfig::wide(&settings.model.shape, group_len, batch_groups),
+        false => KernelConfig::new(&settings.model.shape, group_len, batch_groups, gpu.card()),
     };
-    let needed =
-        work.bytes + Network::memory_bytes(&blueprint, batch_groups, work.rows) + SPARE_BYTES;
+    let needed = work.bytes + Network::memory_bytes(&config, batch_groups, work.rows) + SPARE_BYTES;
     let free = gpu.context.free_bytes()?;
     if needed as u64 > free {
         return Err(Failure::input(format!(
@@ -127,7 +126,7 @@ fn prepare(driver: &Driver, work: &Work) -> Result<Network, Failure> {
             ByteSize(free)
         )));
     }
-    let network = Network::new(&gpu, blueprint)?;
+    let network = Network::new(&gpu, config)?;
     check::step(network, settings.train.optimizer, CHECK_SAMPLES).map_err(Selection::with_advice)
 }
 

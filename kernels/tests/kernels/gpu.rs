@@ -4,7 +4,7 @@ use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Optimizer;
 use sparsemill_core::shape::{ModelKind, Shape};
 use sparsemill_cuda::{
-    Blueprint, Card, DeviceRows, Network, SlotBatch, Source, Target, Tower, Twin, check,
+    Card, DeviceRows, GpuModel, KernelConfig, Network, SlotBatch, Source, Target, Tower, check,
 };
 use sparsemill_kernels::reference::{DENSE, Model};
 use sparsemill_kernels::{Batch, Regularizers, Rule};
@@ -25,7 +25,7 @@ fn nvidias() -> Shape {
 #[test]
 fn an_h100_fuses_the_default_model_and_gives_the_wide_one_to_cublas() {
     let h100 = Card { multiprocessors: 132, shared_bytes: 232_448, ..Card::default() };
-    let tower = |shape, samples: usize| Blueprint::new(&shape, 5, samples / 5, &h100).tower;
+    let tower = |shape, samples: usize| KernelConfig::new(&shape, 5, samples / 5, &h100).tower;
     assert_eq!(tower(standard(), 1 << 10), Tower::Fused { tile: 32 });
     assert_eq!(tower(standard(), 1 << 20), Tower::Fused { tile: 128 });
     assert!(matches!(tower(nvidias(), 1 << 10), Tower::Wide { .. }));
@@ -35,7 +35,7 @@ fn an_h100_fuses_the_default_model_and_gives_the_wide_one_to_cublas() {
 fn the_checks_pass_on_sound_kernels_with_tf32() {
     let gpu = stand_in();
     for shape in [standard(), nvidias(), Shape::new(ModelKind::Mlp, 0, &[6; 20], false)] {
-        let network = Network::new(&gpu, Blueprint::new(&shape, 5, 200, gpu.card())).unwrap();
+        let network = Network::new(&gpu, KernelConfig::new(&shape, 5, 200, gpu.card())).unwrap();
         check::step(network, ADAM, 70).unwrap();
     }
     check::cache(&gpu).unwrap();
@@ -45,8 +45,8 @@ fn the_checks_pass_on_sound_kernels_with_tf32() {
 #[test]
 fn thousands_of_groups_match_the_reference() {
     let (gpu, shape) = (stand_in(), Shape::new(ModelKind::NeuMf, 2, &[4, 4, 3], true));
-    let blueprint = Blueprint { shape, group_len: 2, tower: Tower::Wide { chunk_groups: 3100 } };
-    check::step(Network::new(&gpu, blueprint).unwrap(), ADAM, 7000).unwrap();
+    let config = KernelConfig { shape, group_len: 2, tower: Tower::Wide { chunk_groups: 3100 } };
+    check::step(Network::new(&gpu, config).unwrap(), ADAM, 7000).unwrap();
 }
 
 /// The stand-in runs threads and blocks in another order at each launch.
@@ -84,8 +84,8 @@ fn ties_and_nan_count_against_the_held_out_item() {
     let mut weights = Model::random(&shape, 4, Stream::new(1, "ranks")).weights;
     weights[0].fill(1.0);
     weights[1].assign(&ndarray::arr2(&scores.map(|score| [score])));
-    let network = Network::new(&gpu, Blueprint::new(&shape, 5, 1, gpu.card())).unwrap();
-    let mut twin = Twin::new(network, &weights).unwrap();
+    let network = Network::new(&gpu, KernelConfig::new(&shape, 5, 1, gpu.card())).unwrap();
+    let mut gpu_model = GpuModel::new(network, &weights).unwrap();
     let long = [&[0], &[1, 2].repeat(50)[..]].concat();
     for (items, rank) in [
         (&[0][..], 0),
@@ -95,7 +95,7 @@ fn ties_and_nan_count_against_the_held_out_item() {
         (&[3, 1], u32::MAX),
         (&long, 50),
     ] {
-        assert_eq!(twin.rank(0, items).unwrap(), rank, "{items:?}");
+        assert_eq!(gpu_model.rank(0, items).unwrap(), rank, "{items:?}");
     }
 }
 
@@ -112,7 +112,7 @@ fn rows_past_four_billion_floats_are_read_and_updated() {
 
     for tower in [Tower::Fused { tile: 32 }, Tower::Wide { chunk_groups: 7 }] {
         let mut network =
-            Network::new(&gpu, Blueprint { shape: shape.clone(), group_len: 5, tower }).unwrap();
+            Network::new(&gpu, KernelConfig { shape: shape.clone(), group_len: 5, tower }).unwrap();
         network.allow_tf32(false).unwrap();
         let [users, items] = [0, 1].map(|table| {
             let mut rows = DeviceRows::zeros(&gpu, width, stride, FAR as usize + 3).unwrap();

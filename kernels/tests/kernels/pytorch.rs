@@ -137,17 +137,17 @@ fn losses_and_optimizer_steps_match_pytorch(device: Device) {
         let (mut reference, mut fast) = vectors.models(case, device);
         for (step, expected) in run.losses.iter().enumerate() {
             let (batch, regularizers) = (vectors.batch(step), vectors.regularizers());
-            let (rule, tick) = ((optimizer, weight_decay), (step as u64 + 1, lr));
+            let (rule, optimizer_step) = ((optimizer, weight_decay), (step as u64 + 1, lr));
             let mean = |sum: f64| [sum / batch.samples() as f64];
             assert_close(
-                &mean(reference.train(&batch, regularizers, rule, tick)),
+                &mean(reference.train(&batch, regularizers, rule, optimizer_step)),
                 [expected],
                 FLOAT64,
                 &what,
             );
             for model in &mut fast {
                 assert_close(
-                    &mean(model.train(&batch, regularizers, rule, tick)),
+                    &mean(model.train(&batch, regularizers, rule, optimizer_step)),
                     [expected],
                     FLOAT32,
                     &what,

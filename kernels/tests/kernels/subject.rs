@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use sparsemill_core::settings::Optimizer;
 use sparsemill_core::shape::Shape;
-use sparsemill_cuda::{Blueprint, Driver, Gpu, Network, Tower, Twin};
+use sparsemill_cuda::{Driver, Gpu, GpuModel, KernelConfig, Network, Tower};
 use sparsemill_kernels::reference::Tensors;
 use sparsemill_kernels::{Batch, Regularizers, SimdLevel};
 
@@ -20,7 +20,7 @@ pub trait Subject {
         batch: &Batch,
         regularizers: Regularizers,
         rule: (Optimizer, f64),
-        tick: (u64, f64),
+        optimizer_step: (u64, f64),
     ) -> f64;
 }
 
@@ -39,13 +39,13 @@ pub const GPU: Device = |shape, group_len, weights| {
     let gpu = stand_in();
     // The shape decides the batch size, so that every size of tile gets its turn.
     let batch_groups = [1, 130usize.div_ceil(group_len), 1 << 20][shape.dense_len() % 3];
-    let chosen = Blueprint::new(shape, group_len, batch_groups, gpu.card());
-    let wide = Blueprint { tower: Tower::Wide { chunk_groups: 7 }, ..chosen.clone() };
+    let chosen = KernelConfig::new(shape, group_len, batch_groups, gpu.card());
+    let wide = KernelConfig { tower: Tower::Wide { chunk_groups: 7 }, ..chosen.clone() };
     let fused = matches!(chosen.tower, Tower::Fused { .. }).then_some(chosen);
-    let subject = |blueprint: Blueprint| -> (_, Box<dyn Subject>) {
-        let (name, network) = (blueprint.to_string(), Network::new(&gpu, blueprint).unwrap());
+    let subject = |config: KernelConfig| -> (_, Box<dyn Subject>) {
+        let (name, network) = (config.to_string(), Network::new(&gpu, config).unwrap());
         network.allow_tf32(false).unwrap();
-        (name, Box::new(Twin::new(network, weights).unwrap()))
+        (name, Box::new(GpuModel::new(network, weights).unwrap()))
     };
     fused.into_iter().chain([wide]).map(subject).collect()
 };
@@ -55,17 +55,17 @@ pub fn stand_in() -> Rc<Gpu> {
     Gpu::open(&Driver::start().unwrap(), 0, None, Gpu::PATIENCE).unwrap()
 }
 
-impl Subject for Twin {
+impl Subject for GpuModel {
     fn weights(&self) -> Tensors {
-        Twin::weights(self).unwrap()
+        GpuModel::weights(self).unwrap()
     }
 
     fn score(&mut self, user: u32, items: &[u32]) -> Vec<f64> {
-        Twin::score(self, user, items).unwrap()
+        GpuModel::score(self, user, items).unwrap()
     }
 
     fn gradients(&mut self, batch: &Batch, regularizers: Regularizers) -> (f64, Tensors) {
-        Twin::gradients(self, batch, regularizers).unwrap()
+        GpuModel::gradients(self, batch, regularizers).unwrap()
     }
 
     fn train(
@@ -73,9 +73,9 @@ impl Subject for Twin {
         batch: &Batch,
         regularizers: Regularizers,
         rule: (Optimizer, f64),
-        tick: (u64, f64),
+        optimizer_step: (u64, f64),
     ) -> f64 {
-        Twin::train(self, batch, regularizers, rule, tick).unwrap()
+        GpuModel::train(self, batch, regularizers, rule, optimizer_step).unwrap()
     }
 }
 

@@ -9,12 +9,12 @@ mod worker;
 use std::path::Path;
 
 use sparsemill_collective::Session;
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{ClusterSettings, FIRST_LATER_STAGE, Interval, Settings};
 use sparsemill_core::{Failure, tasks};
 use sparsemill_proto::prometheus::{self, Metric};
-use sparsemill_proto::{Access, Application, Member, is_beyond_loopback};
+use sparsemill_proto::{Access, JoinRequest, Member, is_beyond_loopback};
 use tokio::runtime::Runtime;
 
 use crate::cli::DaemonArgs;
@@ -80,7 +80,7 @@ pub fn run_task(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
         return run_as(role, args, ending);
     }
     let mut daemon = Daemon::read(args, ending)?;
-    let Seat { role, rank } = tasks::own_seat(&daemon.cluster, variable)?;
+    let NodeId { role, rank } = tasks::own_node(&daemon.cluster, variable)?;
     daemon.check_scheduler_is_not_loopback()?;
     (daemon.rank, daemon.shares_stderr) = (Some(rank), true);
     let uses_mpi = daemon.cluster.mode.uses_mpi();
@@ -169,7 +169,7 @@ impl<'a> Daemon<'a> {
     /// `train` starts share their settings, so they count up from the port.
     fn expose(
         &self,
-        seat: Seat,
+        node: NodeId,
         measure: impl Fn() -> Vec<Metric> + Send + Sync + 'static,
     ) -> Result<Option<Runtime>, Failure> {
         let Some((host, port)) = self.cluster.metrics.as_ref().and_then(|at| at.rsplit_once(':'))
@@ -177,7 +177,7 @@ impl<'a> Daemon<'a> {
             return Ok(None);
         };
         let port: usize = port.parse().map_err(Failure::input)?;
-        let place = tasks::seats(&self.cluster).iter().position(|&other| other == seat);
+        let place = tasks::nodes(&self.cluster).iter().position(|&other| other == node);
         let port = port + place.filter(|_| self.args.supervised && port != 0).unwrap_or(0);
         let listener = self.access.listen(&format!("{host}:{port}"), "cluster.metrics")?;
         prometheus::expose(listener, &self.access, measure).map(Some)
@@ -193,10 +193,10 @@ impl<'a> Daemon<'a> {
     }
 
     /// Any member may have rows to save, and worker 0 has the model.
-    fn check_shared(&self, seat: Seat) -> Result<(), Failure> {
-        let writes_model = seat == Seat { role: Role::Worker, rank: 0 };
+    fn check_shared(&self, node: NodeId) -> Result<(), Failure> {
+        let writes_model = node == NodeId { role: Role::Worker, rank: 0 };
         match writes_model || self.settings.checkpoint.every != Interval::Never {
-            true => run_folder::check_shared(&self.args.out, seat),
+            true => run_folder::check_shared(&self.args.out, node),
             false => Ok(()),
         }
     }
@@ -217,21 +217,21 @@ impl<'a> Daemon<'a> {
         let has_file = self.start_log(&provisional)?;
         let (settings, cluster) = (&self.settings, &self.cluster);
         let (rank, identity, ending) = (self.rank, unique_number(), self.ending.clone());
-        let application = Application { role, rank, address, identity, settings, cluster };
-        let member = Member::join(application, &self.access)?;
+        let request = JoinRequest { role, rank, address, identity, settings, cluster };
+        let member = Member::join(request, &self.access)?;
         self.ending.on_signal(member.stopper());
         member.on_failure(move |failure| ending.fail(failure));
         if self.args.supervised {
             uplink::send(&Uplink::Joined);
         }
-        let log = logging::path_of(&self.args.out, member.seat);
+        let log = logging::path_of(&self.args.out, member.node);
         if has_file {
             let rename = |()| {
                 std::fs::rename(&provisional, &log).map_err(|cause| Failure::writing(&log, cause))
             };
             logging::set_aside(&log).and_then(rename).map_err(|failure| member.fail(failure))?;
         }
-        tracing::info!("joined as {}", member.seat);
+        tracing::info!("joined as {}", member.node);
         Ok(member)
     }
 }

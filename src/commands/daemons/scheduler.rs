@@ -1,7 +1,7 @@
 //! The scheduler's process, which also writes the job's figures.
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::{RankCounts, Seat};
+use sparsemill_core::job::{NodeId, RankCounts};
 use sparsemill_core::settings::ClusterSettings;
 use sparsemill_proto::prometheus::Metric;
 use sparsemill_scheduler::{EpochSummary, Event, Input, Process, Service};
@@ -11,7 +11,7 @@ use super::Daemon;
 use crate::addresses::{self, Door};
 use crate::console::{self, JobView};
 use crate::plan::describe_mode;
-use crate::run_folder::{self, CONFIG_FILE, Clerk, Progress, ProgressFile};
+use crate::run_folder::{self, CONFIG_FILE, Progress, ProgressFile, RunWriter};
 use crate::uplink::{self, Uplink};
 use crate::{logging, profile, relay};
 
@@ -32,18 +32,18 @@ pub fn run(daemon: &Daemon) -> Result<(), Failure> {
             run_folder::write_settings(&args.out.join(CONFIG_FILE), settings)?;
         }
     }
-    daemon.start_log(&logging::path_of(&args.out, Seat::SCHEDULER))?;
+    daemon.start_log(&logging::path_of(&args.out, NodeId::SCHEDULER))?;
     if !args.supervised {
         console::note(describe_mode(settings));
     }
     tracing::info!("the scheduler listens at {address}");
     // With the port that it has picked, for its messages.
     let cluster = &ClusterSettings { scheduler: address.clone(), ..cluster.clone() };
-    let own = Process { seat: Seat::SCHEDULER, pid: std::process::id(), address };
+    let own = Process { node: NodeId::SCHEDULER, pid: std::process::id(), address };
     run_folder::list_processes(&args.out, &own, &[])?;
-    let (mut clerk, mut view) =
-        (Clerk::new(&args.out, settings)?, JobView::new(settings.train.epochs));
-    let service = Service::new(move |chore| clerk.file(chore))?;
+    let (mut writer, mut view) =
+        (RunWriter::new(&args.out, settings)?, JobView::new(settings.train.epochs));
+    let service = Service::new(move |task| writer.file(task))?;
     let handle = service.handle.clone();
     ending.on_signal(move |signal| handle.tell(Input::Signal(signal)));
     // Under mpirun, the other tasks have no way but this to hear that `train` is gone.
@@ -51,7 +51,7 @@ pub fn run(daemon: &Daemon) -> Result<(), Failure> {
     ending.on_dismissal(move |failure| handle.tell(Input::Abort(failure)));
     let ((latest, watched), mut progress) =
         (watch::channel(Latest::default()), ProgressFile::new(&args.out));
-    let _metrics = daemon.expose(Seat::SCHEDULER, move || watched.borrow().gauges())?;
+    let _metrics = daemon.expose(NodeId::SCHEDULER, move || watched.borrow().gauges())?;
     let show = |event: Event| {
         latest.send_modify(|latest| latest.take(&event));
         progress.take(&event);

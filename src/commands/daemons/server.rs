@@ -42,11 +42,11 @@ pub fn run(daemon: &Daemon) -> Result<(), Failure> {
 
 fn obey(daemon: &Daemon, member: &Member, server: &Arc<Server>) -> Result<(), Failure> {
     let measured = Arc::clone(server);
-    let _metrics = daemon.expose(member.seat, move || measured.gauges())?;
-    daemon.check_shared(member.seat)?;
+    let _metrics = daemon.expose(member.node, move || measured.gauges())?;
+    daemon.check_shared(member.node)?;
     while let Order::Save { folder } = member.next_order()? {
         let folder = checkpoint::folder_of(&daemon.args.out, &folder)?;
-        member.report(&Report::Saved(server.save(&folder, member.seat)?));
+        member.report(&Report::Saved(server.save(&folder, member.node)?));
     }
     Ok(())
 }

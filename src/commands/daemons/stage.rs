@@ -19,7 +19,7 @@ pub fn run(daemon: &Daemon, number: u8) -> Result<(), Failure> {
     let Door { listener, advertised } = addresses::of_server(args, cluster, access)?;
     let member = &daemon.join(Role::Stage(number), advertised)?;
     let serve = || {
-        let _metrics = daemon.expose(member.seat, Vec::new)?;
+        let _metrics = daemon.expose(member.node, Vec::new)?;
         let upstream = Upstream::serve(listener, settings, (cluster, stage), (member, access))?;
         let threads = settings.training_threads(member.welcome.workers_on_host as usize);
         let assignment = StageAssignment { settings, cluster, stage, level, threads };

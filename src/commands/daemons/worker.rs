@@ -54,10 +54,10 @@ fn train(
     ranks: Option<Rc<Ranks>>,
     member: &Member,
 ) -> Result<(), Failure> {
-    let _metrics = daemon.expose(member.seat, member.gauges())?;
-    daemon.check_shared(member.seat)?;
+    let _metrics = daemon.expose(member.node, member.gauges())?;
+    daemon.check_shared(member.node)?;
     let (Daemon { args, cluster, access, .. }, mut settings) = (daemon, daemon.settings.clone());
-    let (rank, workers_here) = (member.seat.rank, member.welcome.workers_on_host as usize);
+    let (rank, workers_here) = (member.node.rank, member.welcome.workers_on_host as usize);
     let data = match args.job.config.as_deref().filter(|_| args.supervised) {
         Some(config) => {
             Dataset::open_snapshot(&run_folder::snapshot_of(config)).map_err(data_failure)?

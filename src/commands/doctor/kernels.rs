@@ -5,7 +5,7 @@ use std::rc::Rc;
 use sparsemill_core::Failure;
 use sparsemill_core::settings::{Optimizer, RawSettings};
 use sparsemill_core::shape::{ModelKind, Shape};
-use sparsemill_cuda::{Blueprint, DeviceRows, Gpu, Network, Replay, Stretch, Tower, check};
+use sparsemill_cuda::{DeviceRows, Gpu, KernelConfig, Network, PlannedSteps, Replay, Tower, check};
 use sparsemill_datasets::sample::Sampler;
 use sparsemill_kernels::{Batch, Regularizers, Rule, Team};
 
@@ -86,15 +86,15 @@ fn step(
             BatchSize::Small => SAMPLES,
             BatchSize::Large => LARGE_SAMPLES_PER_MULTIPROCESSOR * gpu.card().multiprocessors,
         };
-        let for_groups = |groups| Blueprint::new(&shape, GROUP_LEN, groups, gpu.card()).tower;
+        let for_groups = |groups| KernelConfig::new(&shape, GROUP_LEN, groups, gpu.card()).tower;
         let tower = match kernels {
             Kernels::SmallTiles => for_groups(1),
             Kernels::LargeTiles => for_groups(1 << 20),
             Kernels::Wide => Tower::Wide { chunk_groups: samples / GROUP_LEN * 3 / 7 },
         };
-        let blueprint = Blueprint { shape: shape.clone(), group_len: GROUP_LEN, tower };
-        let (subject, mut differences) = (blueprint.to_string(), check::Differences::new());
-        let network = Network::new(gpu, blueprint)?;
+        let config = KernelConfig { shape: shape.clone(), group_len: GROUP_LEN, tower };
+        let (subject, mut differences) = (config.to_string(), check::Differences::new());
+        let network = Network::new(gpu, config)?;
         let checked = check::measured_step(network, optimizer, samples, &mut differences);
         tell_differences(&subject, &differences).and(checked.map(drop))
     })
@@ -103,22 +103,22 @@ fn step(
 /// Holds the batches that a graph draws from the demo data to the CPU's.
 fn sampling(gpu: &Rc<Gpu>) -> Result<(), Failure> {
     let data = &load_data(&mut RawSettings::default().resolve()?)?;
-    let blueprint = Blueprint::new(&mf(), GROUP_LEN, 1, gpu.card());
+    let config = KernelConfig::new(&mf(), GROUP_LEN, 1, gpu.card());
     let (groups, steps) = (SAMPLES / GROUP_LEN, 3);
-    let rows = [data.users() as usize, data.items() as usize, blueprint.shape.dense_rows()];
-    let mut network = Network::new(gpu, blueprint)?;
+    let rows = [data.users() as usize, data.items() as usize, config.shape.dense_rows()];
+    let mut network = Network::new(gpu, config)?;
     let [users, items, dense] = [0, 1, 2]
         .map(|at| DeviceRows::zeros(gpu, network.widths()[at], network.widths()[at], rows[at]));
     let mut sampler = Sampler::new(data, 0..data.users(), GROUP_LEN as u32 - 1, 1)?;
     let mut replay =
         Replay::new(&network, (data.train_offsets(), data.train_items(), data.items()), groups)?;
-    let stretch = Stretch {
+    let planned = PlannedSteps {
         steps: 0..steps,
         draws: sampler.draws_of(1),
         regularizers: Regularizers::default(),
         rules: &|_| [Rule::ADD; 3],
     };
-    replay.queue(&mut network, [&mut users?, &mut items?, &mut dense?], &stretch)?;
+    replay.queue(&mut network, [&mut users?, &mut items?, &mut dense?], &planned)?;
 
     let mut expected = Batch::default();
     sampler.begin_epoch(1, &mut Team::new(1)?);

@@ -10,12 +10,12 @@ use sparsemill_core::Failure;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::{RawSettings, Settings};
 use sparsemill_cuda::limits::{Cost, Limits};
-use sparsemill_cuda::{Blueprint, DeviceRows, Gpu, Network, Replay, Stretch, check};
+use sparsemill_cuda::{DeviceRows, Gpu, KernelConfig, Network, PlannedSteps, Replay, check};
 use sparsemill_datasets::sample::epoch_draws;
 use sparsemill_kernels::{Regularizers, Team};
 use sparsemill_model::{DENSE, TABLES, initial_dense_rows, table_specs};
-use sparsemill_store::Tick;
-use sparsemill_worker::{Home, Partners, Placement};
+use sparsemill_store::OptimizerStep;
+use sparsemill_worker::{ParameterStore, Partners, Placement};
 
 use super::check::Check;
 use super::subprocess::tell;
@@ -133,11 +133,11 @@ impl<'a> Bench<'a> {
     fn time(&self, settings: &Settings) -> Result<f64, Failure> {
         let (shape, groups) =
             (&settings.model.shape, settings.groups_per_step().min(self.items.len()));
-        let blueprint = Blueprint::new(shape, settings.group_len(), groups, self.gpu.card());
-        let cost = Cost::new(shape, blueprint.group_len, groups, self.rows);
-        let limit = self.limits.samples_per_second(&blueprint, cost);
+        let config = KernelConfig::new(shape, settings.group_len(), groups, self.gpu.card());
+        let cost = Cost::new(shape, config.group_len, groups, self.rows);
+        let limit = self.limits.samples_per_second(&config, cost);
         let mut network =
-            check::step(Network::new(self.gpu, blueprint)?, settings.train.optimizer, 10)?;
+            check::step(Network::new(self.gpu, config)?, settings.train.optimizer, 10)?;
         let speed = self.samples_per_second(settings, &mut network, groups)?;
         let (batch, interactions) = (settings.train.batch_size, self.items.len());
         let text = format!(
@@ -146,7 +146,7 @@ impl<'a> Bench<'a> {
             HumanCount(speed as u64),
             100.0 * speed / limit,
             HumanCount(interactions as u64),
-            network.blueprint
+            network.config
         );
         let figures = json!({
             "batch": batch,
@@ -163,23 +163,24 @@ impl<'a> Bench<'a> {
         network: &mut Network,
         groups: usize,
     ) -> Result<f64, Failure> {
-        let (specs, mut home) = (table_specs(settings), self.tables(settings)?);
+        let (specs, mut store) = (table_specs(settings), self.tables(settings)?);
         let mut replay =
             Replay::new(network, (&self.offsets, &self.items, self.rows[1] as u32), groups)?;
-        let most_steps = replay.stretch_steps().min((self.items.len() / groups) as u64);
-        let (samples, mut done) = ((groups * network.blueprint.group_len) as u64, 0);
+        let most_steps = replay.steps_at_once().min((self.items.len() / groups) as u64);
+        let (samples, mut done) = ((groups * network.config.group_len) as u64, 0);
         let mut run_steps = |steps: u64| {
-            let [Some(users), Some(items), Some(dense)] = home.whole() else {
+            let [Some(users), Some(items), Some(dense)] = store.whole() else {
                 return Err(Failure::run("the tables are not on the GPU"));
             };
-            let tick = |step| Tick { step: done + step + 1, lr: settings.train.lr, samples };
-            let stretch = Stretch {
+            let optimizer_step =
+                |step| OptimizerStep { step: done + step + 1, lr: settings.train.lr, samples };
+            let planned = PlannedSteps {
                 steps: 0..steps,
                 draws: epoch_draws(settings.train.seed, done as u32, 0..self.items.len() as u64),
                 regularizers: Regularizers::default(),
-                rules: &|step| specs.each_ref().map(|spec| spec.rule(tick(step))),
+                rules: &|step| specs.each_ref().map(|spec| spec.rule(optimizer_step(step))),
             };
-            replay.queue(network, [users, items, dense], &stretch)?;
+            replay.queue(network, [users, items, dense], &planned)?;
             done += steps;
             network
                 .take_outcome()?
@@ -198,12 +199,12 @@ impl<'a> Bench<'a> {
         Ok((timed * samples) as f64 / start.elapsed().as_secs_f64())
     }
 
-    fn tables(&self, settings: &Settings) -> Result<Home<TABLES, DeviceRows>, Failure> {
+    fn tables(&self, settings: &Settings) -> Result<ParameterStore<TABLES, DeviceRows>, Failure> {
         let (shape, level) = (&settings.model.shape, sparsemill_kernels::SimdLevel::best());
         let placements = [self.rows[0], self.rows[1], shape.dense_rows()]
             .map(|rows| Placement::Held(0..rows as u64));
         let team = &mut Team::new(settings.train.threads_among(1))?;
-        let mut home = Home::new(
+        let mut store = ParameterStore::new(
             table_specs(settings),
             placements,
             Partners::default(),
@@ -211,6 +212,6 @@ impl<'a> Bench<'a> {
             level,
             team,
         )?;
-        home.load(DENSE, 0..0, &initial_dense_rows(settings)).map(|()| home)
+        store.load(DENSE, 0..0, &initial_dense_rows(settings)).map(|()| store)
     }
 }

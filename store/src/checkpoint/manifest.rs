@@ -9,7 +9,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use sparsemill_core::Failure;
-use sparsemill_core::orders::{DataIdentity, Piece, Tally};
+use sparsemill_core::orders::{DataIdentity, EpochStats, Piece};
 
 use super::Fault;
 
@@ -33,7 +33,8 @@ pub struct Position {
     /// The optimizer's steps before the next epoch's first.
     pub steps_before: u64,
     /// Each worker's part of the next epoch; empty if that has not begun.
-    pub tallies: Vec<Tally>,
+    #[serde(rename = "tallies")]
+    pub worker_stats: Vec<EpochStats>,
     pub train_seconds: f64,
     pub best: Option<Best>,
 }
@@ -51,7 +52,7 @@ pub struct Best {
 impl Position {
     /// The steps into the epoch of the worker that is furthest.
     pub fn most_steps(&self) -> u64 {
-        self.tallies.iter().map(|tally| tally.steps).max().unwrap_or(0)
+        self.worker_stats.iter().map(|stats| stats.steps).max().unwrap_or(0)
     }
 }
 

@@ -2,9 +2,9 @@
 //! keeps as pieces, into a draft folder. The scheduler adds a manifest, and commits by renaming.
 
 mod cleanup;
+mod dir;
 mod manifest;
 mod piece;
-mod shelf;
 #[cfg(test)]
 mod tests;
 
@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 use sparsemill_core::Failure;
 
 pub use self::cleanup::OwnFiles;
+pub use self::dir::{CheckpointDir, draft_name};
 pub use self::manifest::{Best, Manifest, Position};
 pub use self::piece::{PieceWriter, SavedRows};
-pub use self::shelf::{Shelf, draft_name};
 
 /// Within a run folder.
 pub const FOLDER: &str = "checkpoints";

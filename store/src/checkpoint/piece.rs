@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_core::orders::Piece;
 
 use super::{Fault, Manifest, child};
@@ -29,7 +29,7 @@ pub struct PieceWriter {
 }
 
 impl PieceWriter {
-    pub fn create(folder: &Path, writer: Seat, spec: &TableSpec) -> Result<Self, Failure> {
+    pub fn create(folder: &Path, writer: NodeId, spec: &TableSpec) -> Result<Self, Failure> {
         let name = format!("{}.{}{ENDING}", spec.name, writer.label());
         let path = child(folder, &name)?;
         let file = fs::create_dir_all(folder).and_then(|()| File::create(&path));

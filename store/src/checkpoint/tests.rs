@@ -2,7 +2,7 @@ use std::fs;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Optimizer;
 use sparsemill_core::sharding::Sharding;
@@ -44,8 +44,8 @@ fn save(run: &Path, keys: &[u64], (rows, columns): (usize, usize), epochs_done: 
                 .zip(floats)
                 .for_each(|(to, at)| *to = value(key, at));
         }
-        let seat = Seat { role: Role::Server, rank: shard.server as u32 };
-        table.save(&folder_of(run, &draft).unwrap(), seat).unwrap()
+        let node = NodeId { role: Role::Server, rank: shard.server as u32 };
+        table.save(&folder_of(run, &draft).unwrap(), node).unwrap()
     });
     let manifest = Manifest {
         position: Position { epochs_done, ..Position::default() },
@@ -54,7 +54,7 @@ fn save(run: &Path, keys: &[u64], (rows, columns): (usize, usize), epochs_done: 
         global_batch_size: 1,
         pieces: pieces.collect(),
     };
-    folder_of(run, &Shelf::of(run).commit(&draft, &manifest, 2).unwrap()).unwrap()
+    folder_of(run, &CheckpointDir::of(run).commit(&draft, &manifest, 2).unwrap()).unwrap()
 }
 
 proptest! {
@@ -84,8 +84,9 @@ proptest! {
 #[test]
 fn no_changed_byte_or_cut_of_any_file_goes_unnoticed() {
     let run = TempDir::new().unwrap();
-    let (folder, shelf) = (save(run.path(), &[3, 9], (1, 1), 1), Shelf::of(run.path()));
-    let sound = shelf.newest_sound(drop).unwrap();
+    let (folder, checkpoints) =
+        (save(run.path(), &[3, 9], (1, 1), 1), CheckpointDir::of(run.path()));
+    let sound = checkpoints.newest_sound(drop).unwrap();
     for file in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
         let bytes = fs::read(&file).unwrap();
         // The last byte of the manifest is only a line end.
@@ -94,12 +95,12 @@ fn no_changed_byte_or_cut_of_any_file_goes_unnoticed() {
             flipped[at] ^= 1;
             for damaged in [&flipped[..], &bytes[..at]] {
                 fs::write(&file, damaged).unwrap();
-                assert!(shelf.newest_sound(drop).is_err(), "byte {at} of {}", file.display());
+                assert!(checkpoints.newest_sound(drop).is_err(), "byte {at} of {}", file.display());
             }
         }
         fs::write(&file, bytes).unwrap();
     }
-    assert!(sound.is_some() && shelf.newest_sound(drop).unwrap() == sound);
+    assert!(sound.is_some() && checkpoints.newest_sound(drop).unwrap() == sound);
 }
 
 #[test]
@@ -108,7 +109,8 @@ fn a_damaged_checkpoint_does_not_count_among_those_kept() {
     let folders = [1, 2, 3].map(|epoch| save(run.path(), &[3], (1, 1), epoch));
     fs::remove_file(folders[2].join("manifest.json")).unwrap();
     let mut warnings = Vec::new();
-    let found = Shelf::of(run.path()).newest_sound(|warning| warnings.push(warning)).unwrap();
+    let found =
+        CheckpointDir::of(run.path()).newest_sound(|warning| warnings.push(warning)).unwrap();
     assert_eq!((found.unwrap().1.position.epochs_done, warnings.len()), (2, 1));
     save(run.path(), &[3], (1, 1), 3);
     let entries = fs::read_dir(run.path().join(FOLDER)).unwrap();

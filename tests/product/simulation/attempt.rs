@@ -6,14 +6,14 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_core::{Failure, FailureKind, Signal, tasks};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::wire::{CreateTableRequest, ExchangeReply, ExchangeRequest, Header};
 use sparsemill_proto::{
-    Application, Attendance, Beat, PROTOCOL_VERSION, patience_with_a_connection,
+    JoinRequest, Membership, PROTOCOL_VERSION, Wakeup, patience_with_a_connection,
 };
 use sparsemill_scheduler::{Action, Event, Input, Job};
 use sparsemill_server::{JobIdentity, Server};
@@ -33,9 +33,9 @@ const HANG: Duration = Duration::from_secs(600);
 type Answer = Pin<Box<dyn Future<Output = Result<ExchangeReply, Status>>>>;
 
 struct Process<'a> {
-    seat: Seat,
+    node: NodeId,
     /// Unused by the scheduler.
-    link: Attendance,
+    link: Membership,
     connection: Option<u64>,
     heard_at: Instant,
     ticked_at: Instant,
@@ -76,15 +76,15 @@ impl<'a> Attempt<'a> {
         incarnation: u64,
     ) -> Self {
         let cluster = settings.cluster.as_ref().unwrap();
-        let seats = tasks::seats(cluster);
-        let network = Network::new(dice, seats.len());
+        let nodes = tasks::nodes(cluster);
+        let network = Network::new(dice, nodes.len());
         let now = network.now;
-        let process = |(seat, identity): (Seat, u64)| {
-            let (role, rank, address) = (seat.role, Some(seat.rank), "server:1".into());
+        let process = |(node, identity): (NodeId, u64)| {
+            let (role, rank, address) = (node.role, Some(node.rank), "server:1".into());
             Process {
-                seat,
-                link: Attendance::new(
-                    Application { role, rank, address, identity, settings, cluster },
+                node,
+                link: Membership::new(
+                    JoinRequest { role, rank, address, identity, settings, cluster },
                     now,
                 ),
                 connection: None,
@@ -113,7 +113,7 @@ impl<'a> Attempt<'a> {
             job: Job::new(settings, cluster, incarnation, now),
             job_ended_at: None,
             joined_at: now,
-            processes: seats.into_iter().zip(1..).map(process).collect(),
+            processes: nodes.into_iter().zip(1..).map(process).collect(),
             servers: (0..cluster.servers).map(server).collect(),
             connections: Vec::new(),
             cut: BTreeSet::new(),
@@ -173,7 +173,7 @@ impl<'a> Attempt<'a> {
         {
             let (node, at) =
                 self.victim.unwrap_or_else(|| panic!("with no grave fault: {failure}"));
-            let names = [&*self.processes[node].seat.to_string(), "did not join"];
+            let names = [&*self.processes[node].node.to_string(), "did not join"];
             // A scheduler that is cut off cannot tell that it is the one.
             let is_named = names.iter().any(|name| failure.message.contains(name))
                 || (node == SCHEDULER && self.job.end.is_some());
@@ -225,7 +225,7 @@ impl<'a> Attempt<'a> {
             Happening::Tick => {
                 let delay = now - std::mem::replace(&mut process.ticked_at, now);
                 self.network.at(now + TICK, node, Happening::Tick);
-                self.tick(node, if delay > TIMEOUT / 2 { Beat::Late } else { Beat::OnTime });
+                self.tick(node, if delay > TIMEOUT / 2 { Wakeup::Late } else { Wakeup::OnTime });
             }
             happening if node == SCHEDULER => self.at_scheduler(happening),
             happening => self.at_member(node, happening),
@@ -249,16 +249,16 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn tick(&mut self, node: Node, beat: Beat) {
+    fn tick(&mut self, node: Node, wakeup: Wakeup) {
         let (now, process) = (self.network.now, &mut self.processes[node]);
         if node == SCHEDULER {
             match self.job_ended_at {
                 Some(at) if now > at + FAREWELL => self.exit(node),
-                _ => self.tell_job(Input::Tick(beat)),
+                _ => self.tell_job(Input::Tick(wakeup)),
             }
             return;
         }
-        process.link.tick(beat, now);
+        process.link.tick(wakeup, now);
         if let Some(connection) = process
             .connection
             .take_if(|_| now - process.heard_at > patience_with_a_connection(TIMEOUT))
@@ -275,10 +275,10 @@ impl<'a> Attempt<'a> {
             }
             Happening::Closed(connection) => Input::Closed(connection),
             Happening::Signal(signal) => Input::Signal(signal),
-            Happening::Filed(filed) => Input::Filed(Ok(filed)),
-            Happening::Chore(chore) => {
-                let filed = Happening::Filed(self.disk.file(chore));
-                return self.network.within(self.working_time(), SCHEDULER, filed);
+            Happening::TaskResult(result) => Input::TaskResult(Ok(result)),
+            Happening::FolderTask(task) => {
+                let result = Happening::TaskResult(self.disk.file(task));
+                return self.network.within(self.working_time(), SCHEDULER, result);
             }
             _ => unreachable!(),
         };
@@ -299,8 +299,8 @@ impl<'a> Attempt<'a> {
                         Happening::ToMember(connection, body),
                     );
                 }
-                Action::Do(chore) => {
-                    self.network.within(self.working_time(), SCHEDULER, Happening::Chore(chore))
+                Action::Do(task) => {
+                    self.network.within(self.working_time(), SCHEDULER, Happening::FolderTask(task))
                 }
                 Action::Announce(Event::Assembled(_)) => self.joined_at = self.network.now,
                 Action::Announce(_) => {}
@@ -369,7 +369,7 @@ impl<'a> Attempt<'a> {
         }
         self.answer_requests(node);
         let (working_time, process) = (self.working_time(), &mut self.processes[node]);
-        if process.seat.role == Role::Worker
+        if process.node.role == Role::Worker
             && process.worker.is_none()
             && process.link.welcome.is_some()
         {
@@ -405,7 +405,7 @@ impl<'a> Attempt<'a> {
         let Some(Order::Save { folder }) = process.link.order.take() else {
             panic!("no order to save")
         };
-        let key = process.seat.rank.into();
+        let key = process.node.rank.into();
         let read = poll(std::pin::pin!(self.servers[node - 1].answer(pull(key, self.header))));
         let Poll::Ready(Ok(reply)) = read else { panic!("a pull has failed") };
         self.disk.drafts.entry(folder).or_default().insert(key, row_in(&reply));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sparsemill_scheduler::{Chore, Filed};
+use sparsemill_scheduler::{FolderTask, TaskResult};
 use sparsemill_store::checkpoint::Manifest;
 
 /// By key.
@@ -18,23 +18,25 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn file(&mut self, chore: Chore) -> Filed {
-        match chore {
-            Chore::Open(_) if self.model.is_some() => return Filed::Finished("finished".into()),
-            Chore::Open(_) => {
+    pub fn file(&mut self, task: FolderTask) -> TaskResult {
+        match task {
+            FolderTask::Open(_) if self.model.is_some() => {
+                return TaskResult::Finished("finished".into());
+            }
+            FolderTask::Open(_) => {
                 let manifest = self.checkpoint.as_ref().map(|(manifest, _)| manifest.clone());
                 self.metrics
                     .truncate(manifest.as_ref().map_or(0, |m| m.position.epochs_done as usize));
                 let checkpoint = manifest.map(|manifest| ("newest".into(), manifest.into()));
-                return Filed::Opened { checkpoint, notes: Vec::new() };
+                return TaskResult::Opened { checkpoint, notes: Vec::new() };
             }
-            Chore::Record(summary) => self.metrics.push((summary.epoch, summary.samples())),
-            Chore::Commit { draft, manifest, .. } => {
+            FolderTask::Record(summary) => self.metrics.push((summary.epoch, summary.samples())),
+            FolderTask::Commit { draft, manifest, .. } => {
                 self.checkpoint = Some((*manifest, self.drafts.remove(&draft).unwrap()));
-                return Filed::Committed("newest".into());
+                return TaskResult::Committed("newest".into());
             }
-            Chore::Close => {}
+            FolderTask::Close => {}
         }
-        Filed::Done
+        TaskResult::Done
     }
 }

@@ -1,6 +1,6 @@
 //! Whole jobs in simulated time, under delay, loss, partition, freezes, crashes and signals.
 //!
-//! The scheduler's `Job`, each member's `Attendance` and the `Server` are the real ones. The
+//! The scheduler's `Job`, each member's `Membership` and the `Server` are the real ones. The
 //! network, the disk, the worker's arithmetic and the supervisor are stand-ins. A seed replays a
 //! run; `SPARSEMILL_TEST_SEEDS=10000` runs more of them.
 

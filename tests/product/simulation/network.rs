@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use sparsemill_core::Signal;
 use sparsemill_proto::wire::{ExchangeReply, ExchangeRequest, member_message, scheduler_message};
-use sparsemill_scheduler::{Chore, Filed};
+use sparsemill_scheduler::{FolderTask, TaskResult};
 
 use super::Dice;
 
@@ -30,8 +30,8 @@ pub enum Happening {
     ToScheduler(u64, member_message::Body),
     ToMember(u64, scheduler_message::Body),
     Closed(u64),
-    Chore(Chore),
-    Filed(Filed),
+    FolderTask(FolderTask),
+    TaskResult(TaskResult),
     /// A member has spent its time on some work.
     Wake,
     Request(Node, Sending, ExchangeRequest),

@@ -4,12 +4,12 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use sparsemill_core::orders::{DataIdentity, Leg, Order, Report};
+use sparsemill_core::orders::{DataIdentity, Order, Report, StepRange};
 use sparsemill_core::settings::{ClusterSettings, Consistency, Settings};
 use sparsemill_proto::wire::{
     ExchangeReply, ExchangeRequest, Header, Pull, Push, Step, push::Kind,
 };
-use sparsemill_proto::{Attendance, PROTOCOL_VERSION};
+use sparsemill_proto::{Membership, PROTOCOL_VERSION};
 
 use super::disk::{Disk, Rows};
 use super::{EPOCHS, STEPS_PER_EPOCH};
@@ -55,7 +55,7 @@ pub struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(cluster: &'a ClusterSettings, link: &mut Attendance) -> Self {
+    pub fn new(cluster: &'a ClusterSettings, link: &mut Membership) -> Self {
         let welcome = link.welcome.as_ref().unwrap();
         let (incarnation, rank) = (welcome.incarnation, welcome.rank);
         let data = DataIdentity::new("0".into(), [0; 3]);
@@ -86,12 +86,12 @@ impl<'a> Worker<'a> {
         self.rows.insert(server, row_in(reply));
     }
 
-    pub fn has_work(&self, link: &Attendance) -> bool {
+    pub fn has_work(&self, link: &Membership) -> bool {
         self.unanswered.is_empty() && (self.order.is_some() || link.order.is_some())
     }
 
     /// Does the next thing, which may leave requests in `unanswered`.
-    pub fn work(&mut self, link: &mut Attendance, disk: &mut Disk) {
+    pub fn work(&mut self, link: &mut Membership, disk: &mut Disk) {
         let (order, has_begun) =
             self.order.take().unwrap_or_else(|| (link.order.take().unwrap(), false));
         let held_key = FIRST_HELD_KEY + u64::from(self.header.rank);
@@ -109,16 +109,16 @@ impl<'a> Worker<'a> {
                 self.ask(None, 0, |_| None);
                 return self.order = Some((order, true));
             }
-            Order::Train(mut leg) => {
-                let wanted = leg.until.min(leg.from.steps + REACH);
+            Order::Train(mut range) => {
+                let wanted = range.until.min(range.from.steps + REACH);
                 if let Some(granted) = link.gate.claim(wanted) {
-                    leg.until = if granted < wanted { granted } else { leg.until };
-                    if leg.from.steps == leg.until {
-                        return link.report(&Report::Trained(leg.from));
+                    range.until = if granted < wanted { granted } else { range.until };
+                    if range.from.steps == range.until {
+                        return link.report(&Report::Trained(range.from));
                     }
-                    self.step(&mut leg);
+                    self.step(&mut range);
                 }
-                return self.order = Some((Order::Train(leg), true));
+                return self.order = Some((Order::Train(range), true));
             }
             Order::Evaluate => Report::Evaluated(Box::default()),
             Order::Save { folder } => {
@@ -134,11 +134,11 @@ impl<'a> Worker<'a> {
         link.report(&report);
     }
 
-    fn step(&mut self, leg: &mut Leg) {
-        (leg.from.steps, leg.from.samples) = (leg.from.steps + 1, leg.from.samples + 1);
+    fn step(&mut self, range: &mut StepRange) {
+        (range.from.steps, range.from.samples) = (range.from.steps + 1, range.from.samples + 1);
         self.steps_taken += 1;
         let (number, cluster, rank) =
-            (leg.steps_before + leg.from.steps, self.cluster, self.header.rank);
+            (range.steps_before + range.from.steps, self.cluster, self.header.rank);
         let await_step = match cluster.consistency {
             Consistency::Ssp { staleness } => number.saturating_sub(staleness.into()),
             _ => 0,

@@ -13,8 +13,8 @@ use sparsemill_model::{DENSE, Lane, Scorer, Slice, SliceOutput, TABLES, Weights,
 use sparsemill_store::Slab;
 
 use super::{Compute, check_loss, evaluation_chunks};
-use crate::home::Home;
 use crate::pace::Beat;
+use crate::parameters::ParameterStore;
 
 pub struct CpuCompute {
     /// For each of the system's threads.
@@ -49,11 +49,11 @@ impl Compute for CpuCompute {
         &mut self,
         beat: &Beat,
         slices: &[Slice],
-        home: &mut Home<TABLES>,
+        store: &mut ParameterStore<TABLES>,
         team: &mut Team,
         profiler: &mut Profiler,
     ) -> Result<(), Failure> {
-        let rows = home.rows();
+        let rows = store.rows();
         team.each_share(&mut self.lanes, &mut self.outputs, |share, lane, outputs| {
             lane.compute(&slices[share], outputs, rows, beat.regularizers)
         });
@@ -61,18 +61,18 @@ impl Compute for CpuCompute {
         let loss = check_loss(outputs.iter().map(|output| output.loss).sum(), beat)?;
         profiler.lap(Phase::Compute);
         let sources = outputs.iter().zip(slices).map(|(output, slice)| output.gradients(slice));
-        let targets = home.update_targets(beat.applied);
+        let targets = store.update_targets(beat.applied);
         Updater::apply_together(team, &mut self.updaters, targets, &Vec::from_iter(sources));
         self.loss_sum += loss;
         profiler.lap(Phase::Push);
         Ok(())
     }
 
-    fn begin_leg(&mut self, loss_sum: f64) {
+    fn begin_range(&mut self, loss_sum: f64) {
         self.loss_sum = loss_sum;
     }
 
-    fn end_leg(&mut self, _: u32) -> Result<f64, Failure> {
+    fn end_range(&mut self, _: u32) -> Result<f64, Failure> {
         Ok(self.loss_sum)
     }
 
@@ -80,29 +80,29 @@ impl Compute for CpuCompute {
         &mut self,
         scorer: &Scorer,
         users: Range<u32>,
-        home: &mut Home<TABLES>,
+        store: &mut ParameterStore<TABLES>,
         team: &mut Team,
         may_go_on: &mut dyn FnMut() -> Result<bool, Failure>,
     ) -> Result<Option<Evaluation>, Failure> {
-        evaluate(scorer, users, home, team, may_go_on)
+        evaluate(scorer, users, store, team, may_go_on)
     }
 }
 
 pub fn evaluate(
     scorer: &Scorer,
     users: Range<u32>,
-    home: &mut Home<TABLES>,
+    store: &mut ParameterStore<TABLES>,
     team: &mut Team,
     may_go_on: &mut dyn FnMut() -> Result<bool, Failure>,
 ) -> Result<Option<Evaluation>, Failure> {
     let (shape, mut evaluation) = (&scorer.settings.model.shape, scorer.empty());
-    let items = &home.read(ITEMS, 0..scorer.data.items())?;
-    let dense = &home.read(DENSE, 0..dense_rows(shape))?;
+    let items = &store.read(ITEMS, 0..scorer.data.items())?;
+    let dense = &store.read(DENSE, 0..dense_rows(shape))?;
     for chunk in evaluation_chunks(users, scorer) {
         if !may_go_on()? {
             return Ok(None);
         }
-        let users = &home.read(USERS, chunk.clone())?;
+        let users = &store.read(USERS, chunk.clone())?;
         evaluation.absorb(&scorer.evaluate(team, chunk, Weights { users, items, dense }));
     }
     Ok(Some(evaluation))

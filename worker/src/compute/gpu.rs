@@ -13,8 +13,8 @@ use sparsemill_model::folder::ReadRows;
 use sparsemill_model::{DENSE, Scorer, Slice, TABLES, dense_rows};
 
 use super::{Compute, diverged, evaluation_chunks};
-use crate::home::{HOMELESS, Home};
 use crate::pace::Beat;
+use crate::parameters::{NOT_PLACED, ParameterStore};
 
 /// Asking waits for the GPU. No weight changes after a divergence, so it can go unnoticed for a while.
 const STEPS_PER_OUTCOME: u64 = 64;
@@ -42,15 +42,15 @@ impl GpuCompute {
 
     fn copy_unless_resident(
         &self,
-        home: &mut Home<TABLES, DeviceRows>,
+        store: &mut ParameterStore<TABLES, DeviceRows>,
         table: usize,
         ids: Range<u32>,
     ) -> Result<Option<DeviceRows>, Failure> {
-        if home.placements()[table].resident_keys().is_some() {
+        if store.placements()[table].resident_keys().is_some() {
             return Ok(None);
         }
         let width = self.network.widths()[table];
-        DeviceRows::of_weights(&self.network.gpu, width, &home.read(table, ids)?).map(Some)
+        DeviceRows::of_weights(&self.network.gpu, width, &store.read(table, ids)?).map(Some)
     }
 }
 
@@ -65,7 +65,7 @@ impl Compute for GpuCompute {
         &mut self,
         beat: &Beat,
         slices: &[Slice],
-        home: &mut Home<TABLES, DeviceRows>,
+        store: &mut ParameterStore<TABLES, DeviceRows>,
         _: &mut Team,
         profiler: &mut Profiler,
     ) -> Result<(), Failure> {
@@ -75,16 +75,16 @@ impl Compute for GpuCompute {
         }
         self.batch.clear();
         slices.iter().for_each(|slice| slice.append_to(&mut self.batch));
-        self.network.sum_gradients(&self.batch, home.rows(), beat.regularizers, number)?;
-        let (targets, rules) = home.update_targets(beat.applied);
+        self.network.sum_gradients(&self.batch, store.rows(), beat.regularizers, number)?;
+        let (targets, rules) = store.update_targets(beat.applied);
         self.network.update(targets, rules).map(|()| profiler.lap(Phase::Compute))
     }
 
-    fn begin_leg(&mut self, loss_sum: f64) {
+    fn begin_range(&mut self, loss_sum: f64) {
         self.loss_sum = loss_sum;
     }
 
-    fn end_leg(&mut self, epoch: u32) -> Result<f64, Failure> {
+    fn end_range(&mut self, epoch: u32) -> Result<f64, Failure> {
         self.catch_up(epoch).map(|()| self.loss_sum)
     }
 
@@ -92,25 +92,25 @@ impl Compute for GpuCompute {
         &mut self,
         scorer: &Scorer,
         users: Range<u32>,
-        home: &mut Home<TABLES, DeviceRows>,
+        store: &mut ParameterStore<TABLES, DeviceRows>,
         team: &mut Team,
         may_go_on: &mut dyn FnMut() -> Result<bool, Failure>,
     ) -> Result<Option<Evaluation>, Failure> {
         let (shape, mut evaluation) = (&scorer.settings.model.shape, scorer.empty());
-        let items = self.copy_unless_resident(home, ITEMS, 0..scorer.data.items())?;
-        let dense = self.copy_unless_resident(home, DENSE, 0..dense_rows(shape))?;
+        let items = self.copy_unless_resident(store, ITEMS, 0..scorer.data.items())?;
+        let dense = self.copy_unless_resident(store, DENSE, 0..dense_rows(shape))?;
         for chunk in evaluation_chunks(users, scorer) {
             if !may_go_on()? {
                 return Ok(None);
             }
-            let users = self.copy_unless_resident(home, USERS, chunk.clone())?;
-            let first_user = home.placements()[USERS]
+            let users = self.copy_unless_resident(store, USERS, chunk.clone())?;
+            let first_user = store.placements()[USERS]
                 .resident_keys()
                 .map_or(chunk.start, |keys| keys.start as u32);
-            let (copies, held) = ([&users, &items, &dense], home.whole());
+            let (copies, held) = ([&users, &items, &dense], store.whole());
             let tables = std::array::from_fn(|at| copies[at].as_ref().or(held[at].as_deref()));
             let [Some(users), Some(items), Some(dense)] = tables else {
-                return Err(Failure::run(HOMELESS));
+                return Err(Failure::run(NOT_PLACED));
             };
             let tables = ([users, items, dense], first_user);
             evaluation.absorb(&scorer.evaluate_on_gpu(team, chunk, &mut self.network, tables)?);

@@ -15,8 +15,8 @@ use sparsemill_model::{Scorer, Slice, TABLES};
 pub use self::cpu::CpuCompute;
 pub use self::gpu::GpuCompute;
 pub use self::staged::StagedCompute;
-use crate::home::{Home, RowSlab};
 use crate::pace::Beat;
+use crate::parameters::{ParameterStore, RowSlab};
 
 const EVALUATION_CHUNK_FLOATS: usize = 1 << 21;
 const EVALUATION_CHUNK_SCORES: usize = 1 << 25;
@@ -32,16 +32,16 @@ pub trait Compute {
         &mut self,
         beat: &Beat,
         slices: &[Slice],
-        home: &mut Home<TABLES, Self::Slab>,
+        store: &mut ParameterStore<TABLES, Self::Slab>,
         team: &mut Team,
         profiler: &mut Profiler,
     ) -> Result<(), Failure>;
 
     /// The steps' losses are added to `loss_sum`.
-    fn begin_leg(&mut self, loss_sum: f64);
+    fn begin_range(&mut self, loss_sum: f64);
 
     /// Waits for the steps, and returns the sum.
-    fn end_leg(&mut self, epoch: u32) -> Result<f64, Failure>;
+    fn end_range(&mut self, epoch: u32) -> Result<f64, Failure>;
 
     /// Its own, with other processes, since it was last taken.
     fn take_traffic(&mut self) -> Traffic {
@@ -53,7 +53,7 @@ pub trait Compute {
         &mut self,
         scorer: &Scorer,
         users: Range<u32>,
-        home: &mut Home<TABLES, Self::Slab>,
+        store: &mut ParameterStore<TABLES, Self::Slab>,
         team: &mut Team,
         may_go_on: &mut dyn FnMut() -> Result<bool, Failure>,
     ) -> Result<Option<Evaluation>, Failure>;

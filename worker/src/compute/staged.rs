@@ -13,8 +13,8 @@ use sparsemill_proto::wire::{MicroBatchReturns, StageStep};
 use sparsemill_store::Slab;
 
 use super::{Compute, check_loss, cpu};
-use crate::home::Home;
 use crate::pace::Beat;
+use crate::parameters::ParameterStore;
 use crate::pipeline::{Downstream, Parcel, Ticket};
 
 pub struct StagedCompute {
@@ -59,23 +59,23 @@ impl Compute for StagedCompute {
         &mut self,
         beat: &Beat,
         slices: &[Slice],
-        home: &mut Home<TABLES>,
+        store: &mut ParameterStore<TABLES>,
         _: &mut Team,
         profiler: &mut Profiler,
     ) -> Result<(), Failure> {
-        let (tick, rows) = (beat.of_job, home.rows());
+        let (optimizer_step, rows) = (beat.of_job, store.rows());
         let step = Some(StageStep {
             epoch: beat.epoch,
-            number: tick.step,
-            lr: tick.lr,
-            samples: tick.samples,
+            number: optimizer_step.step,
+            lr: optimizer_step.lr,
+            samples: optimizer_step.samples,
         });
         slices.iter().for_each(|slice| self.send(Parcel { step, inputs: slice.to_inputs(rows) }));
         profiler.lap(Phase::Compute);
         let returned = self.receive(slices.len())?;
         profiler.lap(Phase::Wait);
         self.loss_sum += check_loss(returned.iter().map(|returns| returns.loss).sum(), beat)?;
-        let (mut targets, rules) = home.update_targets(beat.applied);
+        let (mut targets, rules) = store.update_targets(beat.applied);
         for table in [USERS, ITEMS] {
             let sources = slices.iter().zip(&returned).map(|(slice, returns)| Gradients {
                 slots: &slice.slots[table],
@@ -87,12 +87,12 @@ impl Compute for StagedCompute {
         Ok(())
     }
 
-    fn begin_leg(&mut self, loss_sum: f64) {
+    fn begin_range(&mut self, loss_sum: f64) {
         self.loss_sum = loss_sum;
     }
 
     /// Once every worker has had its answer, the servers have the stages' weights.
-    fn end_leg(&mut self, _: u32) -> Result<f64, Failure> {
+    fn end_range(&mut self, _: u32) -> Result<f64, Failure> {
         self.send(Parcel::default());
         self.receive(1).map(|_| self.loss_sum)
     }
@@ -105,10 +105,10 @@ impl Compute for StagedCompute {
         &mut self,
         scorer: &Scorer,
         users: Range<u32>,
-        home: &mut Home<TABLES>,
+        store: &mut ParameterStore<TABLES>,
         team: &mut Team,
         may_go_on: &mut dyn FnMut() -> Result<bool, Failure>,
     ) -> Result<Option<Evaluation>, Failure> {
-        cpu::evaluate(scorer, users, home, team, may_go_on)
+        cpu::evaluate(scorer, users, store, team, may_go_on)
     }
 }

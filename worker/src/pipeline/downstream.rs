@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use prost::Message;
 use sparsemill_core::Failure;
-use sparsemill_core::job::{Role, Seat, Traffic};
+use sparsemill_core::job::{NodeId, Role, Traffic};
 use sparsemill_core::settings::{ClusterSettings, Stage};
 use sparsemill_proto::transport::{self, Backoff, Line, Setback};
 use sparsemill_proto::wire::stage_client::StageClient;
@@ -41,10 +41,10 @@ impl Downstream {
     ) -> Result<Self, Failure> {
         let first = cluster.whole().stages.partition_point(|&number| number < stage.number);
         let route = |&worker: &u32| {
-            let seat = Seat { role: Role::Stage(stage.number), rank: stage.process_for(worker) };
+            let node = NodeId { role: Role::Stage(stage.number), rank: stage.process_for(worker) };
             let address =
-                member.welcome.stages.get(first + seat.rank as usize).cloned().unwrap_or_default();
-            let (name, client) = (format!("{seat} at {address}"), OnceCell::new());
+                member.welcome.stages.get(first + node.rank as usize).cloned().unwrap_or_default();
+            let (name, client) = (format!("{node} at {address}"), OnceCell::new());
             (
                 worker,
                 Arc::new(Route {

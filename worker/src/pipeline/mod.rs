@@ -1,6 +1,6 @@
 //! The stages of a pipeline, and the links between them.
 //!
-//! A later stage takes no orders and has no data: micro-batches drive it. Between legs its weights
+//! A later stage takes no orders and has no data: micro-batches drive it. Between step ranges its weights
 //! are on the servers, so loading, evaluation and checkpoints are those of `ps` mode.
 
 mod downstream;

@@ -16,7 +16,7 @@ pub struct Ticket {
     pub worker: u32,
 }
 
-/// With no step it is empty, and ends its worker's leg.
+/// With no step it is empty, and ends its worker's step range.
 #[derive(Default)]
 pub struct Parcel {
     pub step: Option<StageStep>,

@@ -49,13 +49,13 @@ struct Runner<'a> {
     /// Micro-batches that the later stages have, and those that are due to go back.
     away: BTreeMap<Ticket, Arrival>,
     ready: BTreeMap<Ticket, (Arrival, Option<Returns>)>,
-    /// How many have gone back, ends of legs included.
+    /// How many have gone back, ends of step ranges included.
     answered: u64,
     /// The micro-batches since the last update, and their samples.
     summed: (usize, u64),
-    /// The workers that have ended the current leg.
+    /// The workers that have ended the current step range.
     ended: usize,
-    is_in_leg: bool,
+    is_in_range: bool,
     has_weights: bool,
     profiler: Profiler,
 }
@@ -93,9 +93,9 @@ pub fn run_stage(
         answered: 0,
         summed: (0, 0),
         ended: 0,
-        is_in_leg: false,
+        is_in_range: false,
         has_weights: false,
-        profiler: Profiler::new(member.seat, settings.debug.profile),
+        profiler: Profiler::new(member.node, settings.debug.profile),
     };
     let Err(failure) = runner.run();
     if member.is_job_done() { Ok(()) } else { Err(failure) }
@@ -139,7 +139,7 @@ impl Runner<'_> {
                 answer = answer => answer.map(|answer| Event::Returned(answer.into())),
             }
         });
-        if self.is_in_leg {
+        if self.is_in_range {
             self.profiler.lap(Phase::Wait)
         } else {
             self.profiler.resume()
@@ -163,13 +163,13 @@ impl Runner<'_> {
 
     /// Gives the layers their current weights.
     fn prepare(&mut self, step: StageStep) -> Result<(), Failure> {
-        if !std::mem::replace(&mut self.is_in_leg, true) {
-            self.weights.begin_leg(step.number)?;
+        if !std::mem::replace(&mut self.is_in_range, true) {
+            self.weights.begin_range(step.number)?;
         }
         if !std::mem::replace(&mut self.has_weights, true) {
-            let before = self.weights.home.wait_seconds();
+            let before = self.weights.store.wait_seconds();
             self.weights.read(&mut self.dense).and_then(|()| self.layers.load(&self.dense))?;
-            self.profiler.lap_after_wait(Phase::Pull, self.weights.home.wait_seconds() - before);
+            self.profiler.lap_after_wait(Phase::Pull, self.weights.store.wait_seconds() - before);
         }
         Ok(())
     }
@@ -203,7 +203,7 @@ impl Runner<'_> {
         self.answered += 1;
         let (Parcel { step, inputs }, mut returns) = (parcel, Returns::default());
         let Some(step) = step else {
-            reply.send_replace(Some(returns_to_message(returns, self.end_leg()?)));
+            reply.send_replace(Some(returns_to_message(returns, self.end_range()?)));
             return Ok(());
         };
         self.prepare(step)?;
@@ -247,11 +247,11 @@ impl Runner<'_> {
     fn update(&mut self, step: StageStep) -> Result<(), Failure> {
         let (_, samples) = std::mem::take(&mut self.summed);
         if samples > 0 || self.is_synchronous() {
-            let before = self.weights.home.wait_seconds();
+            let before = self.weights.store.wait_seconds();
             self.layers.take_gradients(&mut self.gradients, self.weights.floats())?;
             self.weights.update(&self.gradients, step, samples)?;
             self.has_weights = false;
-            self.profiler.lap_after_wait(Phase::Push, self.weights.home.wait_seconds() - before);
+            self.profiler.lap_after_wait(Phase::Push, self.weights.store.wait_seconds() - before);
             self.profiler.count(1, 0);
         }
         // Only waiting for the servers' answer notices a refusal, or sends a lost request again, and
@@ -259,15 +259,15 @@ impl Runner<'_> {
         self.prepare(step)
     }
 
-    /// Takes one worker's end of the leg. After the last, it returns the leg's bytes.
-    fn end_leg(&mut self) -> Result<u64, Failure> {
+    /// Takes one worker's end of the step range. After the last, it returns the step range's bytes.
+    fn end_range(&mut self) -> Result<u64, Failure> {
         self.ended = (self.ended + 1) % self.upstream.workers.len();
-        if self.ended > 0 || !std::mem::take(&mut self.is_in_leg) {
+        if self.ended > 0 || !std::mem::take(&mut self.is_in_range) {
             return Ok(0);
         }
         self.has_weights = false;
         let onward = self.next.as_mut().map_or(0, |next| std::mem::take(&mut next.traffic).bytes);
-        let bytes = onward + self.weights.end_leg()?;
+        let bytes = onward + self.weights.end_range()?;
         self.profiler.lap(Phase::Push);
         save_profile(self.run_folder, &self.profiler).map(|()| bytes)
     }

@@ -42,7 +42,7 @@ impl Upstream {
         (member, access): (&Member, &Access),
     ) -> Result<Self, Failure> {
         let workers = Vec::from_iter(
-            (0..cluster.workers).filter(|&worker| stage.process_for(worker) == member.seat.rank),
+            (0..cluster.workers).filter(|&worker| stage.process_for(worker) == member.node.rank),
         );
         let (queue, arrivals) = mpsc::channel(workers.len() * cluster.micro_batches as usize);
         let service = Service {

@@ -1,4 +1,4 @@
-//! A stage's rows of the dense table. The only process of a stage holds them during a leg. Several
+//! A stage's rows of the dense table. The only process of a stage holds them during a step range. Several
 //! agree through the servers, as the workers of `ps` mode do.
 
 use std::ops::Range;
@@ -10,14 +10,14 @@ use sparsemill_kernels::{Gradients, Team, Updater};
 use sparsemill_model::{DENSE, TABLES, table_specs};
 use sparsemill_proto::wire::StageStep;
 use sparsemill_proto::{Access, Member};
-use sparsemill_store::Tick;
+use sparsemill_store::OptimizerStep;
 
 use super::StageAssignment;
-use crate::home::{Debt, Home, Partners, Placement};
-use crate::remote::{Contact, Remote};
+use crate::parameters::{ParameterStore, Partners, Placement, WriteBack};
+use crate::remote::{Contact, ServerClient};
 
 pub struct Weights {
-    pub home: Home<TABLES>,
+    pub store: ParameterStore<TABLES>,
     keys: Range<u64>,
     /// Those of the current step.
     slots: Vec<u32>,
@@ -37,18 +37,19 @@ impl Weights {
         let earlier =
             cluster.whole().stages.partition_point(|&number| number < stage.number) as u32;
         let contact = Contact {
-            rank: cluster.workers + earlier + member.seat.rank,
+            rank: cluster.workers + earlier + member.node.rank,
             ..Contact::of_servers(member, cluster, access)
         };
         let is_synchronous = cluster.consistency == Consistency::Bsp;
         let consistency = if is_synchronous { Consistency::Bsp } else { Consistency::Asp };
-        let remote = Some(Remote::connect(contact, &specs, cluster.sharding, consistency)?);
+        let remote = Some(ServerClient::connect(contact, &specs, cluster.sharding, consistency)?);
         let own =
             if stage.processes == 1 { Placement::Held(keys.clone()) } else { Placement::Pulled };
         let (placements, partners) =
             ([Placement::Pulled, Placement::Pulled, own], Partners { remote, group: None });
-        let home = Home::new(specs, placements, partners, &(), level, &mut Team::new(1)?)?;
-        Ok(Self { home, keys, slots: Vec::new(), updater: Updater::new(level), is_synchronous })
+        let store =
+            ParameterStore::new(specs, placements, partners, &(), level, &mut Team::new(1)?)?;
+        Ok(Self { store, keys, slots: Vec::new(), updater: Updater::new(level), is_synchronous })
     }
 
     /// Its part of the dense vector.
@@ -56,27 +57,28 @@ impl Weights {
         self.keys.start as usize * DENSE_ROW_WIDTH..self.keys.end as usize * DENSE_ROW_WIDTH
     }
 
-    pub fn begin_leg(&mut self, first_step: u64) -> Result<(), Failure> {
-        self.home.fetch_held(DENSE)?;
-        self.home.start_after(first_step.saturating_sub(1))?;
-        (0..self.home.steps_ahead()).for_each(|_| self.announce());
-        self.home.begin_leg()
+    pub fn begin_range(&mut self, first_step: u64) -> Result<(), Failure> {
+        self.store.fetch_held(DENSE)?;
+        self.store.start_after(first_step.saturating_sub(1))?;
+        (0..self.store.steps_ahead()).for_each(|_| self.announce());
+        self.store.begin_range()
     }
 
     fn announce(&mut self) {
-        self.home.announce(|table, keys| keys.extend(self.keys.clone().filter(|_| table == DENSE)));
+        self.store
+            .announce(|table, keys| keys.extend(self.keys.clone().filter(|_| table == DENSE)));
     }
 
     /// Begins a step, and sets its part of `dense`.
     pub fn read(&mut self, dense: &mut [f32]) -> Result<(), Failure> {
         self.announce();
-        self.home.acquire()?;
-        self.slots = match self.home.held_from()[DENSE] {
+        self.store.acquire()?;
+        self.slots = match self.store.held_from()[DENSE] {
             Some(_) => (0..(self.keys.end - self.keys.start) as u32).collect(),
-            None => self.home.slots(DENSE).to_vec(),
+            None => self.store.slots(DENSE).to_vec(),
         };
         let (rows, own) =
-            (self.home.rows()[DENSE], dense[self.floats()].chunks_mut(DENSE_ROW_WIDTH));
+            (self.store.rows()[DENSE], dense[self.floats()].chunks_mut(DENSE_ROW_WIDTH));
         own.zip(&self.slots).for_each(|(row, &slot)| row.copy_from_slice(rows.weights(slot)));
         Ok(())
     }
@@ -88,22 +90,22 @@ impl Weights {
         step: StageStep,
         samples: u64,
     ) -> Result<(), Failure> {
-        let tick = |samples| Tick { step: step.number, lr: step.lr, samples };
+        let optimizer_step = |samples| OptimizerStep { step: step.number, lr: step.lr, samples };
         // The servers add up a synchronous step's samples, and have them from the first stage.
         let [applied, sent] =
-            if self.is_synchronous { [step.samples, 0] } else { [samples; 2] }.map(tick);
+            if self.is_synchronous { [step.samples, 0] } else { [samples; 2] }.map(optimizer_step);
         let source = Gradients {
             slots: &self.slots,
             values: bytemuck::cast_slice(&gradients[self.floats()]),
         };
-        let (mut targets, rules) = self.home.update_targets(applied);
+        let (mut targets, rules) = self.store.update_targets(applied);
         self.updater.apply(&mut targets[DENSE], &rules[DENSE], std::iter::once(source));
-        self.home.release(sent)
+        self.store.release(sent)
     }
 
-    /// Returns the leg's bytes once the servers have the weights.
-    pub fn end_leg(&mut self) -> Result<u64, Failure> {
-        self.home.end_leg()?;
-        self.home.pay(Debt::HeldRows).map(|()| self.home.take_traffic().bytes)
+    /// Returns the step range's bytes once the servers have the weights.
+    pub fn end_range(&mut self) -> Result<u64, Failure> {
+        self.store.end_range()?;
+        self.store.write_back(WriteBack::HeldRows).map(|()| self.store.take_traffic().bytes)
     }
 }

@@ -45,7 +45,7 @@ impl Contact {
             addresses: member.welcome.servers.clone(),
             access: access.clone(),
             incarnation: member.welcome.incarnation,
-            rank: member.seat.rank,
+            rank: member.node.rank,
             timeout: cluster.timeout,
             job_failed: Box::pin(member.failed()),
         }

@@ -1,7 +1,7 @@
 //! A worker's dealings with the servers: what each consistency puts in a request, and the figures.
 
 mod links;
-mod mail;
+mod push_pull;
 mod router;
 
 use std::time::Instant;
@@ -11,43 +11,43 @@ use sparsemill_core::job::Traffic;
 use sparsemill_core::settings::Consistency;
 use sparsemill_core::sharding::Sharding;
 use sparsemill_proto::wire;
-use sparsemill_store::{TableSpec, Tick};
+use sparsemill_store::{OptimizerStep, TableSpec};
 
 use self::links::Links;
 pub use self::links::{Contact, FRAMING_BYTES};
-pub use self::mail::Mail;
+pub use self::push_pull::PushPull;
 use self::router::Router;
 
 /// When an exchange takes place.
 #[derive(Clone, Copy)]
-pub enum Moment {
+pub enum ExchangeKind {
     /// Tells every server how far this worker had come when it started.
     Start {
         step: u64,
     },
-    /// Within a leg: after the step `finished`, or before the first.
+    /// Within a step range: after the step `finished`, or before the first.
     Step {
-        finished: Option<Tick>,
+        finished: Option<OptimizerStep>,
         pulls_for: u64,
     },
     /// Tells every server how far this worker has come, unless each step has.
-    EndOfLeg {
+    EndOfRange {
         step: u64,
     },
-    Aside,
+    Transfer,
 }
 
-pub struct Remote {
+pub struct ServerClient {
     links: Links,
     router: Router,
     consistency: Consistency,
     /// The exchange in flight, and the servers that it went to.
-    awaited: Option<Moment>,
+    awaited: Option<ExchangeKind>,
     asked: Vec<usize>,
     traffic: Traffic,
 }
 
-impl Remote {
+impl ServerClient {
     /// Connects, and creates each table's shards.
     pub fn connect(
         contact: Contact,
@@ -73,13 +73,13 @@ impl Remote {
         !matches!(self.consistency, Consistency::Bsp | Consistency::Ssp { staleness: 0 })
     }
 
-    /// Empties `mail`, one for each table, into a request to each server that needs one.
-    pub(crate) fn send(&mut self, mail: &mut [Mail], moment: Moment) {
-        self.traffic.rows_pushed += mail.iter().map(Mail::rows_pushed).sum::<u64>();
-        self.traffic.rows_pulled += mail.iter().map(Mail::rows_pulled).sum::<u64>();
-        let (step, await_step, is_for_all) = self.terms(moment);
+    /// Empties `push_pull`, one for each table, into a request to each server that needs one.
+    pub(crate) fn send(&mut self, push_pull: &mut [PushPull], kind: ExchangeKind) {
+        self.traffic.rows_pushed += push_pull.iter().map(PushPull::rows_pushed).sum::<u64>();
+        self.traffic.rows_pulled += push_pull.iter().map(PushPull::rows_pulled).sum::<u64>();
+        let (step, await_step, is_for_all) = self.terms(kind);
         self.asked.clear();
-        for (server, request) in self.router.route(mail).into_iter().enumerate() {
+        for (server, request) in self.router.route(push_pull).into_iter().enumerate() {
             if is_for_all || request != wire::ExchangeRequest::default() {
                 self.traffic.bytes +=
                     self.links.send(server, wire::ExchangeRequest { step, await_step, ..request });
@@ -87,14 +87,17 @@ impl Remote {
                 self.asked.push(server);
             }
         }
-        self.awaited = Some(moment);
+        self.awaited = Some(kind);
     }
 
     /// The step to name, the step to wait for, and whether even idle servers must hear of it.
-    fn terms(&self, moment: Moment) -> (Option<wire::Step>, u64, bool) {
+    fn terms(&self, kind: ExchangeKind) -> (Option<wire::Step>, u64, bool) {
         let synchronous = self.consistency == Consistency::Bsp;
-        match moment {
-            Moment::Step { finished: Some(Tick { step, lr, samples }), pulls_for } => {
+        match kind {
+            ExchangeKind::Step {
+                finished: Some(OptimizerStep { step, lr, samples }),
+                pulls_for,
+            } => {
                 let await_step = match self.consistency {
                     Consistency::Ssp { staleness } => {
                         (pulls_for - 1).saturating_sub(staleness.into())
@@ -107,25 +110,27 @@ impl Remote {
                     self.consistency != Consistency::Asp,
                 )
             }
-            Moment::EndOfLeg { .. } if self.consistency != Consistency::Asp => (None, 0, false),
-            Moment::Start { step } | Moment::EndOfLeg { step } if step > 0 => {
+            ExchangeKind::EndOfRange { .. } if self.consistency != Consistency::Asp => {
+                (None, 0, false)
+            }
+            ExchangeKind::Start { step } | ExchangeKind::EndOfRange { step } if step > 0 => {
                 (Some(wire::Step { number: step, ..wire::Step::default() }), 0, true)
             }
             _ => (None, 0, false),
         }
     }
 
-    /// Waits for the exchange in flight and puts its rows in `mail`. Returns whether there was one.
-    pub(crate) fn receive(&mut self, mail: &mut [Mail]) -> Result<bool, Failure> {
-        let Some(moment) = self.awaited.take() else { return Ok(false) };
-        self.router.make_room(mail);
+    /// Waits for the exchange in flight and puts its rows in `push_pull`. Returns whether there was one.
+    pub(crate) fn receive(&mut self, push_pull: &mut [PushPull]) -> Result<bool, Failure> {
+        let Some(kind) = self.awaited.take() else { return Ok(false) };
+        self.router.make_room(push_pull);
         for &server in &self.asked {
             let start = Instant::now();
             let (reply, bytes) = self.links.receive(server)?;
             self.traffic.wait_seconds += start.elapsed().as_secs_f64();
             self.traffic.bytes += bytes;
-            self.router.deliver(server, &reply, mail)?;
-            if let Moment::Step { pulls_for, .. } = moment
+            self.router.deliver(server, &reply, push_pull)?;
+            if let ExchangeKind::Step { pulls_for, .. } = kind
                 && !reply.values.is_empty()
             {
                 self.traffic.staleness.record((pulls_for - 1).saturating_sub(reply.slowest_step));
@@ -134,9 +139,13 @@ impl Remote {
         Ok(true)
     }
 
-    pub(crate) fn exchange(&mut self, mail: &mut [Mail], moment: Moment) -> Result<(), Failure> {
-        self.send(mail, moment);
-        self.receive(mail).map(drop)
+    pub(crate) fn exchange(
+        &mut self,
+        push_pull: &mut [PushPull],
+        kind: ExchangeKind,
+    ) -> Result<(), Failure> {
+        self.send(push_pull, kind);
+        self.receive(push_pull).map(drop)
     }
 
     pub(crate) fn wait_seconds(&self) -> f64 {

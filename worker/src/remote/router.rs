@@ -9,7 +9,7 @@ use sparsemill_core::sharding::{Sharding, TablePlan};
 use sparsemill_proto::wire::{ExchangeReply, ExchangeRequest, Pull, Push, Watch, push::Kind};
 use sparsemill_store::TableSpec;
 
-use super::mail::{Mail, PUSH_KINDS};
+use super::push_pull::{PUSH_KINDS, PushPull};
 
 struct Table {
     spec: TableSpec,
@@ -61,15 +61,17 @@ impl Router {
         })
     }
 
-    /// Empties `mail` into one request for each server.
-    pub fn route(&mut self, mail: &mut [Mail]) -> Vec<ExchangeRequest> {
+    /// Empties `push_pull` into one request for each server.
+    pub fn route(&mut self, push_pull: &mut [PushPull]) -> Vec<ExchangeRequest> {
         let mut requests = vec![ExchangeRequest::default(); self.expected.len()];
         self.expected.iter_mut().for_each(Vec::clear);
-        for (index, mail) in mail.iter_mut().enumerate() {
+        for (index, push_pull) in push_pull.iter_mut().enumerate() {
             let table = &mut self.tables[index];
-            PUSH_KINDS.into_iter().for_each(|kind| table.route_push(kind, mail, &mut requests));
-            table.with_updates = mail.staleness.take().is_some();
-            table.is_watched = std::mem::take(&mut mail.watches);
+            PUSH_KINDS
+                .into_iter()
+                .for_each(|kind| table.route_push(kind, push_pull, &mut requests));
+            table.with_updates = push_pull.staleness.take().is_some();
+            table.is_watched = std::mem::take(&mut push_pull.watches);
             for server in
                 table.plan.shards.iter().map(|shard| shard.server).filter(|_| table.is_watched)
             {
@@ -81,7 +83,7 @@ impl Router {
                 self.route_pull(
                     index,
                     with_state,
-                    &mut mail.pulls_mut(with_state).keys,
+                    &mut push_pull.pulls_mut(with_state).keys,
                     &mut requests,
                 );
             }
@@ -108,18 +110,18 @@ impl Router {
     }
 
     /// Sizes the pulled values for the exchange in flight.
-    pub fn make_room(&self, mail: &mut [Mail]) {
-        for (table, mail) in self.tables.iter().zip(mail) {
-            mail.weights.values.resize(table.pulled[0] * table.spec.width, 0.0);
-            mail.with_state.values.resize(table.pulled[1] * table.spec.stride(), 0.0);
+    pub fn make_room(&self, push_pull: &mut [PushPull]) {
+        for (table, push_pull) in self.tables.iter().zip(push_pull) {
+            push_pull.weights.values.resize(table.pulled[0] * table.spec.width, 0.0);
+            push_pull.with_state.values.resize(table.pulled[1] * table.spec.stride(), 0.0);
             for (list, rows) in
-                [&mut mail.weights, &mut mail.with_state].into_iter().zip(table.pulled)
+                [&mut push_pull.weights, &mut push_pull.with_state].into_iter().zip(table.pulled)
             {
                 list.updates.clear();
                 list.updates.resize(if table.with_updates { rows } else { 0 }, u32::MAX);
             }
-            mail.stale_keys.clear();
-            mail.all_are_stale = false;
+            push_pull.stale_keys.clear();
+            push_pull.all_are_stale = false;
         }
     }
 
@@ -127,7 +129,7 @@ impl Router {
         &mut self,
         server: usize,
         ExchangeReply { values, notices, .. }: &ExchangeReply,
-        mail: &mut [Mail],
+        push_pull: &mut [PushPull],
     ) -> Result<(), Failure> {
         let mut reply = &values[..];
         let wrong_length =
@@ -135,7 +137,7 @@ impl Router {
         for Expected { table, with_state, columns, places } in &self.expected[server] {
             let spec = &self.tables[*table].spec;
             let row_len = if *with_state { spec.stride() } else { spec.width };
-            let values = &mut mail[*table].pulls_mut(*with_state).values;
+            let values = &mut push_pull[*table].pulls_mut(*with_state).values;
             for_each_stretch(places, (row_len, spec.width), columns, values.len(), |floats| {
                 let to: &mut [u8] = bytemuck::cast_slice_mut(&mut values[floats]);
                 reply
@@ -149,21 +151,21 @@ impl Router {
         for Expected { table, with_state, places, .. } in counted {
             let counts =
                 reply.split_off(..places.len() * size_of::<u32>()).ok_or_else(wrong_length)?;
-            let updates = &mut mail[*table].pulls_mut(*with_state).updates;
+            let updates = &mut push_pull[*table].pulls_mut(*with_state).updates;
             // The servers of a row's columns may differ for a moment, and the least count is safe.
             for (&place, &count) in places.iter().zip(counts.as_chunks().0) {
                 updates[place as usize] = updates[place as usize].min(u32::from_le_bytes(count));
             }
         }
-        let watched = self.tables.iter_mut().zip(mail).filter(|(table, _)| {
+        let watched = self.tables.iter_mut().zip(push_pull).filter(|(table, _)| {
             table.is_watched && table.plan.shards.iter().any(|shard| shard.server == server)
         });
         let mut notices = notices.iter();
-        for (table, mail) in watched {
+        for (table, push_pull) in watched {
             let notices = notices.next().ok_or_else(wrong_length)?;
             table.notices_read[server] = notices.next;
-            mail.stale_keys.extend(&notices.keys);
-            mail.all_are_stale |= notices.all;
+            push_pull.stale_keys.extend(&notices.keys);
+            push_pull.all_are_stale |= notices.all;
         }
         if reply.is_empty() { Ok(()) } else { Err(wrong_length()) }
     }
@@ -190,8 +192,8 @@ impl Table {
             .collect()
     }
 
-    fn route_push(&self, kind: Kind, mail: &mut Mail, requests: &mut [ExchangeRequest]) {
-        let (staleness, list) = (mail.staleness, mail.pushes_mut(kind));
+    fn route_push(&self, kind: Kind, push_pull: &mut PushPull, requests: &mut [ExchangeRequest]) {
+        let (staleness, list) = (push_pull.staleness, push_pull.pushes_mut(kind));
         let (row_len, parts) = (kind.floats_of(&self.spec).len(), self.cut(&list.keys));
         let is_whole = parts.len() == 1;
         for (server, columns, places) in parts {

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use sparsemill_core::orders::Leg;
+use sparsemill_core::orders::StepRange;
 use sparsemill_core::settings::Settings;
 use sparsemill_datasets::sample::Sampler;
 use sparsemill_kernels::{Distinct, Team};
 use sparsemill_model::{Slice, TABLES, dense_rows};
 
-use crate::home::{Home, RowSlab};
+use crate::parameters::{ParameterStore, RowSlab};
 
 /// Small steps are drawn several at once, since the threads' meeting costs as much as drawing one.
 const SAMPLES_AT_ONCE: usize = 8192;
@@ -30,13 +30,17 @@ pub struct Feed<'a> {
 }
 
 impl<'a> Feed<'a> {
-    pub fn new(settings: &'a Settings, team: &Team, home: &Home<TABLES, impl RowSlab>) -> Self {
+    pub fn new(
+        settings: &'a Settings,
+        team: &Team,
+        store: &ParameterStore<TABLES, impl RowSlab>,
+    ) -> Self {
         let (slices, dense_rows) =
             match settings.cluster.as_ref().filter(|cluster| !cluster.stages.is_empty()) {
                 Some(pipeline) => (pipeline.micro_batches as usize, 0),
                 None => (team.threads(), dense_rows(&settings.model.shape)),
             };
-        let steps = (0..=home.steps_ahead()).map(|_| vec![Slice::default(); slices]).collect();
+        let steps = (0..=store.steps_ahead()).map(|_| vec![Slice::default(); slices]).collect();
         let step_samples = settings.groups_per_step() * settings.group_len();
         let at_once = (SAMPLES_AT_ONCE / step_samples).clamp(1, MOST_STEPS_AT_ONCE);
         Self {
@@ -55,16 +59,16 @@ impl<'a> Feed<'a> {
         self.steps.len() as u64
     }
 
-    /// Samples the steps that `home` needs to know before the first.
-    pub fn begin_leg(
+    /// Samples the steps that `store` needs to know before the first.
+    pub fn begin_range(
         &mut self,
-        leg: &Leg,
+        range: &StepRange,
         sampler: &Sampler,
         team: &mut Team,
-        home: &mut Home<TABLES, impl RowSlab>,
+        store: &mut ParameterStore<TABLES, impl RowSlab>,
     ) {
-        (self.sampled, self.unused) = (leg.from.steps, 0..0);
-        (0..home.steps_ahead()).for_each(|_| self.advance(leg.until, sampler, team, home));
+        (self.sampled, self.unused) = (range.from.steps, 0..0);
+        (0..store.steps_ahead()).for_each(|_| self.advance(range.until, sampler, team, store));
     }
 
     /// Moves on to the next step, and samples one more. Steps are empty past the end of the data,
@@ -74,16 +78,16 @@ impl<'a> Feed<'a> {
         until: u64,
         sampler: &Sampler,
         team: &mut Team,
-        home: &mut Home<TABLES, impl RowSlab>,
+        store: &mut ParameterStore<TABLES, impl RowSlab>,
     ) {
         let (mut slices, held_from) =
-            (self.steps.pop_front().unwrap_or_default(), home.held_from());
+            (self.steps.pop_front().unwrap_or_default(), store.held_from());
         if self.unused.is_empty() || self.sampled >= until {
             self.draw(until, sampler, team, held_from);
         }
         std::mem::swap(&mut slices, &mut self.drawn[self.unused.start]);
         self.unused.start += 1;
-        home.announce(|table, keys| unite(&mut slices, table, &mut self.scratch[0], keys));
+        store.announce(|table, keys| unite(&mut slices, table, &mut self.scratch[0], keys));
         self.steps.push_back(slices);
         self.sampled += 1;
     }
@@ -121,10 +125,10 @@ impl<'a> Feed<'a> {
         self.unused = 0..self.drawn.len();
     }
 
-    /// The current step, with the slots that `home` has chosen for it.
-    pub fn current(&mut self, home: &Home<TABLES, impl RowSlab>) -> &[Slice] {
-        for table in (0..TABLES).filter(|&table| home.held_from()[table].is_none()) {
-            let slot_of_place = home.slots(table);
+    /// The current step, with the slots that `store` has chosen for it.
+    pub fn current(&mut self, store: &ParameterStore<TABLES, impl RowSlab>) -> &[Slice] {
+        for table in (0..TABLES).filter(|&table| store.held_from()[table].is_none()) {
+            let slot_of_place = store.slots(table);
             let places = self.steps[0].iter_mut().flat_map(|slice| &mut slice.slots[table]);
             places.for_each(|place| *place = slot_of_place[*place as usize]);
         }

@@ -3,10 +3,10 @@
 mod feed;
 
 use sparsemill_core::Failure;
-use sparsemill_core::orders::Leg;
+use sparsemill_core::orders::StepRange;
 use sparsemill_core::profile::Phase;
 use sparsemill_core::settings::Settings;
-use sparsemill_cuda::{Replay, Stretch};
+use sparsemill_cuda::{PlannedSteps, Replay};
 use sparsemill_datasets::sample::Sampler;
 use sparsemill_model::{TABLES, table_specs};
 use sparsemill_store::TableSpec;
@@ -14,25 +14,25 @@ use sparsemill_store::TableSpec;
 use self::feed::Feed;
 use crate::Assignment;
 use crate::compute::{Compute, GpuCompute};
-use crate::home::{HOMELESS, Home};
 use crate::pace::Pace;
+use crate::parameters::{NOT_PLACED, ParameterStore};
 use crate::trainer::Rig;
 
 pub trait Steps<C: Compute> {
     /// How many steps, from the next one on, a call of `advance` may commit the worker to.
     fn reach(&self) -> u64;
 
-    fn begin_leg(
+    fn begin_range(
         &mut self,
-        leg: &Leg,
+        range: &StepRange,
         sampler: &mut Sampler,
         rig: &mut Rig<C>,
     ) -> Result<(), Failure>;
 
-    /// Takes one step or more, and moves `leg.from` on.
+    /// Takes one step or more, and moves `range.from` on.
     fn advance(
         &mut self,
-        leg: &mut Leg,
+        range: &mut StepRange,
         pace: &Pace,
         sampler: &Sampler,
         rig: &mut Rig<C>,
@@ -44,7 +44,7 @@ pub struct Fed<'a>(Feed<'a>);
 
 impl<'a> Fed<'a> {
     pub fn new(settings: &'a Settings, rig: &Rig<impl Compute>) -> Self {
-        Self(Feed::new(settings, &rig.team, &rig.home))
+        Self(Feed::new(settings, &rig.team, &rig.store))
     }
 }
 
@@ -53,36 +53,37 @@ impl<C: Compute> Steps<C> for Fed<'_> {
         self.0.steps_known()
     }
 
-    fn begin_leg(
+    fn begin_range(
         &mut self,
-        leg: &Leg,
+        range: &StepRange,
         sampler: &mut Sampler,
         rig: &mut Rig<C>,
     ) -> Result<(), Failure> {
-        sampler.begin_epoch(leg.epoch, &mut rig.team);
+        sampler.begin_epoch(range.epoch, &mut rig.team);
         rig.profiler.lap(Phase::Read);
-        self.0.begin_leg(leg, sampler, &mut rig.team, &mut rig.home);
+        self.0.begin_range(range, sampler, &mut rig.team, &mut rig.store);
         rig.profiler.lap(Phase::Sample);
-        rig.home.timed(&mut rig.profiler, Phase::Pull, Home::begin_leg)
+        rig.store.timed(&mut rig.profiler, Phase::Pull, ParameterStore::begin_range)
     }
 
     fn advance(
         &mut self,
-        leg: &mut Leg,
+        range: &mut StepRange,
         pace: &Pace,
         sampler: &Sampler,
         rig: &mut Rig<C>,
     ) -> Result<(), Failure> {
-        let (Rig { home, team, compute, profiler }, beat) = (rig, pace.beat(leg, leg.from.steps));
-        self.0.advance(leg.until, sampler, team, home);
+        let (Rig { store, team, compute, profiler }, beat) =
+            (rig, pace.beat(range, range.from.steps));
+        self.0.advance(range.until, sampler, team, store);
         profiler.lap(Phase::Sample);
-        home.timed(profiler, Phase::Pull, Home::acquire)?;
-        let slices = self.0.current(home);
-        compute.train(&beat, slices, home, team, profiler)?;
-        leg.from.steps += 1;
-        leg.from.samples += slices.iter().map(|slice| slice.batch.samples()).sum::<u64>();
-        home.timed(profiler, Phase::Push, |home| {
-            home.release(beat.sent).and_then(|()| home.reduce(beat.of_job))
+        store.timed(profiler, Phase::Pull, ParameterStore::acquire)?;
+        let slices = self.0.current(store);
+        compute.train(&beat, slices, store, team, profiler)?;
+        range.from.steps += 1;
+        range.from.samples += slices.iter().map(|slice| slice.batch.samples()).sum::<u64>();
+        store.timed(profiler, Phase::Push, |store| {
+            store.release(beat.sent).and_then(|()| store.reduce(beat.of_job))
         })
     }
 }
@@ -105,7 +106,7 @@ impl Replayed {
         Ok(Self {
             replay: Replay::new(network, interactions, groups)?,
             specs: table_specs(settings),
-            step_samples: (groups * network.blueprint.group_len) as u64,
+            step_samples: (groups * network.config.group_len) as u64,
             epoch_samples: 0,
         })
     }
@@ -113,12 +114,12 @@ impl Replayed {
 
 impl Steps<GpuCompute> for Replayed {
     fn reach(&self) -> u64 {
-        self.replay.stretch_steps()
+        self.replay.steps_at_once()
     }
 
-    fn begin_leg(
+    fn begin_range(
         &mut self,
-        _: &Leg,
+        _: &StepRange,
         sampler: &mut Sampler,
         _: &mut Rig<GpuCompute>,
     ) -> Result<(), Failure> {
@@ -128,27 +129,28 @@ impl Steps<GpuCompute> for Replayed {
 
     fn advance(
         &mut self,
-        leg: &mut Leg,
+        range: &mut StepRange,
         pace: &Pace,
         sampler: &Sampler,
         rig: &mut Rig<GpuCompute>,
     ) -> Result<(), Failure> {
-        let [Some(users), Some(items), Some(dense)] = rig.home.whole() else {
-            return Err(Failure::run(HOMELESS));
+        let [Some(users), Some(items), Some(dense)] = rig.store.whole() else {
+            return Err(Failure::run(NOT_PLACED));
         };
-        let (epoch, first) = (leg.epoch, leg.from.steps);
-        let end = leg.until.min(first + self.replay.stretch_steps());
-        let stretch = Stretch {
+        let (epoch, first) = (range.epoch, range.from.steps);
+        let end = range.until.min(first + self.replay.steps_at_once());
+        let planned = PlannedSteps {
             steps: first..end,
             draws: sampler.draws_of(epoch),
-            regularizers: pace.beat(leg, first).regularizers,
+            regularizers: pace.beat(range, first).regularizers,
             rules: &|step| {
-                let tick = pace.beat(leg, step).applied;
-                self.specs.each_ref().map(|spec| spec.rule(tick))
+                let optimizer_step = pace.beat(range, step).applied;
+                self.specs.each_ref().map(|spec| spec.rule(optimizer_step))
             },
         };
-        self.replay.queue(&mut rig.compute.network, [users, items, dense], &stretch)?;
-        (leg.from.steps, leg.from.samples) = (end, self.epoch_samples.min(end * self.step_samples));
+        self.replay.queue(&mut rig.compute.network, [users, items, dense], &planned)?;
+        (range.from.steps, range.from.samples) =
+            (end, self.epoch_samples.min(end * self.step_samples));
         rig.compute.catch_up(epoch).map(|()| rig.profiler.lap(Phase::Compute))
     }
 }

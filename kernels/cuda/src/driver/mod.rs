@@ -46,7 +46,7 @@ pub use self::folders::search_variables;
 pub(crate) use self::launch::{Graph, Kernel, Module, THREADS};
 pub use self::libraries::{Library, Search};
 pub(crate) use self::memory::{Buffer, Ptr};
-pub(crate) use self::transfer::{Inbox, Outbox};
+pub(crate) use self::transfer::{Downloader, Uploader};
 
 pub(crate) const HOW_TO_FIT: &str = "use a narrower model, a smaller batch or cache, servers \
                                      (cluster.mode ps), or train.device cpu";

@@ -13,38 +13,38 @@ use super::{Buffer, Context, Ptr};
 const PART_ALIGNMENT: usize = 256;
 const CHUNK_BYTES: usize = 4 << 20;
 
-struct Tray {
+struct StagingBuffer {
     host: Pinned,
     device: Buffer<u8>,
     arrived: Event,
-    /// Follows the last work that reads the tray.
+    /// Follows the last work that reads the staging buffer.
     emptied: Event,
 }
 
 /// Sends data on the copy stream, so that it travels while earlier work is computed. The number of
-/// trays bounds how far the host runs ahead.
-pub struct Inbox {
+/// staging buffers bounds how far the host runs ahead.
+pub struct Uploader {
     context: Rc<Context>,
     /// The one that was filled last comes last.
-    trays: Vec<Tray>,
+    staging_buffers: Vec<StagingBuffer>,
 }
 
-impl Inbox {
-    pub fn new(context: &Rc<Context>, trays: usize) -> Result<Self, Failure> {
-        let tray = |_| {
+impl Uploader {
+    pub fn new(context: &Rc<Context>, staging_buffers: usize) -> Result<Self, Failure> {
+        let staging = |_| {
             let (host, device) = (Pinned::empty(context), Buffer::empty(context));
-            Ok(Tray { host, device, arrived: Event::new()?, emptied: Event::new()? })
+            Ok(StagingBuffer { host, device, arrived: Event::new()?, emptied: Event::new()? })
         };
-        let trays = (0..trays).map(tray).collect::<Result<_, Failure>>()?;
-        Ok(Self { context: Rc::clone(context), trays })
+        let staging_buffers = (0..staging_buffers).map(staging).collect::<Result<_, Failure>>()?;
+        Ok(Self { context: Rc::clone(context), staging_buffers })
     }
 
     /// Returns where each part will be, for the work that is queued before the next `send`.
     pub fn send<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<[Ptr<u8>; N], Failure> {
-        let (context, last) = (&self.context, self.trays.len() - 1);
-        context.compute.record(&self.trays[last].emptied)?;
-        self.trays.rotate_left(1);
-        let Tray { host, device, arrived, emptied } = &mut self.trays[last];
+        let (context, last) = (&self.context, self.staging_buffers.len() - 1);
+        context.compute.record(&self.staging_buffers[last].emptied)?;
+        self.staging_buffers.rotate_left(1);
+        let StagingBuffer { host, device, arrived, emptied } = &mut self.staging_buffers[last];
         context.wait(emptied)?;
 
         let mut len = 0usize;
@@ -56,7 +56,7 @@ impl Inbox {
         let len = len.max(1);
         host.reserve(len)?;
         device.reserve(len)?;
-        // SAFETY: the tray's last copy came before `emptied`.
+        // SAFETY: the staging buffer's last copy came before `emptied`.
         let bytes = unsafe { host.bytes() };
         for (part, start) in parts.into_iter().zip(starts) {
             bytes[start..start + part.len()].copy_from_slice(part);
@@ -72,19 +72,19 @@ impl Inbox {
     /// Copies any amount to a place of its own.
     pub fn write<T: Pod>(&mut self, values: &[T], to: Ptr<T>) -> Result<(), Failure> {
         for (index, chunk) in bytemuck::cast_slice(values).chunks(CHUNK_BYTES).enumerate() {
-            let [tray] = self.send([chunk])?;
-            self.context.copy(tray, to.cast().add(index * CHUNK_BYTES), chunk.len())?;
+            let [staging] = self.send([chunk])?;
+            self.context.copy(staging, to.cast().add(index * CHUNK_BYTES), chunk.len())?;
         }
         Ok(())
     }
 }
 
-pub struct Outbox {
+pub struct Downloader {
     context: Rc<Context>,
     host: Pinned,
 }
 
-impl Outbox {
+impl Downloader {
     pub fn new(context: &Rc<Context>) -> Self {
         Self { context: Rc::clone(context), host: Pinned::empty(context) }
     }

@@ -20,14 +20,14 @@ pub use self::section::Section;
 use self::sums::{SumBuffers, fixed_scale};
 use self::wide::Wide;
 pub(crate) use self::wide::chunk_groups;
-use crate::driver::{Buffer, Inbox, Ptr, THREADS};
+use crate::driver::{Buffer, Ptr, THREADS, Uploader};
 use crate::program::arguments::{Plan, Progress, Ranking, Rules, Scoring, Step, Table, Update};
 use crate::program::kernels::{FusedKernels, StepKernels};
 use crate::program::{MAX_GRADIENT, Tiling};
-use crate::{Blueprint, Gpu, Tower};
+use crate::{Gpu, KernelConfig, Tower};
 
 /// A batch is sent while the one before it is computed.
-const TRAYS: usize = 2;
+const STAGING_BUFFERS: usize = 2;
 
 enum Pass {
     Fused { kernels: FusedKernels, tile: usize },
@@ -49,12 +49,12 @@ impl Outcome {
 
 pub struct Network {
     pub gpu: Rc<Gpu>,
-    pub blueprint: Blueprint,
+    pub config: KernelConfig,
     pub(crate) kernels: StepKernels,
     pass: Pass,
     sums: [SumBuffers; 3],
     progress: Buffer<Progress>,
-    inbox: Inbox,
+    uploader: Uploader,
     /// The step whose gradients wait for `update`.
     summed: Step,
     /// For targets on the host.
@@ -64,11 +64,11 @@ pub struct Network {
 
 impl Network {
     /// An estimate, for tables with this many rows on the device, and without them.
-    pub fn memory_bytes(blueprint: &Blueprint, batch_groups: usize, rows: [usize; 2]) -> usize {
-        let Blueprint { shape, group_len, tower } = blueprint;
+    pub fn memory_bytes(config: &KernelConfig, batch_groups: usize, rows: [usize; 2]) -> usize {
+        let KernelConfig { shape, group_len, tower } = config;
         let (entries, width) = ([batch_groups, batch_groups * group_len], shape.row_width());
         let sums = [USERS, ITEMS].map(|at| SumBuffers::memory_bytes(rows[at], entries[at], width));
-        let batches = TRAYS * (16 * entries[USERS] + 4 * entries[ITEMS]);
+        let batches = STAGING_BUFFERS * (16 * entries[USERS] + 4 * entries[ITEMS]);
         let wide = match *tower {
             Tower::Fused { .. } => 0,
             Tower::Wide { chunk_groups } => Wide::memory_bytes(shape, chunk_groups * group_len),
@@ -76,21 +76,21 @@ impl Network {
         sums[USERS] + sums[ITEMS] + shape.dense_len() * size_of::<u64>() + batches + wide
     }
 
-    pub fn new(gpu: &Rc<Gpu>, blueprint: Blueprint) -> Result<Self, Failure> {
-        let Blueprint { shape, group_len, tower } = &blueprint;
+    pub fn new(gpu: &Rc<Gpu>, config: KernelConfig) -> Result<Self, Failure> {
+        let KernelConfig { shape, group_len, tower } = &config;
         if shape.dense_len() > i32::MAX as usize / 2 {
             return Err(Failure::input(
                 "a GPU takes at most 2^30 dense weights; use narrower model.layers",
             ));
         }
-        let (context, module) = (&gpu.context, gpu.load(&blueprint.source())?);
+        let (context, module) = (&gpu.context, gpu.load(&config.source())?);
         let pass = match *tower {
             Tower::Fused { tile } => {
                 let shared_bytes = Tiling::new(shape, *group_len, tile).bytes();
                 Pass::Fused { kernels: FusedKernels::new(&module, shared_bytes)?, tile }
             }
             Tower::Wide { chunk_groups } => {
-                Pass::Wide(Wide::new(gpu, &module, &blueprint, chunk_groups)?.into())
+                Pass::Wide(Wide::new(gpu, &module, &config, chunk_groups)?.into())
             }
         };
         Ok(Self {
@@ -99,11 +99,11 @@ impl Network {
             pass,
             sums: [(); 3].map(|()| SumBuffers::new(context)),
             progress: Buffer::zeros(context, 1)?,
-            inbox: Inbox::new(context, TRAYS)?,
+            uploader: Uploader::new(context, STAGING_BUFFERS)?,
             summed: Step::zeroed(),
             results: [(); 3].map(|()| Buffer::empty(context)),
             logits: Buffer::empty(context),
-            blueprint,
+            config,
         })
     }
 
@@ -176,7 +176,7 @@ impl Network {
     pub fn ranks(&mut self, batch: &SlotBatch, sources: [Source; 3]) -> Result<Vec<u32>, Failure> {
         let (mut ranks, count) = (vec![0; batch.lists.len()], batch.lists.len() as u64);
         self.queue_logits(batch, sources)?;
-        let [lists] = self.gpu.inbox.borrow_mut().send([cast_slice(&batch.lists)])?;
+        let [lists] = self.gpu.uploader.borrow_mut().send([cast_slice(&batch.lists)])?;
         self.gpu.fetch(&mut ranks, |ranks| {
             let ranking = Ranking { lists: lists.cast(), logits: self.logits.ptr(), ranks, count };
             self.gpu.kernels.rank_first.launch(batch.lists.len() * 32, &ranking)
@@ -203,7 +203,7 @@ impl Network {
         sources: [Source; 3],
         plan: &Plan,
     ) -> Result<(Step, [usize; 3]), Failure> {
-        let Blueprint { shape, group_len, .. } = &self.blueprint;
+        let KernelConfig { shape, group_len, .. } = &self.config;
         assert_eq!(batch.items.len(), batch.groups.len() * group_len);
         assert_eq!(batch.dense_slots.len(), shape.dense_rows());
         let [users, items, dense] = sources.map(|source| match source {
@@ -213,7 +213,7 @@ impl Network {
         let (groups, slots) = (cast_slice(&batch.groups), cast_slice(&batch.items));
         let parts =
             [bytes_of(plan), groups, slots, cast_slice(&batch.dense_slots), users, items, dense];
-        let [plan, groups, items, dense_slots, sent @ ..] = self.inbox.send(parts)?;
+        let [plan, groups, items, dense_slots, sent @ ..] = self.uploader.send(parts)?;
         let (mut step, mut rows) = (Step::zeroed(), [0; 3]);
         (step.plan, step.groups, step.items) = (plan.cast(), groups.cast(), items.cast());
         (step.sums[DENSE].slots, step.group_count) =
@@ -268,12 +268,12 @@ impl Network {
     /// How many uses of each table's rows a step has.
     fn entries(&self, step: &Step) -> [usize; 3] {
         let groups = step.group_count as usize;
-        [groups, groups * self.blueprint.group_len, self.blueprint.shape.dense_rows()]
+        [groups, groups * self.config.group_len, self.config.shape.dense_rows()]
     }
 
     /// Of each table's rows.
     pub fn widths(&self) -> [usize; 3] {
-        let width = self.blueprint.shape.row_width();
+        let width = self.config.shape.row_width();
         [width, width, DENSE_ROW_WIDTH]
     }
 }

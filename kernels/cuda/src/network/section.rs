@@ -26,7 +26,7 @@ pub struct Section {
 impl Section {
     /// Unless these are all the layers, the network must be a wide one.
     pub fn new(network: Network, layers: Range<usize>) -> Result<Self, Failure> {
-        let rows = network.blueprint.shape.dense_rows();
+        let rows = network.config.shape.dense_rows();
         let table = || DeviceRows::zeros(&network.gpu, DENSE_ROW_WIDTH, DENSE_ROW_WIDTH, rows);
         Ok(Self {
             weights: table()?,
@@ -38,7 +38,7 @@ impl Section {
     }
 
     fn own_rows(&self) -> Range<usize> {
-        self.network.blueprint.shape.dense_rows_of(&self.layers)
+        self.network.config.shape.dense_rows_of(&self.layers)
     }
 
     /// `dense` has whole rows.
@@ -104,7 +104,7 @@ impl Section {
 
     /// A product that has been worked out passes for an item's row, times a user's of ones.
     fn send(&mut self, inputs: &Inputs, regularizers: Regularizers) -> Result<Step, Failure> {
-        let (Inputs { batch, rows, products, .. }, shape) = (inputs, &self.network.blueprint.shape);
+        let (Inputs { batch, rows, products, .. }, shape) = (inputs, &self.network.config.shape);
         let (ones, factors) = (vec![1.0; shape.factors], shape.factors as u64);
         self.batch.clear();
         self.batch.dense_slots.extend(0..shape.dense_rows() as u32);

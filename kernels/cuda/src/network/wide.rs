@@ -11,7 +11,7 @@ use crate::driver::{Blas, Buffer, Context, Matrix, Module, Ptr};
 use crate::program::arguments::{Activation, Chunk, Flattening, Step};
 use crate::program::kernels::WideKernels;
 use crate::program::start_if_any;
-use crate::{Blueprint, Gpu};
+use crate::{Gpu, KernelConfig};
 
 /// Bounds the activations' memory, and keeps every index into them within an `int`.
 const MAX_CHUNK_FLOATS: usize = 1 << 27;
@@ -67,7 +67,7 @@ impl Wide {
     pub fn new(
         gpu: &Gpu,
         module: &Rc<Module>,
-        Blueprint { shape, group_len, .. }: &Blueprint,
+        KernelConfig { shape, group_len, .. }: &KernelConfig,
         chunk_groups: usize,
     ) -> Result<Self, Failure> {
         let (context, samples) = (&gpu.context, chunk_groups * group_len);

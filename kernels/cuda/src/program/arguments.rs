@@ -219,7 +219,7 @@ structs! {
     /// Some columns of some rows, and a value for each.
     struct RowList {
         table: Table,
-        settled: Table,
+        synced: Table,
         slots: Ptr<u32>,
         values: Ptr<f32>,
         count: u64,

@@ -40,13 +40,13 @@ pub enum Tower {
 
 /// Everything that a model's kernels are compiled for.
 #[derive(Clone, Debug)]
-pub struct Blueprint {
+pub struct KernelConfig {
     pub shape: Shape,
     pub group_len: usize,
     pub tower: Tower,
 }
 
-impl Blueprint {
+impl KernelConfig {
     /// Fused if a tile fits in shared memory. Large tiles are for batches that fill the card with
     /// them, and only if two blocks then fit, so that one computes while the other waits for rows.
     pub fn new(shape: &Shape, group_len: usize, batch_groups: usize, card: &Card) -> Self {
@@ -110,7 +110,7 @@ impl Blueprint {
     }
 }
 
-impl fmt::Display for Blueprint {
+impl fmt::Display for KernelConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.tower {
             Tower::Fused { tile } => write!(f, "one fused kernel, tiles of {tile}"),

@@ -9,7 +9,7 @@ pub const PUSH_KINDS: [Kind; 4] = [Kind::Gradient, Kind::Add, Kind::Assign, Kind
 pub struct PushList {
     pub keys: Vec<u64>,
     pub values: Vec<f32>,
-    /// Empty, or for each key how many updates its row stands for. Only [`Mail::staleness`] has them sent.
+    /// Empty, or for each key how many updates its row stands for. Only [`PushPull::staleness`] has them sent.
     pub updates: Vec<u32>,
     /// The share of the servers' optimizer state that stays when it is assigned.
     pub keep: f32,
@@ -20,12 +20,12 @@ pub struct PushList {
 pub struct PullList {
     pub keys: Vec<u64>,
     pub values: Vec<f32>,
-    /// With [`Mail::staleness`], each row's count of updates.
+    /// With [`PushPull::staleness`], each row's count of updates.
     pub updates: Vec<u32>,
 }
 
 #[derive(Default)]
-pub struct Mail {
+pub struct PushPull {
     pushes: [PushList; PUSH_KINDS.len()],
     pub weights: PullList,
     pub with_state: PullList,
@@ -38,7 +38,7 @@ pub struct Mail {
     pub all_are_stale: bool,
 }
 
-impl Mail {
+impl PushPull {
     #[inline]
     pub fn pushes_mut(&mut self, kind: Kind) -> &mut PushList {
         &mut self.pushes[kind as usize]

@@ -30,7 +30,7 @@ impl CacheRules {
         self.policy == CachePolicy::Lookahead && !self.holds_all
     }
 
-    pub fn foreseen_steps(&self) -> usize {
+    pub fn lookahead_steps(&self) -> usize {
         (self.round_steps - 1).max(if self.foresees_evictions() { self.horizon } else { 0 })
     }
 

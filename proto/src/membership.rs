@@ -10,12 +10,12 @@ use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_core::{Failure, FailureKind, Signal};
 
 use crate::JOB_PROTOCOL_VERSION;
-use crate::pulse::{Beat, Contact, Lapse};
+use crate::heartbeat::{Liveness, Outage, Wakeup};
 use crate::wire::member_message::Body;
 use crate::wire::{self, scheduler_message};
 
 /// What a process tells the scheduler about itself.
-pub struct Application<'a> {
+pub struct JoinRequest<'a> {
     pub role: Role,
     pub rank: Option<u32>,
     /// Where workers reach a server or a stage.
@@ -34,7 +34,7 @@ struct Standing {
     failure: Option<Body>,
 }
 
-pub struct Attendance {
+pub struct Membership {
     pub welcome: Option<wire::Welcome>,
     /// The latest order, until it is taken.
     pub order: Option<Order>,
@@ -49,7 +49,7 @@ pub struct Attendance {
     standing: Standing,
     scheduler: String,
     timeout: Duration,
-    contact: Contact,
+    liveness: Liveness,
     has_been_heard: bool,
     /// Why the last connection failed.
     cause: String,
@@ -57,9 +57,9 @@ pub struct Attendance {
     earlier_failure: Option<String>,
 }
 
-impl Attendance {
-    pub fn new(application: Application, now: Instant) -> Self {
-        let Application { role, rank, address, identity, settings, cluster } = application;
+impl Membership {
+    pub fn new(request: JoinRequest, now: Instant) -> Self {
+        let JoinRequest { role, rank, address, identity, settings, cluster } = request;
         let stage = if let Role::Stage(number) = role { Some(number.into()) } else { None };
         let role =
             if role == Role::Server { wire::join::Role::Server } else { wire::join::Role::Worker };
@@ -85,7 +85,7 @@ impl Attendance {
             standing: Standing::default(),
             scheduler: cluster.scheduler.clone(),
             timeout: cluster.timeout,
-            contact: Contact::new(now),
+            liveness: Liveness::new(now),
             has_been_heard: false,
             cause: "no answer".into(),
             earlier_failure: None,
@@ -108,7 +108,7 @@ impl Attendance {
     pub fn lose_connection(&mut self, cause: String, now: Instant) {
         self.cause = cause;
         if self.welcome.is_some() {
-            self.contact.close(now);
+            self.liveness.close(now);
         }
     }
 
@@ -121,7 +121,7 @@ impl Attendance {
             self.earlier_failure = Some(failure.message.clone());
             return;
         }
-        (self.contact, self.has_been_heard) = (Contact::new(now), true);
+        (self.liveness, self.has_been_heard) = (Liveness::new(now), true);
         match body {
             scheduler_message::Body::Heartbeat(_) => {}
             scheduler_message::Body::Welcome(welcome) => {
@@ -151,20 +151,20 @@ impl Attendance {
     }
 
     fn accept(&mut self, number: u64, order: Order) {
-        if let Order::Train(leg) = &order {
-            self.samples = leg.from.samples;
+        if let Order::Train(range) = &order {
+            self.samples = range.from.samples;
         }
         self.gate = Gate::for_order(&order);
         (self.order_number, self.order) = (number, Some(order));
     }
 
-    pub fn tick(&mut self, beat: Beat, now: Instant) {
-        if beat == Beat::Late {
-            self.contact.excuse(now);
+    pub fn tick(&mut self, wakeup: Wakeup, now: Instant) {
+        if wakeup == Wakeup::Late {
+            self.liveness.excuse(now);
         }
         let (scheduler, cause) = (&self.scheduler, &self.cause);
         let timeout = humantime::format_duration(self.timeout);
-        let message = match self.contact.lapse(self.timeout, now) {
+        let message = match self.liveness.outage(self.timeout, now) {
             None => {
                 if self.outbox.is_empty() {
                     let samples = self.samples;
@@ -172,7 +172,7 @@ impl Attendance {
                 }
                 return;
             }
-            Some(Lapse::Worrying) => {
+            Some(Outage::Worrying) => {
                 return tracing::info!("waiting for the scheduler at {scheduler}, which is silent");
             }
             Some(_) if !self.has_been_heard && self.earlier_failure.is_some() => format!(
@@ -183,8 +183,8 @@ impl Attendance {
                 "cannot reach the scheduler at {scheduler} within {timeout} ({cause}); start it, \
                  correct cluster.scheduler or cluster.tls, or raise cluster.timeout"
             ),
-            Some(Lapse::Closed) => format!("lost the scheduler at {scheduler}: {cause}"),
-            Some(Lapse::Silent) => format!(
+            Some(Outage::Closed) => format!("lost the scheduler at {scheduler}: {cause}"),
+            Some(Outage::Silent) => format!(
                 "lost the scheduler at {scheduler}: it has been silent for {timeout} (cluster.timeout)"
             ),
         };

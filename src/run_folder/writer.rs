@@ -1,4 +1,4 @@
-//! Does the scheduler's chores in the run folder.
+//! Does the scheduler's tasks in the run folder.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -7,8 +7,8 @@ use sparsemill_core::Failure;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Settings;
 use sparsemill_model::folder::SavedModel;
-use sparsemill_scheduler::{Chore, EpochSummary, Filed};
-use sparsemill_store::checkpoint::Shelf;
+use sparsemill_scheduler::{EpochSummary, FolderTask, TaskResult};
+use sparsemill_store::checkpoint::CheckpointDir;
 
 use super::metrics::{Metrics, epoch_json};
 use super::tensorboard::EventFile;
@@ -18,46 +18,47 @@ use crate::report::Report;
 /// Between the reports of a job that is still running, so that short epochs do not pay for one each.
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
-pub struct Clerk {
+pub struct RunWriter {
     run: PathBuf,
     settings: Settings,
     metrics: Metrics,
-    shelf: Shelf,
+    checkpoints: CheckpointDir,
     /// Made when the first epoch is recorded.
     events: Option<EventFile>,
     data_size: String,
     report_due: Instant,
 }
 
-impl Clerk {
+impl RunWriter {
     pub fn new(run: &Path, settings: &Settings) -> Result<Self, Failure> {
         Ok(Self {
             run: run.into(),
             settings: settings.clone(),
             metrics: Metrics::open(run)?,
-            shelf: Shelf::of(run),
+            checkpoints: CheckpointDir::of(run),
             events: None,
             data_size: String::new(),
             report_due: Instant::now(),
         })
     }
 
-    pub fn file(&mut self, chore: Chore) -> Result<Filed, Failure> {
-        match chore {
-            Chore::Open(data) => self.open(&data),
-            Chore::Record(summary) => self.record(&summary).map(|()| Filed::Done),
-            Chore::Commit { draft, manifest, is_stopping } => {
+    pub fn file(&mut self, task: FolderTask) -> Result<TaskResult, Failure> {
+        match task {
+            FolderTask::Open(data) => self.open(&data),
+            FolderTask::Record(summary) => self.record(&summary).map(|()| TaskResult::Done),
+            FolderTask::Commit { draft, manifest, is_stopping } => {
                 // The epochs before a checkpoint are never recorded again.
                 self.metrics.sync()?;
-                let name = self.shelf.commit(&draft, &manifest, self.settings.checkpoint.keep)?;
+                let name =
+                    self.checkpoints.commit(&draft, &manifest, self.settings.checkpoint.keep)?;
                 if is_stopping && self.events.is_some() {
                     self.write_report(None)?;
                 }
-                Ok(Filed::Committed(name))
+                Ok(TaskResult::Committed(name))
             }
-            Chore::Close => {
+            FolderTask::Close => {
                 let kept_epoch = SavedModel::open(&self.run).map(|model| model.kept_epoch());
-                self.write_report(kept_epoch.ok()).map(|()| Filed::Done)
+                self.write_report(kept_epoch.ok()).map(|()| TaskResult::Done)
             }
         }
     }
@@ -82,22 +83,22 @@ impl Clerk {
         replace(&self.run.join(REPORT_FILE), &report.to_html()?)
     }
 
-    fn open(&mut self, data: &DataIdentity) -> Result<Filed, Failure> {
+    fn open(&mut self, data: &DataIdentity) -> Result<TaskResult, Failure> {
         self.data_size.clone_from(&data.size);
         if let Some(finished) = earlier::inspect(&self.run, &self.settings, data)? {
-            return Ok(Filed::Finished(finished));
+            return Ok(TaskResult::Finished(finished));
         }
         let mut notes = Vec::new();
-        let checkpoint = self.shelf.newest_sound(|warning| notes.push(warning))?;
+        let checkpoint = self.checkpoints.newest_sound(|warning| notes.push(warning))?;
         let epochs_done =
             checkpoint.as_ref().map_or(0, |(_, manifest)| manifest.position.epochs_done);
         if self.metrics.cut_back_to(epochs_done)? && checkpoint.is_none() {
             notes.push("There is no checkpoint, so the job starts from the beginning".into());
         }
-        self.shelf.remove_drafts();
+        self.checkpoints.remove_drafts();
         crate::profile::forget(&self.run);
         write_settings(&self.run.join(CONFIG_FILE), &self.settings)?;
         let checkpoint = checkpoint.map(|(name, manifest)| (name, Box::new(manifest)));
-        Ok(Filed::Opened { checkpoint, notes })
+        Ok(TaskResult::Opened { checkpoint, notes })
     }
 }

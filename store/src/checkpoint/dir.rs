@@ -19,11 +19,11 @@ pub fn draft_name(incarnation: u64, number: u64) -> String {
     format!("{DRAFT_PREFIX}{incarnation:016x}-{number}")
 }
 
-pub struct Shelf {
+pub struct CheckpointDir {
     folder: PathBuf,
 }
 
-impl Shelf {
+impl CheckpointDir {
     pub fn of(run: &Path) -> Self {
         Self { folder: run.join(FOLDER) }
     }

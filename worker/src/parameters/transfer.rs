@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::path::Path;
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::Seat;
+use sparsemill_core::job::NodeId;
 use sparsemill_core::orders::Piece;
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::checkpoint::PieceWriter;
 
-use super::residence::Debt;
-use super::{CHUNK_FLOATS, HOMELESS, Home, Placement, RowSlab, RowSource};
-use crate::remote::Moment;
+use super::placed::WriteBack;
+use super::{CHUNK_FLOATS, NOT_PLACED, ParameterStore, Placement, RowSlab, RowSource};
+use crate::remote::ExchangeKind;
 
 /// Cuts a run of keys or slots, for rows of `stride` floats.
 fn chunks(all: Range<u64>, stride: usize) -> impl Iterator<Item = Range<u64>> {
@@ -24,7 +24,7 @@ fn as_slots(run: Range<u64>) -> Range<u32> {
     run.start as u32..run.end as u32
 }
 
-impl<const N: usize, S: RowSlab> Home<N, S> {
+impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
     /// Before the first step, takes a table's rows from `source`. Every worker calls it. If the
     /// table is on the servers, this one sends them the keys `share`.
     pub fn load(
@@ -37,13 +37,13 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
             return loaded;
         }
         let (remote, stride) =
-            (self.remote.as_mut().ok_or(Failure::run(HOMELESS))?, self.specs[table].stride());
+            (self.remote.as_mut().ok_or(Failure::run(NOT_PLACED))?, self.specs[table].stride());
         chunks(share, stride).try_for_each(|keys| {
-            let rows = self.mail[table].pushes_mut(Kind::Assign);
+            let rows = self.push_pull[table].pushes_mut(Kind::Assign);
             rows.keys.extend(keys.clone());
             rows.values.resize(rows.keys.len() * stride, 0.0);
             source(keys.start, &mut rows.values)?;
-            remote.exchange(&mut self.mail, Moment::Aside)
+            remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)
         })
     }
 
@@ -55,9 +55,9 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
         };
         let (mut fetched, stride) = (Vec::new(), self.specs[table].stride());
         for keys in chunks(held.clone(), stride) {
-            self.mail[table].with_state.keys.extend(keys);
-            remote.exchange(&mut self.mail, Moment::Aside)?;
-            fetched.extend_from_slice(&self.mail[table].with_state.values);
+            self.push_pull[table].with_state.keys.extend(keys);
+            remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)?;
+            fetched.extend_from_slice(&self.push_pull[table].with_state.values);
         }
         let source = |first: u64, rows: &mut [f32]| {
             rows.iter_mut()
@@ -72,29 +72,31 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
     pub fn start_after(&mut self, steps: u64) -> Result<(), Failure> {
         self.steps_done = steps;
         let Some(remote) = &mut self.remote else { return Ok(()) };
-        remote.exchange(&mut self.mail, Moment::Start { step: steps })
+        remote.exchange(&mut self.push_pull, ExchangeKind::Start { step: steps })
     }
 
-    /// Returns once the servers have what `debt` names.
-    pub fn pay(&mut self, debt: Debt) -> Result<(), Failure> {
+    /// Returns once the servers have what `what` names.
+    pub fn write_back(&mut self, what: WriteBack) -> Result<(), Failure> {
         let Some(remote) = &mut self.remote else { return Ok(()) };
-        for (table, residence) in self.tables.iter_mut().enumerate() {
-            for slots in chunks(0..residence.slots_owing(debt) as u64, self.specs[table].stride()) {
-                residence.write_back(debt, as_slots(slots), &mut self.mail[table])?;
-                remote.exchange(&mut self.mail, Moment::Aside)?;
+        for (table, placed) in self.tables.iter_mut().enumerate() {
+            for slots in
+                chunks(0..placed.slots_to_write_back(what) as u64, self.specs[table].stride())
+            {
+                placed.write_back(what, as_slots(slots), &mut self.push_pull[table])?;
+                remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)?;
             }
         }
         Ok(())
     }
 
     /// Writes the rows that no server has into a checkpoint's folder.
-    pub fn save(&self, folder: &Path, seat: Seat) -> Result<Vec<Piece>, Failure> {
+    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>, Failure> {
         let (mut pieces, mut floats) = (Vec::new(), Vec::new());
-        for (residence, spec) in self.tables.iter().zip(&self.specs) {
-            let Some((keys, slab)) = residence.kept().filter(|(keys, _)| !keys.is_empty()) else {
+        for (placed, spec) in self.tables.iter().zip(&self.specs) {
+            let Some((keys, slab)) = placed.kept().filter(|(keys, _)| !keys.is_empty()) else {
                 continue;
             };
-            let mut piece = PieceWriter::create(folder, seat, spec)?;
+            let mut piece = PieceWriter::create(folder, node, spec)?;
             for slots in chunks(0..keys.end - keys.start, spec.stride()) {
                 floats.clear();
                 slab.read(&Vec::from_iter(as_slots(slots.clone())), 0..spec.stride(), &mut floats)?;
@@ -124,17 +126,17 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
                 }
             }
             (.., Some(remote)) => loop {
-                self.mail[table]
+                self.push_pull[table]
                     .weights
                     .keys
                     .extend(keys.by_ref().take(CHUNK_FLOATS.div_ceil(width)));
-                if self.mail[table].weights.keys.is_empty() {
+                if self.push_pull[table].weights.keys.is_empty() {
                     break;
                 }
-                remote.exchange(&mut self.mail, Moment::Aside)?;
-                weights.extend_from_slice(&self.mail[table].weights.values);
+                remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)?;
+                weights.extend_from_slice(&self.push_pull[table].weights.values);
             },
-            (.., None) => return Err(Failure::run(HOMELESS)),
+            (.., None) => return Err(Failure::run(NOT_PLACED)),
         }
         Ok(weights)
     }

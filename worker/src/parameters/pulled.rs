@@ -9,11 +9,11 @@ use std::collections::VecDeque;
 use sparsemill_core::Failure;
 use sparsemill_kernels::{Distinct, Gradients, RowsMut, Rule, SimdLevel, Updater};
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_store::{TableSpec, Tick};
+use sparsemill_store::{OptimizerStep, TableSpec};
 
 use super::RowSlab;
-use super::residence::{Planning, Residence, Step};
-use crate::remote::Mail;
+use super::placed::{PlacedTable, Planning, Step};
+use crate::remote::PushPull;
 
 /// One step's rows. Those shared with the step before have the last slots.
 #[derive(Default)]
@@ -57,13 +57,17 @@ impl Pulled {
     }
 }
 
-impl<S: RowSlab> Residence<S> for Pulled {
-    fn plan(&mut self, Planning { step, .. }: Planning, mail: &mut Mail) -> Result<(), Failure> {
+impl<S: RowSlab> PlacedTable<S> for Pulled {
+    fn plan(
+        &mut self,
+        Planning { step, .. }: Planning,
+        push_pull: &mut PushPull,
+    ) -> Result<(), Failure> {
         let mut stage = std::mem::take(&mut self.spare);
         let earlier = self.stages.back().map_or(&[][..], |stage| &stage.keys);
         self.earlier_keys.index(earlier, &mut stage.earlier_slots);
         stage.earlier_slots.clear();
-        let (fresh, shared) = (&mut mail.weights.keys, &mut mail.with_state.keys);
+        let (fresh, shared) = (&mut push_pull.weights.keys, &mut push_pull.with_state.keys);
         // Shared rows count down from the end, and are put in order below.
         step.slots.extend(step.keys.iter().map(|&key| match self.earlier_keys.find(key) {
             None => {
@@ -84,14 +88,14 @@ impl<S: RowSlab> Residence<S> for Pulled {
         Ok(())
     }
 
-    fn receive(&mut self, mail: &mut Mail) -> Result<(), Failure> {
+    fn receive(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
         let Some(stage) = self.stages.back_mut() else { return Ok(()) };
         if self.gradients.is_empty() && !stage.earlier_slots.is_empty() {
-            // The leg has ended without the step before this one.
+            // The step range has ended without the step before this one.
             return Ok(());
         }
         let (width, stride) = (self.spec.width, self.spec.stride());
-        std::mem::swap(&mut stage.weights, &mut mail.weights.values);
+        std::mem::swap(&mut stage.weights, &mut push_pull.weights.values);
         self.shared_slots.clear();
         self.shared_slots.extend(0..stage.earlier_slots.len() as u32);
         self.shared_gradients.clear();
@@ -103,7 +107,7 @@ impl<S: RowSlab> Residence<S> for Pulled {
             slots: &self.shared_slots,
             values: bytemuck::cast_slice(&self.shared_gradients),
         };
-        let shared = &mut mail.with_state.values;
+        let shared = &mut push_pull.with_state.values;
         self.updater.apply(
             &mut RowsMut::new(shared, width, stride),
             &self.rule,
@@ -117,21 +121,21 @@ impl<S: RowSlab> Residence<S> for Pulled {
         S::host_source(&self.stages[0].weights, self.spec.width)
     }
 
-    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule) {
-        self.rule = self.spec.rule(tick);
+    fn update_target(&mut self, optimizer_step: OptimizerStep) -> (S::Target<'_>, Rule) {
+        self.rule = self.spec.rule(optimizer_step);
         self.gradients.clear();
         self.gradients.resize(self.stages[0].weights.len(), 0.0);
         (S::host_target(&mut self.gradients, self.spec.width), Rule::ADD)
     }
 
-    fn finish_step(&mut self, _: &Step, mail: &mut Mail) {
+    fn finish_step(&mut self, _: &Step, push_pull: &mut PushPull) {
         self.spare = self.stages.pop_front().unwrap_or_default();
-        let push = mail.pushes_mut(Kind::Gradient);
+        let push = push_pull.pushes_mut(Kind::Gradient);
         std::mem::swap(&mut push.keys, &mut self.spare.keys);
         std::mem::swap(&mut push.values, &mut self.gradients);
     }
 
-    fn end_leg(&mut self) {
+    fn end_range(&mut self) {
         self.stages.clear();
     }
 }

@@ -43,19 +43,19 @@ impl RowSlab for DeviceRows {
 
     fn take_changes(
         &self,
-        settled: &mut Self,
+        synced: &mut Self,
         slots: &[u32],
         changes: &mut Vec<f32>,
     ) -> Result<(), Failure> {
-        Self::take_changes(self, settled, slots, changes)
+        Self::take_changes(self, synced, slots, changes)
     }
 
-    fn admit(&mut self, settled: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
-        Self::admit(self, settled, slots, rows)
+    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+        Self::admit(self, synced, slots, rows)
     }
 
-    fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
-        Self::renew(self, settled, slots, weights)
+    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
+        Self::renew(self, synced, slots, weights)
     }
 
     fn clear(&mut self, slots: usize) -> Result<(), Failure> {

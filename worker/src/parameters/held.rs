@@ -5,11 +5,11 @@ use std::ops::Range;
 use sparsemill_core::Failure;
 use sparsemill_kernels::{Rule, Team};
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_store::{TableSpec, Tick};
+use sparsemill_store::{OptimizerStep, TableSpec};
 
-use super::residence::{Debt, Residence};
+use super::placed::{PlacedTable, WriteBack};
 use super::{RowSlab, RowSource, slab};
-use crate::remote::Mail;
+use crate::remote::PushPull;
 
 pub struct Held<S> {
     spec: TableSpec,
@@ -49,7 +49,7 @@ pub fn first_rows<S: RowSlab>(
     Ok(slab)
 }
 
-impl<S: RowSlab> Residence<S> for Held<S> {
+impl<S: RowSlab> PlacedTable<S> for Held<S> {
     fn load(&mut self, source: RowSource) -> Option<Result<(), Failure>> {
         Some(slab::load(&mut self.slab, self.keys.start, source))
     }
@@ -62,8 +62,8 @@ impl<S: RowSlab> Residence<S> for Held<S> {
         self.slab.source()
     }
 
-    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule) {
-        (self.slab.target(), self.spec.rule(tick))
+    fn update_target(&mut self, optimizer_step: OptimizerStep) -> (S::Target<'_>, Rule) {
+        (self.slab.target(), self.spec.rule(optimizer_step))
     }
 
     fn whole(&mut self) -> Option<&mut S> {
@@ -71,12 +71,17 @@ impl<S: RowSlab> Residence<S> for Held<S> {
     }
 
     /// A worker evaluates its own users, so nobody else needs these rows before the model is saved.
-    fn slots_owing(&self, debt: Debt) -> usize {
-        if debt == Debt::HeldRows { (self.keys.end - self.keys.start) as usize } else { 0 }
+    fn slots_to_write_back(&self, what: WriteBack) -> usize {
+        if what == WriteBack::HeldRows { (self.keys.end - self.keys.start) as usize } else { 0 }
     }
 
-    fn write_back(&mut self, _: Debt, slots: Range<u32>, mail: &mut Mail) -> Result<(), Failure> {
-        let rows = mail.pushes_mut(Kind::Assign);
+    fn write_back(
+        &mut self,
+        _: WriteBack,
+        slots: Range<u32>,
+        push_pull: &mut PushPull,
+    ) -> Result<(), Failure> {
+        let rows = push_pull.pushes_mut(Kind::Assign);
         rows.keys.extend(slots.clone().map(|slot| self.keys.start + u64::from(slot)));
         self.slab.read(&Vec::from_iter(slots), 0..self.spec.stride(), &mut rows.values)
     }

@@ -5,19 +5,19 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use sparsemill_core::Failure;
-use sparsemill_core::job::{Role, Seat};
+use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::settings::{ClusterSettings, Settings, differences};
-use sparsemill_proto::{Contact, JOB_PROTOCOL_VERSION, wire};
+use sparsemill_proto::{JOB_PROTOCOL_VERSION, Liveness, wire};
 
 use crate::Process;
 
 /// Numbers the connections in the order in which they were made.
 pub type Connection = u64;
 
-pub struct Attendee {
+pub struct Member {
     /// The latest. It may have closed.
     pub connection: Connection,
-    pub contact: Contact,
+    pub liveness: Liveness,
     /// How far a worker is into the epoch.
     pub samples: u64,
     role: Role,
@@ -30,23 +30,23 @@ pub struct Attendee {
     origin: SocketAddr,
 }
 
-impl Attendee {
+impl Member {
     /// Once the job has assembled.
-    pub fn seat(&self) -> Seat {
-        Seat { role: self.role, rank: self.rank.unwrap_or_default() }
+    pub fn node(&self) -> NodeId {
+        NodeId { role: self.role, rank: self.rank.unwrap_or_default() }
     }
 
     pub fn name(&self) -> String {
-        let seat = self.rank.map_or(format!("a {}", self.role), |_| self.seat().to_string());
-        format!("{seat} (pid {} on {})", self.pid, self.origin.ip())
+        let node = self.rank.map_or(format!("a {}", self.role), |_| self.node().to_string());
+        format!("{node} (pid {} on {})", self.pid, self.origin.ip())
     }
 }
 
 pub enum Admission {
     /// Before the job has assembled.
-    Seated,
+    Admitted,
     /// A member has connected again.
-    Returned(Seat, wire::Welcome),
+    Returned(NodeId, wire::Welcome),
     /// It is of a connection that a later one has replaced.
     Ignored,
     Refused(Failure),
@@ -54,19 +54,19 @@ pub enum Admission {
     Replacement(Failure),
 }
 
-pub struct Roster {
+pub struct MemberList {
     settings: BTreeMap<String, String>,
-    seats: Vec<(Role, u32)>,
+    nodes: Vec<(Role, u32)>,
     incarnation: u64,
     is_assembled: bool,
-    attendees: BTreeMap<Connection, Attendee>,
+    members: BTreeMap<Connection, Member>,
 }
 
-impl Roster {
+impl MemberList {
     pub fn new(settings: &Settings, cluster: &ClusterSettings, incarnation: u64) -> Self {
         Self {
             settings: settings.shared(),
-            seats: [(Role::Server, cluster.servers), (Role::Worker, cluster.workers)]
+            nodes: [(Role::Server, cluster.servers), (Role::Worker, cluster.workers)]
                 .into_iter()
                 .chain(
                     cluster.stages.iter().map(|stage| (Role::Stage(stage.number), stage.processes)),
@@ -74,29 +74,29 @@ impl Roster {
                 .collect(),
             incarnation,
             is_assembled: false,
-            attendees: BTreeMap::new(),
+            members: BTreeMap::new(),
         }
     }
 
-    pub fn attendees(&self) -> impl Iterator<Item = &Attendee> {
-        self.attendees.values()
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.members.values()
     }
 
-    pub fn attendees_mut(&mut self) -> impl Iterator<Item = &mut Attendee> {
-        self.attendees.values_mut()
+    pub fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {
+        self.members.values_mut()
     }
 
-    pub fn on_connection(&mut self, connection: Connection) -> Option<&mut Attendee> {
-        self.attendees.get_mut(&connection)
+    pub fn on_connection(&mut self, connection: Connection) -> Option<&mut Member> {
+        self.members.get_mut(&connection)
     }
 
     /// Before the job has assembled, another process may take the seat.
     pub fn close(&mut self, connection: Connection, now: Instant) {
         if !self.is_assembled {
-            self.attendees.remove(&connection);
+            self.members.remove(&connection);
         } else if let Some(member) = self.on_connection(connection) {
             tracing::info!("waiting for {} to connect again", member.name());
-            member.contact.close(now);
+            member.liveness.close(now);
         }
     }
 
@@ -106,9 +106,9 @@ impl Roster {
         join: wire::Join,
         now: Instant,
     ) -> Admission {
-        let known = self.attendees().find(|member| member.identity == join.identity);
+        let known = self.members().find(|member| member.identity == join.identity);
         let is_stale = known.is_some_and(|member| member.attempt >= join.attempt);
-        if is_stale || self.attendees.contains_key(&connection) {
+        if is_stale || self.members.contains_key(&connection) {
             return Admission::Ignored;
         }
         if let Some(earlier) = known.map(|member| member.connection) {
@@ -128,24 +128,24 @@ impl Roster {
         if let Err(reason) = self.check_agreement(&join) {
             return Admission::Refused(refused(reason));
         }
-        let is_replaced = |member: &&Attendee| {
-            member.contact.is_closed() && join.rank.is_none_or(|rank| member.rank == Some(rank))
+        let is_replaced = |member: &&Member| {
+            member.liveness.is_closed() && join.rank.is_none_or(|rank| member.rank == Some(rank))
         };
         if let Some(dead) = self.with_role(role).find(is_replaced) {
             let death = format!("{} died, and has been started again", dead.name());
             return Admission::Replacement(Failure::peer(death));
         }
-        if let Err(reason) = self.check_seat(role, join.rank) {
+        if let Err(reason) = self.check_node(role, join.rank) {
             return Admission::Refused(refused(reason));
         }
         let wire::Join { rank, identity, attempt, pid, address, .. } = join;
         let address = if role == Role::Worker { origin.to_string() } else { address };
-        let (contact, samples) = (Contact::new(now), 0);
-        self.attendees.insert(
+        let (liveness, samples) = (Liveness::new(now), 0);
+        self.members.insert(
             connection,
-            Attendee {
+            Member {
                 connection,
-                contact,
+                liveness,
                 samples,
                 role,
                 rank,
@@ -156,7 +156,7 @@ impl Roster {
                 origin,
             },
         );
-        Admission::Seated
+        Admission::Admitted
     }
 
     fn readmit(
@@ -166,20 +166,20 @@ impl Roster {
         attempt: u64,
         now: Instant,
     ) -> Admission {
-        let Some(member) = self.attendees.remove(&earlier) else { return Admission::Ignored };
+        let Some(member) = self.members.remove(&earlier) else { return Admission::Ignored };
         tracing::info!("{} has connected again", member.name());
-        let member = Attendee { connection, attempt, contact: Contact::new(now), ..member };
-        self.attendees.insert(connection, member);
-        let member = &self.attendees[&connection];
+        let member = Member { connection, attempt, liveness: Liveness::new(now), ..member };
+        self.members.insert(connection, member);
+        let member = &self.members[&connection];
         match self.is_assembled {
-            true => Admission::Returned(member.seat(), self.welcome(member)),
-            false => Admission::Seated,
+            true => Admission::Returned(member.node(), self.welcome(member)),
+            false => Admission::Admitted,
         }
     }
 
     /// Those still awaited, such as "1 of 2 workers"; `None` when all are here.
     pub fn missing(&self) -> Option<String> {
-        let missing = self.seats.iter().filter_map(|&(role, wanted)| {
+        let missing = self.nodes.iter().filter_map(|&(role, wanted)| {
             let absent = wanted - self.with_role(role).count() as u32;
             (absent > 0).then(|| format!("{absent} of {wanted} {role}s"))
         });
@@ -190,40 +190,39 @@ impl Roster {
     pub fn assemble(&mut self) -> Vec<Process> {
         let mut processes = Vec::new();
         self.is_assembled = true;
-        for &(role, _) in &self.seats {
+        for &(role, _) in &self.nodes {
             let taken: BTreeSet<u32> =
                 self.with_role(role).filter_map(|member| member.rank).collect();
             let mut free = (0..).filter(|rank| !taken.contains(rank));
-            for member in self.attendees.values_mut().filter(|member| member.role == role) {
+            for member in self.members.values_mut().filter(|member| member.role == role) {
                 member.rank = member.rank.or_else(|| free.next());
                 processes.push(Process {
-                    seat: member.seat(),
+                    node: member.node(),
                     pid: member.pid,
                     address: member.address.clone(),
                 });
             }
         }
-        processes.sort_by_key(|process| process.seat);
+        processes.sort_by_key(|process| process.node);
         processes
     }
 
-    pub fn welcome(&self, member: &Attendee) -> wire::Welcome {
+    pub fn welcome(&self, member: &Member) -> wire::Welcome {
         let addresses = |is_wanted: fn(Role) -> bool| {
             let mut listeners =
-                Vec::from_iter(self.attendees().filter(|other| is_wanted(other.role)));
-            listeners.sort_by_key(|other| other.seat());
+                Vec::from_iter(self.members().filter(|other| is_wanted(other.role)));
+            listeners.sort_by_key(|other| other.node());
             listeners.into_iter().map(|other| other.address.clone()).collect()
         };
-        let neighbours =
-            || self.attendees().filter(|other| other.origin.ip() == member.origin.ip());
+        let neighbours = || self.members().filter(|other| other.origin.ip() == member.origin.ip());
         let servers_on_host =
             neighbours().filter(|other| other.role == Role::Server).count() as u32;
         let is_stage = |role| matches!(role, Role::Stage(_));
         let is_alike = |role| role == member.role || (is_stage(role) && is_stage(member.role));
         let lower =
-            neighbours().filter(|other| is_alike(other.role) && other.seat() < member.seat());
+            neighbours().filter(|other| is_alike(other.role) && other.node() < member.node());
         wire::Welcome {
-            rank: member.seat().rank,
+            rank: member.node().rank,
             incarnation: self.incarnation,
             servers: addresses(|role| role == Role::Server),
             stages: addresses(is_stage),
@@ -235,11 +234,11 @@ impl Roster {
 
     /// A worker on another host cannot reach a server's or a stage's loopback address.
     pub fn check_reachable(&self) -> Result<(), Failure> {
-        for server in self.attendees().filter(|member| member.role != Role::Worker) {
+        for server in self.members().filter(|member| member.role != Role::Worker) {
             let address = server.address.parse::<SocketAddr>();
             let is_loopback = address.is_ok_and(|address| address.ip().is_loopback());
             if (is_loopback || server.address.starts_with("localhost:"))
-                && let Some(worker) = (self.attendees()).find(|other| {
+                && let Some(worker) = (self.members()).find(|other| {
                     other.role != Role::Server && other.origin.ip() != server.origin.ip()
                 })
             {
@@ -255,8 +254,8 @@ impl Roster {
         Ok(())
     }
 
-    fn with_role(&self, role: Role) -> impl Iterator<Item = &Attendee> {
-        self.attendees.values().filter(move |member| member.role == role)
+    fn with_role(&self, role: Role) -> impl Iterator<Item = &Member> {
+        self.members.values().filter(move |member| member.role == role)
     }
 
     fn check_agreement(&self, join: &wire::Join) -> Result<(), String> {
@@ -276,8 +275,8 @@ impl Roster {
         ))
     }
 
-    fn check_seat(&self, role: Role, rank: Option<u32>) -> Result<(), String> {
-        let wanted: u32 = self.seats.iter().filter(|seat| seat.0 == role).map(|seat| seat.1).sum();
+    fn check_node(&self, role: Role, rank: Option<u32>) -> Result<(), String> {
+        let wanted: u32 = self.nodes.iter().filter(|node| node.0 == role).map(|node| node.1).sum();
         let key = if let Role::Stage(_) = role {
             "cluster.stages".into()
         } else {

@@ -3,18 +3,18 @@
 
 use std::time::Instant;
 
-use sparsemill_core::orders::{DataIdentity, Leg, Order, Report, Tally};
+use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report, StepRange};
 use sparsemill_core::settings::{Interval, Settings};
 use sparsemill_core::{Failure, Signal};
 use sparsemill_store::checkpoint::{Best, Manifest, Position, draft_name};
 
-use crate::{Chore, EpochSummary, Event, Filed, reports, resume};
+use crate::{EpochSummary, Event, FolderTask, TaskResult, reports, resume};
 
 #[derive(Debug, PartialEq)]
 pub enum Next {
     /// One for each worker, in rank order. Servers get it too if it is to save.
     Orders(Vec<Order>),
-    Chore(Chore),
+    FolderTask(FolderTask),
     Finished,
 }
 
@@ -27,16 +27,16 @@ enum Phase {
     Training,
     Evaluating,
     Recording(Box<EpochSummary>),
-    Settling,
+    FlushingState,
     Saving { draft: String },
     Committing,
     LoadingBest,
-    HandingOver,
+    PushingHeldRows,
     WritingModel,
     Closing,
 }
 
-pub struct Ledger<'a> {
+pub struct JobProgress<'a> {
     settings: &'a Settings,
     incarnation: u64,
     phase: Phase,
@@ -60,7 +60,7 @@ pub struct Ledger<'a> {
     pub events: Vec<Event>,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> JobProgress<'a> {
     pub fn new(settings: &'a Settings, incarnation: u64, now: Instant) -> Self {
         Self {
             settings,
@@ -118,16 +118,20 @@ impl<'a> Ledger<'a> {
             Phase::Ready => {
                 let (data, samples, steps) = reports::readiness(reports)?;
                 (self.samples_per_epoch, self.steps_per_epoch) = (samples, steps);
-                (Phase::Opening, Next::Chore(Chore::Open(self.data.insert(data).clone())))
+                (Phase::Opening, Next::FolderTask(FolderTask::Open(self.data.insert(data).clone())))
             }
             Phase::Training => {
-                let tallies = reports::training(reports)?;
-                reports::check_loss(&self.tallies(), &tallies, self.position.epochs_done + 1)?;
-                self.is_unsaved |= tallies
+                let worker_stats = reports::training(reports)?;
+                reports::check_loss(
+                    &self.worker_stats(),
+                    &worker_stats,
+                    self.position.epochs_done + 1,
+                )?;
+                self.is_unsaved |= worker_stats
                     .iter()
-                    .zip(self.tallies())
+                    .zip(self.worker_stats())
                     .any(|(now, before)| now.steps != before.steps);
-                self.position.tallies = tallies;
+                self.position.worker_stats = worker_stats;
                 self.position.train_seconds += seconds;
                 return self.go_on(now);
             }
@@ -147,7 +151,7 @@ impl<'a> Ledger<'a> {
                     ..self.summary()
                 })
             }
-            Phase::Settling => {
+            Phase::FlushingState => {
                 self.drafts += 1;
                 let draft = draft_name(self.incarnation, self.drafts);
                 (Phase::Saving { draft: draft.clone() }, self.to_all(Order::Save { folder: draft }))
@@ -162,14 +166,17 @@ impl<'a> Ledger<'a> {
                 };
                 let (draft, manifest) = (draft.clone(), Box::new(manifest));
                 let is_stopping = self.signal.is_some();
-                (Phase::Committing, Next::Chore(Chore::Commit { draft, manifest, is_stopping }))
+                (
+                    Phase::Committing,
+                    Next::FolderTask(FolderTask::Commit { draft, manifest, is_stopping }),
+                )
             }
             Phase::Loading => {
                 self.saved_at = (now, self.least_steps());
                 return self.go_on(now);
             }
-            Phase::LoadingBest => (Phase::HandingOver, self.to_all(Order::HandOver)),
-            Phase::HandingOver => {
+            Phase::LoadingBest => (Phase::PushingHeldRows, self.to_all(Order::PushHeldRows)),
+            Phase::PushingHeldRows => {
                 let epoch = self
                     .position
                     .best
@@ -177,34 +184,34 @@ impl<'a> Ledger<'a> {
                     .map_or(self.position.epochs_done, |best| best.epoch);
                 (Phase::WritingModel, self.to_all(Order::WriteModel { epoch }))
             }
-            Phase::WritingModel => (Phase::Closing, Next::Chore(Chore::Close)),
+            Phase::WritingModel => (Phase::Closing, Next::FolderTask(FolderTask::Close)),
             _ => return Err(reports::out_of_step()),
         };
         self.phase = phase;
         Ok(next)
     }
 
-    /// Takes the result of the last chore.
-    pub fn take_filed(&mut self, filed: Filed, now: Instant) -> Result<Next, Failure> {
-        match (std::mem::replace(&mut self.phase, Phase::Loading), filed) {
-            (Phase::Opening, Filed::Finished(note)) => {
+    /// Takes the result of the last task.
+    pub fn take_result(&mut self, result: TaskResult, now: Instant) -> Result<Next, Failure> {
+        match (std::mem::replace(&mut self.phase, Phase::Loading), result) {
+            (Phase::Opening, TaskResult::Finished(note)) => {
                 self.events.push(Event::Note(note));
                 Ok(Next::Finished)
             }
-            (Phase::Opening, Filed::Opened { checkpoint, mut notes }) => {
+            (Phase::Opening, TaskResult::Opened { checkpoint, mut notes }) => {
                 let checkpoint = checkpoint.map(|(name, manifest)| {
                     self.position = resume::position(*manifest, self.settings, &mut notes);
                     name
                 });
                 self.has_checkpoint = checkpoint.is_some();
                 self.events.extend(notes.into_iter().map(Event::Note));
-                let load = |tally: Tally| Order::Load {
+                let load = |stats: EpochStats| Order::Load {
                     checkpoint: checkpoint.clone(),
-                    steps: self.position.steps_before + tally.steps,
+                    steps: self.position.steps_before + stats.steps,
                 };
-                Ok(Next::Orders(self.tallies().into_iter().map(load).collect()))
+                Ok(Next::Orders(self.worker_stats().into_iter().map(load).collect()))
             }
-            (Phase::Recording(summary), Filed::Done) => {
+            (Phase::Recording(summary), TaskResult::Done) => {
                 self.position = Position {
                     epochs_done: summary.epoch,
                     steps_before: self.position.steps_before + self.steps_per_epoch,
@@ -217,7 +224,7 @@ impl<'a> Ledger<'a> {
                 self.events.extend(doubt.map(Event::Note));
                 self.go_on(now)
             }
-            (Phase::Committing, Filed::Committed(name)) => {
+            (Phase::Committing, TaskResult::Committed(name)) => {
                 let seconds = (now - self.phase_start).as_secs_f64();
                 tracing::info!("saved a checkpoint at {} in {seconds:.3} s", self.position);
                 self.checkpoint_seconds += seconds;
@@ -229,7 +236,7 @@ impl<'a> Ledger<'a> {
                 (self.is_unsaved, self.saved_at) = (false, (now, self.least_steps()));
                 self.go_on(now)
             }
-            (Phase::Closing, Filed::Done) => {
+            (Phase::Closing, TaskResult::Done) => {
                 self.phase = Phase::Closing;
                 Ok(Next::Finished)
             }
@@ -240,13 +247,13 @@ impl<'a> Ledger<'a> {
     /// Decides, while all stand still.
     fn go_on(&mut self, now: Instant) -> Result<Next, Failure> {
         let epoch = self.position.epochs_done + 1;
-        let is_epoch_trained = self.tallies().iter().all(|t| t.steps == self.steps_per_epoch);
+        let is_epoch_trained = self.worker_stats().iter().all(|t| t.steps == self.steps_per_epoch);
         let (phase, next) = if is_epoch_trained && !self.settings.evaluates_after(epoch) {
             Self::record(self.summary())
         } else if is_epoch_trained && self.signal.is_none() {
             (Phase::Evaluating, self.to_all(Order::Evaluate))
         } else if self.is_unsaved && (self.signal.is_some() || self.is_save_due(now)) {
-            (Phase::Settling, self.to_all(Order::Settle))
+            (Phase::FlushingState, self.to_all(Order::FlushState))
         } else if let Some(signal) = self.signal {
             return Err(match self.position.steps_before + self.position.most_steps() {
                 0 => signal.stopped(" before the first step"),
@@ -260,9 +267,9 @@ impl<'a> Ledger<'a> {
         } else if self.step_to_inspect() == self.least_steps() + 1 {
             let step = self.step_to_inspect();
             self.inspected = step;
-            (Phase::Inspecting, self.legs(epoch, |leg| Order::Inspect { leg, step }))
+            (Phase::Inspecting, self.ranges(epoch, |range| Order::Inspect { range, step }))
         } else {
-            (Phase::Training, self.legs(epoch, Order::Train))
+            (Phase::Training, self.ranges(epoch, Order::Train))
         };
         (self.phase, self.phase_start) = (phase, now);
         Ok(next)
@@ -295,7 +302,7 @@ impl<'a> Ledger<'a> {
     fn conclude(&mut self) -> (Phase, Next) {
         let Some(Best { epoch, ndcg, checkpoint, evaluations_since }) = self.position.best.clone()
         else {
-            return (Phase::HandingOver, self.to_all(Order::HandOver));
+            return (Phase::PushingHeldRows, self.to_all(Order::PushHeldRows));
         };
         let early = match self.position.epochs_done < self.settings.train.epochs {
             true => format!(
@@ -310,22 +317,29 @@ impl<'a> Ledger<'a> {
         (Phase::LoadingBest, self.to_all(Order::Load { checkpoint, steps: self.least_steps() }))
     }
 
-    fn legs(&self, epoch: u32, order: impl Fn(Box<Leg>) -> Order) -> Next {
+    fn ranges(&self, epoch: u32, order: impl Fn(Box<StepRange>) -> Order) -> Next {
         let steps_before = self.position.steps_before;
         let halt = self.step_to_save_at().min(self.step_to_inspect() - 1);
         let until = halt.saturating_sub(steps_before).min(self.steps_per_epoch);
-        let leg = |from: Tally| Leg { epoch, steps_before, from, until: until.max(from.steps) };
-        Next::Orders(self.tallies().into_iter().map(leg).map(Box::new).map(order).collect())
+        let range = |from: EpochStats| StepRange {
+            epoch,
+            steps_before,
+            from,
+            until: until.max(from.steps),
+        };
+        Next::Orders(self.worker_stats().into_iter().map(range).map(Box::new).map(order).collect())
     }
 
     fn is_save_due(&self, now: Instant) -> bool {
-        let Position { epochs_done, ref tallies, .. } = self.position;
+        let Position { epochs_done, ref worker_stats, .. } = self.position;
         match self.settings.checkpoint.every {
             _ if self.position.best.as_ref().is_some_and(|best| best.checkpoint.is_none()) => true,
             // Continuing the run must not go back to a checkpoint that is older than its model.
             Interval::Never => self.has_checkpoint && self.is_trained(),
             _ if self.is_trained() => true,
-            Interval::Epochs(epochs) => tallies.is_empty() && epochs_done.is_multiple_of(epochs),
+            Interval::Epochs(epochs) => {
+                worker_stats.is_empty() && epochs_done.is_multiple_of(epochs)
+            }
             _ => self.least_steps() >= self.step_to_save_at() || self.is_time_to_save(now),
         }
     }
@@ -350,20 +364,20 @@ impl<'a> Ledger<'a> {
 
     /// The optimizer's steps that every worker has taken.
     fn least_steps(&self) -> u64 {
-        let in_epoch = self.position.tallies.iter().map(|tally| tally.steps).min();
+        let in_epoch = self.position.worker_stats.iter().map(|stats| stats.steps).min();
         self.position.steps_before + in_epoch.unwrap_or(0)
     }
 
-    fn tallies(&self) -> Vec<Tally> {
-        let mut tallies = self.position.tallies.clone();
-        tallies.resize(self.settings.workers() as usize, Tally::default());
-        tallies
+    fn worker_stats(&self) -> Vec<EpochStats> {
+        let mut worker_stats = self.position.worker_stats.clone();
+        worker_stats.resize(self.settings.workers() as usize, EpochStats::default());
+        worker_stats
     }
 
     fn summary(&self) -> EpochSummary {
         EpochSummary {
             epoch: self.position.epochs_done + 1,
-            workers: self.tallies(),
+            workers: self.worker_stats(),
             train_seconds: self.position.train_seconds,
             checkpoint_seconds: self.checkpoint_seconds,
             ..EpochSummary::default()
@@ -372,7 +386,7 @@ impl<'a> Ledger<'a> {
 
     fn record(summary: EpochSummary) -> (Phase, Next) {
         let summary = Box::new(summary);
-        (Phase::Recording(summary.clone()), Next::Chore(Chore::Record(summary)))
+        (Phase::Recording(summary.clone()), Next::FolderTask(FolderTask::Record(summary)))
     }
 
     fn to_all(&self, order: Order) -> Next {

@@ -7,7 +7,7 @@
 
 mod copies;
 mod eviction;
-mod foresight;
+mod lookahead;
 mod rules;
 
 use std::ops::Range;
@@ -15,15 +15,15 @@ use std::ops::Range;
 use sparsemill_core::Failure;
 use sparsemill_core::job::{Spread, Traffic};
 use sparsemill_kernels::{Rule, prefetch};
-use sparsemill_store::{KeyIndex, TableSpec, Tick};
+use sparsemill_store::{KeyIndex, OptimizerStep, TableSpec};
 
 use self::copies::Copies;
 use self::eviction::Eviction;
-use self::foresight::Foresight;
+use self::lookahead::Lookahead;
 pub use self::rules::CacheRules;
 use super::RowSlab;
-use super::residence::{Debt, Planning, Residence, Step};
-use crate::remote::Mail;
+use super::placed::{PlacedTable, Planning, Step, WriteBack};
+use crate::remote::PushPull;
 
 const PREFETCH_ENTRIES_AHEAD: usize = 24;
 
@@ -69,7 +69,7 @@ pub struct Cache<S> {
     due: Vec<u32>,
     /// Both `None` where there is no need for them.
     eviction: Option<Eviction>,
-    foresight: Option<Foresight>,
+    lookahead: Option<Lookahead>,
     steps_done: u64,
     /// Rows that a planned step needs, and how many keys the latest such step has.
     needed: usize,
@@ -91,7 +91,7 @@ impl<S: RowSlab> Cache<S> {
             free_slots: Vec::new(),
             due: Vec::new(),
             eviction: (!rules.holds_all).then(|| Eviction::new(rules.policy, rules.capacity)),
-            foresight: rules.foresees_evictions().then(Foresight::new).transpose()?,
+            lookahead: rules.foresees_evictions().then(Lookahead::new).transpose()?,
             steps_done: 0,
             needed: 0,
             last_step_keys: 0,
@@ -105,11 +105,15 @@ impl<S: RowSlab> Cache<S> {
     }
 
     /// Plans the coming steps that one message is to serve.
-    fn begin_round(&mut self, planning: &mut Planning, mail: &mut Mail) -> Result<(), Failure> {
+    fn begin_round(
+        &mut self,
+        planning: &mut Planning,
+        push_pull: &mut PushPull,
+    ) -> Result<(), Failure> {
         // No row gets notices under a bound that is below the number of writers.
-        mail.watches = self.rules.staleness().is_some_and(|rule| rule.gets_notices(u32::MAX));
+        push_pull.watches = self.rules.staleness().is_some_and(|rule| rule.gets_notices(u32::MAX));
         while let Some(slot) = self.due.pop() {
-            self.flush(slot, mail);
+            self.flush(slot, push_pull);
         }
         let first = planning.step.number;
         let steps = self.rules.round_from(first, first - *self.first_step.get_or_insert(first));
@@ -122,10 +126,10 @@ impl<S: RowSlab> Cache<S> {
         self.round = first..first + 1 + later.len() as u64;
         std::iter::once(&mut *planning.step)
             .chain(later)
-            .try_for_each(|step| self.make_resident(step, mail))
+            .try_for_each(|step| self.make_resident(step, push_pull))
     }
 
-    fn make_resident(&mut self, step: &mut Step, mail: &mut Mail) -> Result<(), Failure> {
+    fn make_resident(&mut self, step: &mut Step, push_pull: &mut PushPull) -> Result<(), Failure> {
         let Step { number, keys, slots } = step;
         self.index.find_all(keys, slots);
         let mut missing = 0;
@@ -137,7 +141,7 @@ impl<S: RowSlab> Cache<S> {
                 None => missing += 1,
                 Some(entry) => {
                     if entry.state == State::Stale && entry.needed_until < self.round.start {
-                        self.copies.fetch_weights(entry.key, slot, mail);
+                        self.copies.fetch_weights(entry.key, slot, push_pull);
                     }
                     self.count_use(slot, *number);
                 }
@@ -146,14 +150,14 @@ impl<S: RowSlab> Cache<S> {
         // Rows fetched further ahead than two steps do count.
         let two_steps = keys.len() + std::mem::replace(&mut self.last_step_keys, keys.len());
         let room = self.rules.capacity + two_steps.min(self.needed + missing);
-        while self.index.count() + missing > room && self.evict_one(mail) {}
+        while self.index.count() + missing > room && self.evict_one(push_pull) {}
         if missing > 0 {
             self.index.reserve(missing)?;
             self.copies.reserve(self.index.count() + missing)?;
             for (&key, slot) in
                 keys.iter().zip(slots).filter(|(_, slot)| **slot == KeyIndex::ABSENT)
             {
-                *slot = self.admit(key, mail);
+                *slot = self.admit(key, push_pull);
                 self.count_use(*slot, *number);
             }
         }
@@ -167,14 +171,14 @@ impl<S: RowSlab> Cache<S> {
         entry.needed_until = step;
     }
 
-    fn admit(&mut self, key: u64, mail: &mut Mail) -> u32 {
+    fn admit(&mut self, key: u64, push_pull: &mut PushPull) -> u32 {
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             self.entries.push(Entry::default());
             self.entries.len() as u32 - 1
         });
         self.index.insert(key, slot);
         self.entries[slot as usize] = Entry { key, state: State::Stale, ..Entry::default() };
-        self.copies.fetch_whole(key, slot, mail);
+        self.copies.fetch_whole(key, slot, push_pull);
         slot
     }
 
@@ -183,42 +187,42 @@ impl<S: RowSlab> Cache<S> {
         fresh.for_each(|entry| entry.state = State::Stale);
     }
 
-    fn post(&mut self, mail: &mut Mail) -> Result<(), Failure> {
-        mail.staleness = self.rules.staleness();
-        self.copies.post(mail)
+    fn post(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
+        push_pull.staleness = self.rules.staleness();
+        self.copies.post(push_pull)
     }
 
-    fn flush(&mut self, slot: u32, mail: &mut Mail) {
+    fn flush(&mut self, slot: u32, push_pull: &mut PushPull) {
         let entry = &mut self.entries[slot as usize];
         let unsent = std::mem::take(&mut entry.unsent);
         if unsent > 0 {
-            self.copies.send_change(entry.key, slot, unsent, mail);
+            self.copies.send_change(entry.key, slot, unsent, push_pull);
         }
     }
 
     /// Returns false if every row is needed by a step under way.
-    fn evict_one(&mut self, mail: &mut Mail) -> bool {
+    fn evict_one(&mut self, push_pull: &mut PushPull) -> bool {
         let is_needed = |slot: u32| self.entries[slot as usize].needed_until > self.steps_done;
         let Some(slot) = self.eviction.as_mut().and_then(|eviction| eviction.choose(is_needed))
         else {
             return false;
         };
-        self.flush(slot, mail);
+        self.flush(slot, push_pull);
         let key = std::mem::take(&mut self.entries[slot as usize]).key;
         // Each gradient has counted in this state once for every writer, and each of them will
         // send its own. So the server takes one writer's share of it.
-        self.copies.send_state(key, slot, 1.0 - 1.0 / self.rules.writers as f32, mail);
+        self.copies.send_state(key, slot, 1.0 - 1.0 / self.rules.writers as f32, push_pull);
         self.index.remove(key);
         self.free_slots.push(slot);
         true
     }
 
     fn foresee(&mut self, planning: &Planning) -> Result<(), Failure> {
-        let (Some(foresight), Some(eviction)) = (&mut self.foresight, &mut self.eviction) else {
+        let (Some(lookahead), Some(eviction)) = (&mut self.lookahead, &mut self.eviction) else {
             return Ok(());
         };
         for step in std::iter::once(&*planning.step).chain(&*planning.later) {
-            foresight.learn(step, |key| {
+            lookahead.learn(step, |key| {
                 self.index
                     .find(key)
                     .into_iter()
@@ -229,11 +233,11 @@ impl<S: RowSlab> Cache<S> {
     }
 }
 
-impl<S: RowSlab> Residence<S> for Cache<S> {
-    fn plan(&mut self, mut planning: Planning, mail: &mut Mail) -> Result<(), Failure> {
+impl<S: RowSlab> PlacedTable<S> for Cache<S> {
+    fn plan(&mut self, mut planning: Planning, push_pull: &mut PushPull) -> Result<(), Failure> {
         self.foresee(&planning)?;
         if planning.step.number >= self.round.end {
-            self.begin_round(&mut planning, mail)?;
+            self.begin_round(&mut planning, push_pull)?;
         }
         let step = planning.step;
         if let Some(eviction) = &mut self.eviction {
@@ -241,23 +245,23 @@ impl<S: RowSlab> Residence<S> for Cache<S> {
                 eviction.touch(
                     slot,
                     step.number,
-                    self.foresight.as_mut().and_then(|foresight| foresight.pass(key)),
+                    self.lookahead.as_mut().and_then(|lookahead| lookahead.pass(key)),
                 );
             }
             eviction.end_planning();
         }
-        self.post(mail)
+        self.post(push_pull)
     }
 
-    fn receive(&mut self, mail: &mut Mail) -> Result<(), Failure> {
+    fn receive(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
         // The rows that came are newer than the notices, so they are taken in after them.
-        if mail.all_are_stale {
+        if push_pull.all_are_stale {
             self.mark_all_stale();
         }
-        for slot in mail.stale_keys.iter().filter_map(|&key| self.index.find(key)) {
+        for slot in push_pull.stale_keys.iter().filter_map(|&key| self.index.find(key)) {
             self.entries[slot as usize].state = State::Stale;
         }
-        self.copies.receive(mail, |slot, updates| {
+        self.copies.receive(push_pull, |slot, updates| {
             let entry = &mut self.entries[slot as usize];
             (entry.fetched_for, entry.updates) = (self.round.start as u32, updates);
             let lasts = self.rules.staleness().is_none_or(|rule| rule.gets_notices(updates));
@@ -287,44 +291,46 @@ impl<S: RowSlab> Residence<S> for Cache<S> {
         self.copies.rows.source()
     }
 
-    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule) {
+    fn update_target(&mut self, optimizer_step: OptimizerStep) -> (S::Target<'_>, Rule) {
         (
             self.copies.rows.target(),
-            self.spec.rule(tick).for_one_of(self.rules.writers, self.rules.writers_per_update),
+            self.spec
+                .rule(optimizer_step)
+                .for_one_of(self.rules.writers, self.rules.writers_per_update),
         )
     }
 
-    fn finish_step(&mut self, step: &Step, _: &mut Mail) {
+    fn finish_step(&mut self, step: &Step, _: &mut PushPull) {
         self.steps_done = step.number;
     }
 
-    fn end_leg(&mut self) {
+    fn end_range(&mut self) {
         self.round = 0..0;
         self.mark_all_stale();
         self.due.clear();
-        self.foresight.iter_mut().for_each(Foresight::end_leg);
+        self.lookahead.iter_mut().for_each(Lookahead::end_range);
     }
 
-    fn slots_owing(&self, debt: Debt) -> usize {
-        if debt == Debt::HeldRows { 0 } else { self.entries.len() }
+    fn slots_to_write_back(&self, what: WriteBack) -> usize {
+        if what == WriteBack::HeldRows { 0 } else { self.entries.len() }
     }
 
     fn write_back(
         &mut self,
-        debt: Debt,
+        what: WriteBack,
         slots: Range<u32>,
-        mail: &mut Mail,
+        push_pull: &mut PushPull,
     ) -> Result<(), Failure> {
         for slot in slots {
             match self.entries[slot as usize] {
                 Entry { state: State::Free, .. } => {}
-                Entry { key, .. } if debt == Debt::CachedState => {
-                    self.copies.send_state(key, slot, 0.0, mail)
+                Entry { key, .. } if what == WriteBack::CachedState => {
+                    self.copies.send_state(key, slot, 0.0, push_pull)
                 }
-                _ => self.flush(slot, mail),
+                _ => self.flush(slot, push_pull),
             }
         }
-        self.post(mail)
+        self.post(push_pull)
     }
 
     fn take_cache_figures(&mut self, traffic: &mut Traffic) {

@@ -6,12 +6,12 @@ use std::num::NonZeroU64;
 use sparsemill_core::Failure;
 use sparsemill_store::KeyIndex;
 
-use crate::home::residence::Step;
+use crate::parameters::placed::Step;
 
 /// Uses are numbered modulo this, which is more than are ever known at once.
 const NUMBERS: u32 = 1 << 31;
 
-pub struct Foresight {
+pub struct Lookahead {
     /// For each known use, in order, the step of the same row's next one.
     next_uses: VecDeque<Option<NonZeroU64>>,
     /// The number of the first of those.
@@ -21,7 +21,7 @@ pub struct Foresight {
     known_until: u64,
 }
 
-impl Foresight {
+impl Lookahead {
     pub fn new() -> Result<Self, Failure> {
         Ok(Self {
             next_uses: VecDeque::new(),
@@ -62,8 +62,8 @@ impl Foresight {
         next_use.map(u64::from)
     }
 
-    /// The steps known beyond a leg were empty, and will be announced again.
-    pub fn end_leg(&mut self) {
+    /// The steps known beyond a step range were empty, and will be announced again.
+    pub fn end_range(&mut self) {
         self.known_until = 0;
     }
 }

@@ -12,10 +12,10 @@ use sparsemill_store::TableSpec;
 use super::cache::Cache;
 use super::held::{Held, first_rows};
 use super::mirrored::Mirrored;
+use super::placed::PlacedTable;
 use super::pulled::Pulled;
 use super::reduced::Reduced;
-use super::residence::Residence;
-use super::{CacheRules, Collective, HOMELESS, RowSlab};
+use super::{CacheRules, Collective, NOT_PLACED, RowSlab};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Placement {
@@ -33,8 +33,8 @@ pub enum Placement {
 
 impl Placement {
     /// How many steps after the one being planned it wants to know.
-    pub fn foreseen_steps(&self) -> usize {
-        if let Self::Cached(rules) = self { rules.foreseen_steps() } else { 0 }
+    pub fn lookahead_steps(&self) -> usize {
+        if let Self::Cached(rules) = self { rules.lookahead_steps() } else { 0 }
     }
 
     /// The keys whose weights are always in this worker, in order from slot 0.
@@ -56,8 +56,8 @@ impl Placement {
         (group, place): (Option<&Rc<dyn Collective<S>>>, &S::Place),
         level: SimdLevel,
         team: &mut Team,
-    ) -> Result<Box<dyn Residence<S>>, Failure> {
-        let among = || group.map(|group| (Rc::clone(group), place)).ok_or(Failure::run(HOMELESS));
+    ) -> Result<Box<dyn PlacedTable<S>>, Failure> {
+        let among = || group.map(|group| (Rc::clone(group), place)).ok_or(Failure::run(NOT_PLACED));
         Ok(match *self {
             Self::Held(ref keys) => Box::new(Held::new(spec, keys.clone(), place, team)?),
             Self::Pulled => Box::new(Pulled::new(spec, level)),

@@ -42,37 +42,37 @@ impl RowSlab for Slab {
 
     fn take_changes(
         &self,
-        settled: &mut Self,
+        synced: &mut Self,
         slots: &[u32],
         changes: &mut Vec<f32>,
     ) -> Result<(), Failure> {
         for (at, &slot) in slots.iter().enumerate() {
-            prefetch([self, settled], slots, at);
-            let (weights, mut settled) = (self.rows().weights(slot), settled.rows_mut());
-            let settled = settled.with_state(slot);
-            changes.extend(weights.iter().zip(&*settled).map(|(weight, settled)| weight - settled));
-            settled.copy_from_slice(weights);
+            prefetch([self, synced], slots, at);
+            let (weights, mut synced) = (self.rows().weights(slot), synced.rows_mut());
+            let synced = synced.with_state(slot);
+            changes.extend(weights.iter().zip(&*synced).map(|(weight, synced)| weight - synced));
+            synced.copy_from_slice(weights);
         }
         Ok(())
     }
 
-    fn admit(&mut self, settled: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
         let (width, stride) = (self.rows().width(), self.rows().stride());
         for (at, row) in rows.chunks(stride).enumerate() {
-            prefetch([self, settled], slots, at);
+            prefetch([self, synced], slots, at);
             self.rows_mut().with_state(slots[at]).copy_from_slice(row);
-            settled.rows_mut().with_state(slots[at]).copy_from_slice(&row[..width]);
+            synced.rows_mut().with_state(slots[at]).copy_from_slice(&row[..width]);
         }
         Ok(())
     }
 
-    fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
+    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
         for (at, fetched) in weights.chunks(self.rows().width()).enumerate() {
-            prefetch([self, settled], slots, at);
-            let (mut rows, mut settled) = (self.rows_mut(), settled.rows_mut());
-            let pairs = rows.with_state(slots[at]).iter_mut().zip(settled.with_state(slots[at]));
-            for ((weight, settled), &fetched) in pairs.zip(fetched) {
-                *weight = fetched + (*weight - std::mem::replace(settled, fetched));
+            prefetch([self, synced], slots, at);
+            let (mut rows, mut synced) = (self.rows_mut(), synced.rows_mut());
+            let pairs = rows.with_state(slots[at]).iter_mut().zip(synced.with_state(slots[at]));
+            for ((weight, synced), &fetched) in pairs.zip(fetched) {
+                *weight = fetched + (*weight - std::mem::replace(synced, fetched));
             }
         }
         Ok(())

@@ -58,7 +58,7 @@ impl Eviction {
                 self.pins_left -= 1;
                 PINNED
             }
-            (_, Some(next_use)) => foreseen_worth(next_use),
+            (_, Some(next_use)) => lookahead_worth(next_use),
             // Also for `lookahead`, among the rows that no known step needs.
             (_, None) => u64::from(hits) << STEP_BITS | step,
         };
@@ -68,7 +68,7 @@ impl Eviction {
     /// Notes that a row which no known step needed is needed in `step`.
     pub fn expect(&mut self, slot: u32, step: u64) {
         if self.standings.get(slot as usize).is_some_and(|standing| standing.worth != 0) {
-            self.set_worth(slot, foreseen_worth(step));
+            self.set_worth(slot, lookahead_worth(step));
         }
     }
 
@@ -113,7 +113,7 @@ impl Eviction {
 }
 
 /// Above that of any row with no known use, and lowest for the row needed latest.
-fn foreseen_worth(next_use: u64) -> u64 {
+fn lookahead_worth(next_use: u64) -> u64 {
     PINNED - next_use
 }
 
@@ -135,8 +135,8 @@ mod tests {
         let uses = [0, 0, 0, 1, 2, 1, 3].map(|slot| (slot, None));
         assert_eq!(victims(CachePolicy::Lru, &uses), [0, 2, 1, 3]);
         assert_eq!(victims(CachePolicy::Lfu, &uses), [2, 3, 1, 0]);
-        let foreseen = [(0, Some(4)), (1, Some(9)), (2, None), (0, Some(20)), (3, Some(6))];
-        assert_eq!(victims(CachePolicy::Lookahead, &foreseen), [2, 0, 1, 3]);
+        let lookahead = [(0, Some(4)), (1, Some(9)), (2, None), (0, Some(20)), (3, Some(6))];
+        assert_eq!(victims(CachePolicy::Lookahead, &lookahead), [2, 0, 1, 3]);
     }
 
     #[test]

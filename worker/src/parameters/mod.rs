@@ -11,10 +11,10 @@ mod gpu_slab;
 mod held;
 mod host_slab;
 mod mirrored;
+mod placed;
 mod placement;
 mod pulled;
 mod reduced;
-mod residence;
 mod slab;
 mod transfer;
 
@@ -25,23 +25,23 @@ use sparsemill_core::Failure;
 use sparsemill_core::job::Traffic;
 use sparsemill_core::profile::{Phase, Profiler};
 use sparsemill_kernels::{Rule, SimdLevel, Team};
-use sparsemill_store::{Slab, TableSpec, Tick};
+use sparsemill_store::{OptimizerStep, Slab, TableSpec};
 
 pub use self::cache::{CacheRules, cached_row_bytes};
 pub use self::collective::{Collective, GpuRanks};
+pub use self::placed::WriteBack;
+use self::placed::{PlacedTable, Planning, Step};
 pub use self::placement::Placement;
-pub use self::residence::Debt;
-use self::residence::{Planning, Residence, Step};
 pub use self::slab::{RowSlab, RowSource};
-use crate::remote::{Mail, Moment, Remote};
+use crate::remote::{ExchangeKind, PushPull, ServerClient};
 
 /// Keeps a message, and the copies made of it, small beside the tables.
 const CHUNK_FLOATS: usize = 1 << 21;
-pub const HOMELESS: &str = "rows were asked for that no process holds";
+pub const NOT_PLACED: &str = "rows were asked for that no process holds";
 
 /// Whom a worker shares tables with.
 pub struct Partners<S> {
-    pub remote: Option<Remote>,
+    pub remote: Option<ServerClient>,
     pub group: Option<Rc<dyn Collective<S>>>,
 }
 
@@ -51,28 +51,28 @@ impl<S> Default for Partners<S> {
     }
 }
 
-/// Steps are numbered from 1, across epochs. A leg, which is an epoch or a part of one, is:
+/// Steps are numbered from 1, across epochs. A step range, which is an epoch or a part of one, is:
 ///
-/// 1. `announce` for the first `steps_ahead` steps, and `begin_leg`;
+/// 1. `announce` for the first `steps_ahead` steps, and `begin_range`;
 /// 2. for each step: `announce` one more, `acquire`, read `rows`, add to `update_targets`,
 ///    `release`, `reduce`;
-/// 3. `end_leg`, and `take_traffic`. Steps announced beyond the last must have had no cached rows.
-pub struct Home<const N: usize, S = Slab> {
+/// 3. `end_range`, and `take_traffic`. Steps announced beyond the last must have had no cached rows.
+pub struct ParameterStore<const N: usize, S = Slab> {
     specs: [TableSpec; N],
     placements: [Placement; N],
-    tables: [Box<dyn Residence<S>>; N],
+    tables: [Box<dyn PlacedTable<S>>; N],
     /// For each table, the announced steps from the current one on.
     windows: [VecDeque<Step>; N],
     spare_steps: Vec<Step>,
-    mail: [Mail; N],
-    remote: Option<Remote>,
+    push_pull: [PushPull; N],
+    remote: Option<ServerClient>,
     group: Option<Rc<dyn Collective<S>>>,
     steps_done: u64,
     /// How many steps of the windows have their slots.
     planned: usize,
 }
 
-impl<const N: usize, S: RowSlab> Home<N, S> {
+impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
     pub fn new(
         specs: [TableSpec; N],
         placements: [Placement; N],
@@ -89,7 +89,7 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
             tables: std::array::from_fn(|_| tables.remove(0)),
             windows: std::array::from_fn(|_| VecDeque::new()),
             spare_steps: Vec::new(),
-            mail: std::array::from_fn(|_| Mail::default()),
+            push_pull: std::array::from_fn(|_| PushPull::default()),
             specs,
             placements,
             remote,
@@ -117,7 +117,7 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
 
     pub fn steps_ahead(&self) -> usize {
         self.steps_planned_ahead()
-            + self.placements.iter().map(Placement::foreseen_steps).max().unwrap_or(0)
+            + self.placements.iter().map(Placement::lookahead_steps).max().unwrap_or(0)
     }
 
     fn steps_planned_ahead(&self) -> usize {
@@ -138,7 +138,7 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
         }
     }
 
-    pub fn begin_leg(&mut self) -> Result<(), Failure> {
+    pub fn begin_range(&mut self) -> Result<(), Failure> {
         // What evaluation and checkpoints moved is not training's.
         self.take_traffic();
         for _ in 0..self.steps_planned_ahead() {
@@ -150,7 +150,7 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
 
     /// Waits until the current step's rows are resident.
     pub fn acquire(&mut self) -> Result<(), Failure> {
-        if !self.remote.as_ref().is_some_and(Remote::overlaps) {
+        if !self.remote.as_ref().is_some_and(ServerClient::overlaps) {
             self.receive()?;
         }
         self.tables
@@ -174,42 +174,48 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
     }
 
     /// What the current step's gradients are to be applied to, by slot, and how.
-    pub fn update_targets(&mut self, tick: Tick) -> ([S::Target<'_>; N], [Rule; N]) {
-        let targets = self.tables.each_mut().map(|table| table.update_target(tick));
+    pub fn update_targets(
+        &mut self,
+        optimizer_step: OptimizerStep,
+    ) -> ([S::Target<'_>; N], [Rule; N]) {
+        let targets = self.tables.each_mut().map(|table| table.update_target(optimizer_step));
         let rules = targets.each_ref().map(|(_, rule)| *rule);
         (targets.map(|(rows, _)| rows), rules)
     }
 
     /// Ends the current step.
-    pub fn release(&mut self, tick: Tick) -> Result<(), Failure> {
+    pub fn release(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
         self.receive()?;
-        for ((table, window), mail) in
-            self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.mail)
+        for ((table, window), push_pull) in
+            self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.push_pull)
         {
             let step = window.pop_front().unwrap_or_default();
-            table.finish_step(&step, mail);
+            table.finish_step(&step, push_pull);
             self.spare_steps.push(step);
         }
         self.steps_done += 1;
         self.planned = self.planned.saturating_sub(1);
-        self.plan_and_send(Some(tick))
+        self.plan_and_send(Some(optimizer_step))
     }
 
     /// Joins the other ranks in applying the step just released. Its exchange with the servers is
-    /// under way meanwhile. `tick` counts the whole job's samples.
-    pub fn reduce(&mut self, tick: Tick) -> Result<(), Failure> {
-        self.tables.iter_mut().try_for_each(|table| table.reduce(tick))
+    /// under way meanwhile. `optimizer_step` counts the whole job's samples.
+    pub fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
+        self.tables.iter_mut().try_for_each(|table| table.reduce(optimizer_step))
     }
 
     /// Returns once the servers have every change to a cached row.
-    pub fn end_leg(&mut self) -> Result<(), Failure> {
+    pub fn end_range(&mut self) -> Result<(), Failure> {
         self.receive()?;
         self.windows.iter_mut().for_each(|window| self.spare_steps.extend(window.drain(..)));
         self.planned = 0;
-        self.tables.iter_mut().for_each(|table| table.end_leg());
-        self.pay(Debt::CachedChanges)?;
+        self.tables.iter_mut().for_each(|table| table.end_range());
+        self.write_back(WriteBack::CachedChanges)?;
         if let Some(remote) = &mut self.remote {
-            remote.exchange(&mut self.mail, Moment::EndOfLeg { step: self.steps_done })?;
+            remote.exchange(
+                &mut self.push_pull,
+                ExchangeKind::EndOfRange { step: self.steps_done },
+            )?;
         }
         Ok(())
     }
@@ -229,40 +235,40 @@ impl<const N: usize, S: RowSlab> Home<N, S> {
     /// Since the traffic was last taken.
     pub fn wait_seconds(&self) -> f64 {
         let of_ranks = self.group.as_ref().map_or(0.0, |group| group.ranks().wait_seconds());
-        self.remote.as_ref().map_or(0.0, Remote::wait_seconds) + of_ranks
+        self.remote.as_ref().map_or(0.0, ServerClient::wait_seconds) + of_ranks
     }
 
     pub fn take_traffic(&mut self) -> Traffic {
-        let mut traffic = self.remote.as_mut().map(Remote::take_traffic).unwrap_or_default();
+        let mut traffic = self.remote.as_mut().map(ServerClient::take_traffic).unwrap_or_default();
         self.group.iter().for_each(|group| traffic.absorb(&group.ranks().take_traffic()));
         self.tables.iter_mut().for_each(|table| table.take_cache_figures(&mut traffic));
         traffic
     }
 
-    fn plan_and_send(&mut self, finished: Option<Tick>) -> Result<(), Failure> {
+    fn plan_and_send(&mut self, finished: Option<OptimizerStep>) -> Result<(), Failure> {
         let Some(remote) = &mut self.remote else { return Ok(()) };
-        for ((table, window), mail) in
-            self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.mail)
+        for ((table, window), push_pull) in
+            self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.push_pull)
         {
             let (step, later) = window.make_contiguous()[self.planned..].split_at_mut(1);
-            table.plan(Planning { step: &mut step[0], later }, mail)?;
+            table.plan(Planning { step: &mut step[0], later }, push_pull)?;
         }
         self.planned += 1;
         remote.send(
-            &mut self.mail,
-            Moment::Step { finished, pulls_for: self.steps_done + self.planned as u64 },
+            &mut self.push_pull,
+            ExchangeKind::Step { finished, pulls_for: self.steps_done + self.planned as u64 },
         );
         Ok(())
     }
 
     fn receive(&mut self) -> Result<(), Failure> {
         if let Some(remote) = &mut self.remote
-            && remote.receive(&mut self.mail)?
+            && remote.receive(&mut self.push_pull)?
         {
             self.tables
                 .iter_mut()
-                .zip(&mut self.mail)
-                .try_for_each(|(table, mail)| table.receive(mail))?;
+                .zip(&mut self.push_pull)
+                .try_for_each(|(table, push_pull)| table.receive(push_pull))?;
         }
         Ok(())
     }

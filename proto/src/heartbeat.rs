@@ -15,32 +15,32 @@ pub fn patience_with_a_connection(timeout: Duration) -> Duration {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Beat {
+pub enum Wakeup {
     OnTime,
     /// This process was suspended or starved, so a peer's silence meanwhile proves nothing.
     Late,
 }
 
-pub struct Pulse {
+pub struct HeartbeatTimer {
     timeout: Duration,
     due: Instant,
 }
 
-impl Pulse {
+impl HeartbeatTimer {
     pub fn new(timeout: Duration) -> Self {
         Self { timeout, due: Instant::now() }
     }
 
-    pub async fn beat(&mut self) -> Beat {
+    pub async fn wakeup(&mut self) -> Wakeup {
         sleep_until(self.due.into()).await;
         let delay = self.due.elapsed();
         self.due = Instant::now() + LONGEST_INTERVAL.min(self.timeout / 10);
-        if delay > self.timeout / 2 { Beat::Late } else { Beat::OnTime }
+        if delay > self.timeout / 2 { Wakeup::Late } else { Wakeup::OnTime }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lapse {
+pub enum Outage {
     /// Worth a remark. It is given once for each silence.
     Worrying,
     /// The connection closed, and no other has come. That is more likely a death than silence is,
@@ -50,13 +50,13 @@ pub enum Lapse {
 }
 
 /// When a peer was last heard.
-pub struct Contact {
+pub struct Liveness {
     heard_at: Instant,
     closed_at: Option<Instant>,
     is_remarked: bool,
 }
 
-impl Contact {
+impl Liveness {
     pub fn new(heard_at: Instant) -> Self {
         Self { heard_at, closed_at: None, is_remarked: false }
     }
@@ -69,21 +69,21 @@ impl Contact {
         self.closed_at.is_some()
     }
 
-    /// Starts the deadlines anew, after a [`Beat::Late`].
+    /// Starts the deadlines anew, after a [`Wakeup::Late`].
     pub fn excuse(&mut self, now: Instant) {
         (self.heard_at, self.closed_at) = (now, self.closed_at.map(|_| now));
     }
 
-    pub fn lapse(&mut self, timeout: Duration, now: Instant) -> Option<Lapse> {
+    pub fn outage(&mut self, timeout: Duration, now: Instant) -> Option<Outage> {
         let silence = now - self.heard_at;
         if silence > timeout {
-            Some(Lapse::Silent)
+            Some(Outage::Silent)
         } else if self.closed_at.is_some_and(|closed_at| now - closed_at > timeout / 2) {
-            Some(Lapse::Closed)
+            Some(Outage::Closed)
         } else {
             let is_worrying = silence > LONGEST_UNREMARKED_SILENCE.min(timeout / 2);
             (is_worrying && !std::mem::replace(&mut self.is_remarked, true))
-                .then_some(Lapse::Worrying)
+                .then_some(Outage::Worrying)
         }
     }
 }

@@ -24,13 +24,13 @@ pub trait Observer {
 }
 
 #[derive(Clone, Debug)]
-pub struct Library {
+pub struct DatasetLoader {
     pub(crate) folder: Option<PathBuf>,
     pub(crate) base_url: String,
     pub(crate) limits: Limits,
 }
 
-impl Library {
+impl DatasetLoader {
     pub fn from_env() -> Self {
         Self::from_variables(|name| env::var_os(name), env::home_dir())
     }

@@ -6,9 +6,9 @@ use std::rc::Rc;
 
 use sparsemill_core::Failure;
 use sparsemill_kernels::{Rule, Updater};
-use sparsemill_store::{TableSpec, Tick};
+use sparsemill_store::{OptimizerStep, TableSpec};
 
-use super::residence::{Residence, Step};
+use super::placed::{PlacedTable, Step};
 use super::{Collective, RowSlab, RowSource, slab};
 
 pub struct Mirrored<S> {
@@ -54,7 +54,7 @@ fn listed(block: &[u32]) -> &[u32] {
     &block[1..][..block[0] as usize]
 }
 
-impl<S: RowSlab> Residence<S> for Mirrored<S> {
+impl<S: RowSlab> PlacedTable<S> for Mirrored<S> {
     fn load(&mut self, source: RowSource) -> Option<Result<(), Failure>> {
         Some(slab::load(&mut self.table, 0, source))
     }
@@ -75,7 +75,7 @@ impl<S: RowSlab> Residence<S> for Mirrored<S> {
         self.stage.source()
     }
 
-    fn update_target(&mut self, _: Tick) -> (S::Target<'_>, Rule) {
+    fn update_target(&mut self, _: OptimizerStep) -> (S::Target<'_>, Rule) {
         (self.gradients.target(), Rule::ADD)
     }
 
@@ -83,12 +83,17 @@ impl<S: RowSlab> Residence<S> for Mirrored<S> {
         Some(&mut self.table)
     }
 
-    fn reduce(&mut self, tick: Tick) -> Result<(), Failure> {
+    fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
         self.group.ranks().all_gather_words(&self.keys, &mut self.all_keys)?;
         let lists = self.all_keys.chunks(self.keys.len()).map(listed);
         let most = lists.clone().map(<[u32]>::len).max().unwrap_or(0);
         self.group.all_gather(&self.gradients, &mut self.gathered, most * self.spec.width)?;
         let sources = Vec::from_iter(lists.enumerate().map(|(rank, slots)| (rank * most, slots)));
-        self.table.apply(self.spec.rule(tick), &self.gathered, &sources, &mut self.updater)
+        self.table.apply(
+            self.spec.rule(optimizer_step),
+            &self.gathered,
+            &sources,
+            &mut self.updater,
+        )
     }
 }

@@ -7,7 +7,7 @@ use sparsemill_store::checkpoint::Manifest;
 use crate::EpochSummary;
 
 #[derive(Debug, PartialEq)]
-pub enum Chore {
+pub enum FolderTask {
     /// Find where to start, and forget the epochs that were recorded beyond there.
     Open(DataIdentity),
     Record(Box<EpochSummary>),
@@ -22,7 +22,7 @@ pub enum Chore {
 }
 
 #[derive(Debug)]
-pub enum Filed {
+pub enum TaskResult {
     /// With the checkpoint's name, and lines for the user.
     Opened {
         checkpoint: Option<(String, Box<Manifest>)>,

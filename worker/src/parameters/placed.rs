@@ -5,10 +5,10 @@ use std::ops::Range;
 use sparsemill_core::Failure;
 use sparsemill_core::job::Traffic;
 use sparsemill_kernels::Rule;
-use sparsemill_store::Tick;
+use sparsemill_store::OptimizerStep;
 
 use super::{RowSlab, RowSource};
-use crate::remote::Mail;
+use crate::remote::PushPull;
 
 /// The rows of one table that a step touches.
 #[derive(Default)]
@@ -26,13 +26,13 @@ pub struct Planning<'a> {
 
 /// What a worker has that the servers lack.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Debt {
+pub enum WriteBack {
     CachedChanges,
     CachedState,
     HeldRows,
 }
 
-pub trait Residence<S: RowSlab> {
+pub trait PlacedTable<S: RowSlab> {
     /// Takes its rows from `source`, or returns `None` if they are the servers'.
     fn load(&mut self, _source: RowSource) -> Option<Result<(), Failure>> {
         None
@@ -44,12 +44,12 @@ pub trait Residence<S: RowSlab> {
     }
 
     /// Gives a step its slots, and asks for the rows that it lacks.
-    fn plan(&mut self, _planning: Planning, _mail: &mut Mail) -> Result<(), Failure> {
+    fn plan(&mut self, _planning: Planning, _push_pull: &mut PushPull) -> Result<(), Failure> {
         Ok(())
     }
 
     /// Takes in what the last `plan` asked for.
-    fn receive(&mut self, _mail: &mut Mail) -> Result<(), Failure> {
+    fn receive(&mut self, _push_pull: &mut PushPull) -> Result<(), Failure> {
         Ok(())
     }
 
@@ -61,7 +61,7 @@ pub trait Residence<S: RowSlab> {
     /// The current step's rows.
     fn rows(&self) -> S::Source<'_>;
 
-    fn update_target(&mut self, tick: Tick) -> (S::Target<'_>, Rule);
+    fn update_target(&mut self, optimizer_step: OptimizerStep) -> (S::Target<'_>, Rule);
 
     /// The rows of [`Placement::resident_keys`](super::Placement::resident_keys).
     fn whole(&mut self) -> Option<&mut S> {
@@ -69,22 +69,27 @@ pub trait Residence<S: RowSlab> {
     }
 
     /// Posts what is due after the current step's update.
-    fn finish_step(&mut self, _step: &Step, _mail: &mut Mail) {}
+    fn finish_step(&mut self, _step: &Step, _push_pull: &mut PushPull) {}
 
     /// Joins the other ranks in applying the step that has just been finished.
-    fn reduce(&mut self, _tick: Tick) -> Result<(), Failure> {
+    fn reduce(&mut self, _optimizer_step: OptimizerStep) -> Result<(), Failure> {
         Ok(())
     }
 
-    /// Forgets the steps planned beyond the leg.
-    fn end_leg(&mut self) {}
+    /// Forgets the steps planned beyond the step range.
+    fn end_range(&mut self) {}
 
     /// How many slots `write_back` is to be called for.
-    fn slots_owing(&self, _debt: Debt) -> usize {
+    fn slots_to_write_back(&self, _what: WriteBack) -> usize {
         0
     }
 
-    fn write_back(&mut self, _: Debt, _slots: Range<u32>, _: &mut Mail) -> Result<(), Failure> {
+    fn write_back(
+        &mut self,
+        _: WriteBack,
+        _slots: Range<u32>,
+        _: &mut PushPull,
+    ) -> Result<(), Failure> {
         Ok(())
     }
 

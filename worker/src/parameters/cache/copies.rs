@@ -4,8 +4,8 @@ use sparsemill_core::Failure;
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::TableSpec;
 
-use crate::home::RowSlab;
-use crate::remote::Mail;
+use crate::parameters::RowSlab;
+use crate::remote::PushPull;
 
 pub struct Copies<S> {
     width: usize,
@@ -13,7 +13,7 @@ pub struct Copies<S> {
     /// Weights and optimizer state.
     pub rows: S,
     /// The weights as last fetched or sent. What a row has beyond these is its unsent change.
-    settled: S,
+    synced: S,
     /// The slots that the exchange in flight brings whole rows for, and weights for.
     awaiting_whole: Vec<u32>,
     awaiting_weights: Vec<u32>,
@@ -25,13 +25,13 @@ pub struct Copies<S> {
 impl<S: RowSlab> Copies<S> {
     pub fn new(spec: &TableSpec, slots: usize, place: &S::Place) -> Result<Self, Failure> {
         let (width, stride) = (spec.width, spec.stride());
-        let (rows, settled) =
+        let (rows, synced) =
             (S::zeros(place, width, stride, slots)?, S::zeros(place, width, width, slots)?);
         Ok(Self {
             width,
             stride,
             rows,
-            settled,
+            synced,
             awaiting_whole: Vec::new(),
             awaiting_weights: Vec::new(),
             changes_due: Vec::new(),
@@ -40,43 +40,43 @@ impl<S: RowSlab> Copies<S> {
     }
 
     pub fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
-        self.rows.reserve(slots).and_then(|()| self.settled.reserve(slots))
+        self.rows.reserve(slots).and_then(|()| self.synced.reserve(slots))
     }
 
-    pub fn fetch_whole(&mut self, key: u64, slot: u32, mail: &mut Mail) {
-        mail.with_state.keys.push(key);
+    pub fn fetch_whole(&mut self, key: u64, slot: u32, push_pull: &mut PushPull) {
+        push_pull.with_state.keys.push(key);
         self.awaiting_whole.push(slot);
     }
 
-    pub fn fetch_weights(&mut self, key: u64, slot: u32, mail: &mut Mail) {
-        mail.weights.keys.push(key);
+    pub fn fetch_weights(&mut self, key: u64, slot: u32, push_pull: &mut PushPull) {
+        push_pull.weights.keys.push(key);
         self.awaiting_weights.push(slot);
     }
 
-    pub fn send_change(&mut self, key: u64, slot: u32, updates: u32, mail: &mut Mail) {
-        let changes = mail.pushes_mut(Kind::Add);
+    pub fn send_change(&mut self, key: u64, slot: u32, updates: u32, push_pull: &mut PushPull) {
+        let changes = push_pull.pushes_mut(Kind::Add);
         changes.keys.push(key);
         changes.updates.push(updates);
         self.changes_due.push(slot);
     }
 
     /// The share `keep` of the server's state stays. It is the same for all states of one message.
-    pub fn send_state(&mut self, key: u64, slot: u32, keep: f32, mail: &mut Mail) {
+    pub fn send_state(&mut self, key: u64, slot: u32, keep: f32, push_pull: &mut PushPull) {
         if self.stride > self.width {
-            let states = mail.pushes_mut(Kind::AssignState);
+            let states = push_pull.pushes_mut(Kind::AssignState);
             states.keys.push(key);
             states.keep = keep;
             self.states_due.push(slot);
         }
     }
 
-    /// Puts the floats that are due into `mail`, all at once so that the rows can be prefetched, or
+    /// Puts the floats that are due into `push_pull`, all at once so that the rows can be prefetched, or
     /// cross from a GPU in one copy. It must be called before the rows next change.
-    pub fn post(&mut self, mail: &mut Mail) -> Result<(), Failure> {
-        let changes = &mut mail.pushes_mut(Kind::Add).values;
-        self.rows.take_changes(&mut self.settled, &self.changes_due, changes)?;
+    pub fn post(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
+        let changes = &mut push_pull.pushes_mut(Kind::Add).values;
+        self.rows.take_changes(&mut self.synced, &self.changes_due, changes)?;
         self.changes_due.clear();
-        let states = &mut mail.pushes_mut(Kind::AssignState).values;
+        let states = &mut push_pull.pushes_mut(Kind::AssignState).values;
         self.rows.read(&self.states_due, self.width..self.stride, states)?;
         self.states_due.clear();
         Ok(())
@@ -86,17 +86,18 @@ impl<S: RowSlab> Copies<S> {
     /// while the weights were on their way are kept, on top of them.
     pub fn receive(
         &mut self,
-        mail: &Mail,
+        push_pull: &PushPull,
         mut fetched: impl FnMut(u32, u32),
     ) -> Result<(), Failure> {
-        for (slots, pulled) in
-            [(&self.awaiting_whole, &mail.with_state), (&self.awaiting_weights, &mail.weights)]
-        {
+        for (slots, pulled) in [
+            (&self.awaiting_whole, &push_pull.with_state),
+            (&self.awaiting_weights, &push_pull.weights),
+        ] {
             let counts = pulled.updates.iter().copied().chain(std::iter::repeat(0));
             slots.iter().zip(counts).for_each(|(&slot, updates)| fetched(slot, updates));
         }
-        self.rows.admit(&mut self.settled, &self.awaiting_whole, &mail.with_state.values)?;
-        self.rows.renew(&mut self.settled, &self.awaiting_weights, &mail.weights.values)?;
+        self.rows.admit(&mut self.synced, &self.awaiting_whole, &push_pull.with_state.values)?;
+        self.rows.renew(&mut self.synced, &self.awaiting_weights, &push_pull.weights.values)?;
         self.awaiting_whole.clear();
         self.awaiting_weights.clear();
         Ok(())

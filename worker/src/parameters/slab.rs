@@ -1,4 +1,4 @@
-//! Where a residence keeps its floats: in the host's memory, or in a GPU's.
+//! Where a placed table keeps its floats: in the host's memory, or in a GPU's.
 
 use std::ops::Range;
 
@@ -34,19 +34,19 @@ pub trait RowSlab: Sized + 'static {
         values: &mut Vec<f32>,
     ) -> Result<(), Failure>;
 
-    /// Appends what each row's weights have beyond `settled`, and makes `settled` equal to them.
+    /// Appends what each row's weights have beyond `synced`, and makes `synced` equal to them.
     fn take_changes(
         &self,
-        settled: &mut Self,
+        synced: &mut Self,
         slots: &[u32],
         changes: &mut Vec<f32>,
     ) -> Result<(), Failure>;
 
-    /// Sets whole rows, and `settled` to their weights.
-    fn admit(&mut self, settled: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure>;
+    /// Sets whole rows, and `synced` to their weights.
+    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure>;
 
-    /// Sets `settled` to `weights`, and moves the rows by as much.
-    fn renew(&mut self, settled: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure>;
+    /// Sets `synced` to `weights`, and moves the rows by as much.
+    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure>;
 
     /// Zeroes the first `slots` rows.
     fn clear(&mut self, slots: usize) -> Result<(), Failure>;

@@ -10,9 +10,9 @@ use std::rc::Rc;
 use sparsemill_core::Failure;
 use sparsemill_core::settings::Dense;
 use sparsemill_kernels::{Rule, Updater};
-use sparsemill_store::{TableSpec, Tick};
+use sparsemill_store::{OptimizerStep, TableSpec};
 
-use super::residence::{Residence, Step};
+use super::placed::{PlacedTable, Step};
 use super::{Collective, RowSlab, RowSource};
 
 pub struct Reduced<S> {
@@ -66,7 +66,7 @@ impl<S: RowSlab> Reduced<S> {
     }
 }
 
-impl<S: RowSlab> Residence<S> for Reduced<S> {
+impl<S: RowSlab> PlacedTable<S> for Reduced<S> {
     fn load(&mut self, source: RowSource) -> Option<Result<(), Failure>> {
         let (width, stride, first_own) =
             (self.spec.width, self.spec.stride(), self.first_own_key());
@@ -99,7 +99,7 @@ impl<S: RowSlab> Residence<S> for Reduced<S> {
         self.gathered.as_ref().unwrap_or(&self.own).source()
     }
 
-    fn update_target(&mut self, _: Tick) -> (S::Target<'_>, Rule) {
+    fn update_target(&mut self, _: OptimizerStep) -> (S::Target<'_>, Rule) {
         (self.gradients.target(), Rule::ADD)
     }
 
@@ -107,7 +107,7 @@ impl<S: RowSlab> Residence<S> for Reduced<S> {
         Some(self.gathered.as_mut().unwrap_or(&mut self.own))
     }
 
-    fn reduce(&mut self, tick: Tick) -> Result<(), Failure> {
+    fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
         let floats = self.own_floats();
         match self.gathered {
             _ if floats == 0 => return Ok(()),
@@ -115,7 +115,7 @@ impl<S: RowSlab> Residence<S> for Reduced<S> {
             Some(_) => self.group.reduce_scatter(&self.gradients, &mut self.sums, floats)?,
         }
         self.own.apply(
-            self.spec.rule(tick),
+            self.spec.rule(optimizer_step),
             &self.sums,
             &[(0, &self.own_slots)],
             &mut self.updater,

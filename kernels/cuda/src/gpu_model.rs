@@ -22,13 +22,13 @@ pub(crate) fn rules(
     rules
 }
 
-pub struct Twin {
+pub struct GpuModel {
     pub network: Network,
     pub(crate) tables: [DeviceRows; 3],
     sizes: [(usize, usize); 3],
 }
 
-impl Twin {
+impl GpuModel {
     pub fn new(network: Network, weights: &Tensors) -> Result<Self, Failure> {
         let [users, items, dense] = [0, 1, 2].map(|table| {
             let width = network.widths()[table];
@@ -93,9 +93,9 @@ impl Twin {
         batch: &Batch,
         regularizers: Regularizers,
         rule: (Optimizer, f64),
-        tick: (u64, f64),
+        optimizer_step: (u64, f64),
     ) -> Result<f64, Failure> {
-        let rules = rules(rule, tick, batch.items.len());
+        let rules = rules(rule, optimizer_step, batch.items.len());
         self.sum_gradients(batch, regularizers)?;
         self.network.update(self.tables.each_mut().map(Target::Device), rules)?;
         self.take_loss()
@@ -119,7 +119,7 @@ impl Twin {
 
     fn list(&self, user: u32, items: &[u32]) -> SlotBatch {
         let mut batch = self.empty_batch();
-        batch.push_list(self.network.blueprint.group_len, user, items);
+        batch.push_list(self.network.config.group_len, user, items);
         batch
     }
 
