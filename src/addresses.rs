@@ -34,8 +34,8 @@ pub fn of_scheduler(
         && host != "localhost"
         && cluster.scheduler.parse::<SocketAddr>().is_err()
     {
-        console::note(format_args!(
-            "warning: here {host} is a loopback address, so no other host can reach the scheduler; \
+        console::warn(format_args!(
+            "here {host} is a loopback address, so no other host can reach the scheduler; \
              if any has to, give cluster.scheduler an IP address"
         ));
     }

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
-use sparsemill_core::Failure;
 use sparsemill_core::job::Evaluation;
 use sparsemill_core::settings::ALL_NEGATIVES;
 use sparsemill_core::text::{escape_controls, escape_json_controls};
+use sparsemill_core::{Failure, Notice};
 use sparsemill_datasets::Observer;
 use sparsemill_scheduler::{EpochSummary, Event};
 
@@ -65,8 +65,16 @@ fn is_hangup(cause: &io::Error) -> bool {
 }
 
 pub fn note(line: impl Display) {
-    let line = escape_controls(&line.to_string());
-    if line.starts_with("warning: ") {
+    show(&Notice::info(line));
+}
+
+pub fn warn(line: impl Display) {
+    show(&Notice::warning(line));
+}
+
+pub fn show(notice: &Notice) {
+    let line = escape_controls(&notice.to_string());
+    if let Notice::Warning(_) = notice {
         tracing::warn!(target: SHOWN, "{line}");
         to_stderr("WARN", "", &line);
     } else {
@@ -184,7 +192,7 @@ impl JobView {
     pub fn show(&mut self, event: &Event) -> Result<(), Failure> {
         match event {
             Event::Assembled(_) | Event::Idle => {}
-            Event::Note(text) => note(text),
+            Event::Note(notice) => show(notice),
             &Event::Progress { epoch, samples, of } => {
                 let label = format!("epoch {epoch}/{}", self.epochs);
                 let template = format!("{label} [{{bar:40}}] {{percent}}%, {{eta}} left");

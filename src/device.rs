@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sparsemill_collective::Ranks;
-use sparsemill_core::Failure;
 use sparsemill_core::settings::Device;
+use sparsemill_core::{Failure, Notice};
 use sparsemill_cuda::{Selection, Work, select};
 use sparsemill_datasets::DatasetLoader;
 use sparsemill_kernels::SimdLevel;
@@ -21,8 +21,7 @@ const TIME_PER_DENSE_WEIGHT: Duration = Duration::from_micros(1);
 
 pub struct Choice {
     pub engine: Engine,
-    /// For the user, one line each.
-    pub notes: Vec<String>,
+    pub notes: Vec<Notice>,
 }
 
 /// For a worker that is number `turn` on its machine. All `ranks` get the same kind of device.
@@ -36,7 +35,7 @@ pub fn for_training(
     if !settings.stages().is_empty() {
         let note =
             format!("Stage 1: rows, on the cpu ({level}); threads per worker: {}", layout.threads);
-        return Ok(Choice { engine: Engine::Cpu(None), notes: vec![note] });
+        return Ok(Choice { engine: Engine::Cpu(None), notes: vec![Notice::Info(note)] });
     }
     choose(&layout.gpu_work((settings, data), turn, loader.folder()), ranks, level, layout.threads)
 }
@@ -59,7 +58,7 @@ pub fn for_stage(assignment: StageAssignment, turn: u32) -> Result<Choice, Failu
     let layers =
         Vec::from_iter(stage.layers.clone().map(|layer| format!("mlp.{layer}"))).join(", ");
     let head = if stage.layers.end == shape.layers.len() { " and the head" } else { "" };
-    if let Some(note) = choice.notes.last_mut() {
+    if let Some(Notice::Info(note)) = choice.notes.last_mut() {
         *note = format!("Stage {}: {layers}{head}. {note}", stage.number);
     }
     Ok(choice)
@@ -89,7 +88,7 @@ pub fn choose(
         Selection::CpuAsAsked => format!("cpu ({level})"),
         Selection::NoGpu => format!("cpu ({level}), as no GPU was found"),
         Selection::PassedOver(cause) => {
-            notes.push(format!("warning: a GPU is present but not used: {cause}"));
+            notes.push(Notice::Warning(format!("a GPU is present but not used: {cause}")));
             format!("cpu ({level}), as the GPU cannot be used")
         }
         Selection::Gpu(network) => {
@@ -98,7 +97,7 @@ pub fn choose(
             format!("{}{reason}; {}", network.gpu.card(), network.config)
         }
     };
-    notes.push(format!("Device: {name}; threads per worker: {threads}"));
+    notes.push(Notice::Info(format!("Device: {name}; threads per worker: {threads}")));
     let engine = match selection {
         Selection::Gpu(network) => Engine::Gpu(network, gpu_ranks),
         _ => Engine::Cpu(ranks),

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sparsemill_core::{Failure, Signal};
+use sparsemill_core::{Failure, Notice, Signal};
 use sparsemill_scheduler::Event;
 
 #[derive(Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub enum Uplink {
     Joined,
     Event(Event),
     /// For the user. One that another process has sent already is not shown again.
-    Note(String),
+    Note(Notice),
     Failed(Failure),
 }
 

@@ -5,6 +5,7 @@ mod failure;
 pub mod gate;
 pub mod job;
 pub mod machine;
+mod notice;
 pub mod orders;
 pub mod profile;
 pub mod random;
@@ -16,3 +17,4 @@ pub mod tasks;
 pub mod text;
 
 pub use failure::{Failure, FailureKind, Signal};
+pub use notice::Notice;

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use sparsemill_core::Notice;
 use sparsemill_core::text::escape_controls;
 
 use crate::error::shown;
@@ -98,6 +99,12 @@ impl Summary {
         Self { source: source.into(), synthetic: true, ..Self::default() }
     }
 
+    /// The lines of its description, and then its warnings.
+    pub fn notices(&self) -> Vec<Notice> {
+        let warnings = self.warnings.iter().map(Notice::warning);
+        self.to_string().lines().map(Notice::info).chain(warnings).collect()
+    }
+
     fn write_split(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let users = counted(self.evaluated_users.into(), "user");
         let timeless = |read: &ReadAs| !read.columns.iter().any(|role| role == "time");
@@ -142,10 +149,7 @@ impl fmt::Display for Summary {
         if let Some(read_as) = &self.read_as {
             writeln!(f, "{read_as}")?;
         }
-        self.write_split(f)?;
-        self.warnings
-            .iter()
-            .try_for_each(|warning| write!(f, "\nwarning: {}", escape_controls(warning)))
+        self.write_split(f)
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use sparsemill_core::Failure;
 use sparsemill_core::settings::{Settings, differences};
 use sparsemill_core::shape::{DENSE_ROW_WIDTH, Linear, Shape};
+use sparsemill_core::{Failure, Notice};
 use sparsemill_datasets::Dataset;
 
 use crate::folder::{SavedModel, ids_of};
@@ -69,8 +69,7 @@ impl<'a> WarmStart<'a> {
         Ok((!parts.is_empty()).then_some(Self { settings, data, parts }))
     }
 
-    /// Lines for the user.
-    pub fn describe(&self) -> Result<Vec<String>, Failure> {
+    pub fn describe(&self) -> Result<Vec<Notice>, Failure> {
         let mut lines = Vec::new();
         for Part { model, .. } in &self.parts {
             let (saved, folder) = (model.ids()?, model.folder().display());
@@ -78,16 +77,16 @@ impl<'a> WarmStart<'a> {
                 ids_of(self.data, table).filter(|id| saved[table].row_of(id).is_some()).count()
             });
             let (all_users, all_items) = (self.data.users(), self.data.items());
-            lines.push(format!(
+            lines.push(Notice::Info(format!(
                 "Starting from {folder}, which has {users} of the {all_users} users and {items} of the {all_items} items"
-            ));
+            )));
             if self.settings.eval.every != 0
                 && model.data().fingerprint != self.data.identity().fingerprint
             {
-                lines.push(format!(
-                    "warning: {folder} was trained on another split; if it has seen the items that are now \
+                lines.push(Notice::Warning(format!(
+                    "{folder} was trained on another split; if it has seen the items that are now \
                      held out, the figures are too high"
-                ));
+                )));
             }
         }
         Ok(lines)

@@ -1,6 +1,7 @@
 //! What the scheduler makes known about a job.
 
 use serde::{Deserialize, Serialize};
+use sparsemill_core::Notice;
 use sparsemill_core::job::{Evaluation, NodeId, Traffic};
 use sparsemill_core::orders::EpochStats;
 
@@ -17,8 +18,7 @@ pub enum Event {
     /// Takes the place of `Progress` outside training, as a sign of life.
     Idle,
     Epoch(Box<EpochSummary>),
-    /// A line for the user.
-    Note(String),
+    Note(Notice),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::orders::Order;
 use sparsemill_core::settings::{ClusterSettings, Settings};
-use sparsemill_core::{Failure, FailureKind, Signal};
+use sparsemill_core::{Failure, FailureKind, Notice, Signal};
 use sparsemill_proto::wire::{self, member_message, scheduler_message};
 use sparsemill_proto::{Liveness, Outage, Wakeup};
 
@@ -257,7 +257,7 @@ impl<'a> Job<'a> {
         }
         self.send_to_all(&scheduler_message::Body::Heartbeat(wire::Heartbeat::default()));
         let samples = self.members.members().fold(0, |sum: u64, m| sum.saturating_add(m.samples));
-        let events = notes.into_iter().map(Event::Note);
+        let events = notes.into_iter().map(Notice::Info).map(Event::Note);
         let events = events.chain([self.job_progress.progress(samples).unwrap_or(Event::Idle)]);
         self.actions.extend(events.map(Action::Announce));
         Ok(())

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report, StepRange};
 use sparsemill_core::settings::{Interval, Settings};
-use sparsemill_core::{Failure, Signal};
+use sparsemill_core::{Failure, Notice, Signal};
 use sparsemill_store::checkpoint::{Best, Manifest, Position, draft_name};
 
 use crate::{EpochSummary, Event, FolderTask, TaskResult, reports, resume};
@@ -98,7 +98,7 @@ impl<'a> JobProgress<'a> {
         }
         self.signal = Some(signal);
         let note = "Saving a checkpoint before stopping; a second signal stops at once";
-        self.events.push(Event::Note(note.into()));
+        self.events.push(Event::Note(Notice::info(note)));
         Ok(())
     }
 
@@ -136,7 +136,8 @@ impl<'a> JobProgress<'a> {
                 return self.go_on(now);
             }
             Phase::Inspecting => {
-                self.events.extend(reports::inspections(reports).map(Event::Note));
+                self.events
+                    .extend(reports::inspections(reports).map(Notice::Info).map(Event::Note));
                 return self.go_on(now);
             }
             Phase::Evaluating if self.signal.is_some() && reports.contains(&Report::Done) => {
@@ -195,7 +196,7 @@ impl<'a> JobProgress<'a> {
     pub fn take_result(&mut self, result: TaskResult, now: Instant) -> Result<Next, Failure> {
         match (std::mem::replace(&mut self.phase, Phase::Loading), result) {
             (Phase::Opening, TaskResult::Finished(note)) => {
-                self.events.push(Event::Note(note));
+                self.events.push(Event::Note(Notice::Info(note)));
                 Ok(Next::Finished)
             }
             (Phase::Opening, TaskResult::Opened { checkpoint, mut notes }) => {
@@ -221,7 +222,7 @@ impl<'a> JobProgress<'a> {
                 (self.is_unsaved, self.checkpoint_seconds) = (true, 0.0);
                 let doubt = self.doubt_about(&summary).filter(|_| self.is_trained());
                 self.events.push(Event::Epoch(summary));
-                self.events.extend(doubt.map(Event::Note));
+                self.events.extend(doubt.map(Notice::Warning).map(Event::Note));
                 self.go_on(now)
             }
             (Phase::Committing, TaskResult::Committed(name)) => {
@@ -295,7 +296,7 @@ impl<'a> JobProgress<'a> {
             }
         };
         (self.position.best.is_none() && found.model.ndcg() <= 1.05 * found.popularity.ndcg())
-            .then(|| format!("warning: the model ranks no better than popularity does; {advice}"))
+            .then(|| format!("the model ranks no better than popularity does; {advice}"))
     }
 
     /// Goes back to the best epoch, if that is not the last.
@@ -311,9 +312,9 @@ impl<'a> JobProgress<'a> {
             false => String::new(),
         };
         let k = self.settings.eval.k;
-        self.events.push(Event::Note(format!(
+        self.events.push(Event::Note(Notice::Info(format!(
             "{early}The model is that of epoch {epoch}, the best on validation (NDCG@{k} {ndcg:.4})"
-        )));
+        ))));
         (Phase::LoadingBest, self.to_all(Order::Load { checkpoint, steps: self.least_steps() }))
     }
 

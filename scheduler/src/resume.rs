@@ -1,5 +1,6 @@
 //! Where a job goes on from, given that its settings may have changed since the checkpoint.
 
+use sparsemill_core::Notice;
 use sparsemill_core::settings::{ClusterSettings, Settings, differences};
 use sparsemill_store::checkpoint::{Manifest, Position};
 
@@ -8,29 +9,28 @@ const ORDERING_KEYS: [&str; 3] = ["train.batch_size", "train.seed", "data.negati
 /// With others, figures on validation cannot be compared.
 const PROTOCOL_KEYS: [&str; 2] = ["eval.k", "eval.negatives"];
 
-/// Adds to `notes` what the user should know.
-pub fn position(mut manifest: Manifest, settings: &Settings, notes: &mut Vec<String>) -> Position {
+/// Adds to `notes` what is worth knowing of the changes.
+pub fn position(mut manifest: Manifest, settings: &Settings, notes: &mut Vec<Notice>) -> Position {
     let now = settings.shared();
     if PROTOCOL_KEYS.iter().any(|key| manifest.settings.get(*key) != now.get(*key))
         && manifest.position.best.take().is_some()
     {
-        notes.push(
-            "Validation is measured differently now, so the best of the coming epochs is kept"
-                .into(),
-        );
+        notes.push(Notice::info(
+            "Validation is measured differently now, so the best of the coming epochs is kept",
+        ));
     }
     let position = &manifest.position;
-    notes.push(format!("Resuming from the checkpoint at {position}"));
+    notes.push(Notice::Info(format!("Resuming from the checkpoint at {position}")));
     let changes = differences([&manifest.settings, &now]);
     let of_note = changes.iter().filter(|(_, values)| !values.contains(&"unset"));
     let of_note =
         Vec::from_iter(of_note.map(|(key, [old, new])| format!("{key} from {old} to {new}")));
     if !of_note.is_empty() {
-        notes.push(format!("Changed since then: {}", of_note.join("; ")));
+        notes.push(Notice::Info(format!("Changed since then: {}", of_note.join("; "))));
     }
     let (old, new) = (manifest.global_batch_size, settings.global_batch_size());
     if old != new {
-        notes.push(format!("warning: the global batch size changes from {old} to {new}"));
+        notes.push(Notice::Warning(format!("the global batch size changes from {old} to {new}")));
     }
     let is_level = position.worker_stats.iter().all(|stats| stats.steps == position.most_steps());
     let reason = if position.worker_stats.is_empty() {
@@ -47,10 +47,10 @@ pub fn position(mut manifest: Manifest, settings: &Settings, notes: &mut Vec<Str
         return manifest.position;
     };
     let epochs_done = position.epochs_done;
-    notes.push(format!(
+    notes.push(Notice::Info(format!(
         "Epoch {} restarts from the beginning of its data, with the saved weights, as {reason}",
         epochs_done + 1
-    ));
+    )));
     let steps_before = position.steps_before + position.most_steps();
     Position { epochs_done, steps_before, best: position.best.clone(), ..Position::default() }
 }

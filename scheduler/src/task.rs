@@ -1,6 +1,7 @@
 //! What the scheduler needs done in the run folder. It goes on only when that is done, and keeps
 //! its heartbeats going meanwhile.
 
+use sparsemill_core::Notice;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_store::checkpoint::Manifest;
 
@@ -23,10 +24,10 @@ pub enum FolderTask {
 
 #[derive(Debug)]
 pub enum TaskResult {
-    /// With the checkpoint's name, and lines for the user.
+    /// With the checkpoint's name.
     Opened {
         checkpoint: Option<(String, Box<Manifest>)>,
-        notes: Vec<String>,
+        notes: Vec<Notice>,
     },
     /// The folder holds the finished run already, as the line says.
     Finished(String),

@@ -42,8 +42,9 @@ fn ready(fingerprint: &str) -> Report {
 }
 
 fn notes(actions: Vec<Action>) -> Vec<String> {
-    let note =
-        |action| if let Action::Announce(Event::Note(note)) = action { Some(note) } else { None };
+    let note = |action| {
+        if let Action::Announce(Event::Note(note)) = action { Some(note.to_string()) } else { None }
+    };
     actions.into_iter().filter_map(note).collect()
 }
 

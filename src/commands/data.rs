@@ -23,7 +23,7 @@ pub fn run(command: &DataCommand, ending: &Ending) -> Result<(), Failure> {
             if *json {
                 console::json(data.summary())
             } else {
-                console::result_lines(data.summary())
+                data.summary().notices().iter().try_for_each(console::result)
             }
         }
         DataCommand::Fetch { name } => {

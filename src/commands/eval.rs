@@ -40,19 +40,19 @@ pub fn run(args: &EvalArgs, ending: &Ending) -> Result<(), Failure> {
         };
         Failure { kind, message: message + hint }
     })?;
-    data.summary().to_string().lines().for_each(console::note);
+    data.summary().notices().iter().for_each(console::show);
     if data.summary().evaluated_users == 0 {
         return Err(Failure::input(
             "nothing is held out to evaluate on; that takes data.holdout last, and a user with two interactions",
         ));
     }
-    remark_on_negatives(&settings, &data).into_iter().for_each(console::note);
+    remark_on_negatives(&settings, &data).iter().for_each(console::show);
     let mut team = Team::new(settings.train.threads_among(1))?;
     model.check_fits(&settings.model.shape, team.os_threads())?;
     let [users, items, dense] = &model.weights(&settings.model.shape, &data)?;
     if model.data().fingerprint != data.identity().fingerprint {
-        console::note(
-            "warning: this is not the split that the model was trained on; if the model has seen \
+        console::warn(
+            "this is not the split that the model was trained on; if the model has seen \
              the held-out items, the figures are too high",
         );
     }
@@ -81,7 +81,7 @@ fn evaluate(scorer: &Scorer, team: &mut Team, weights: Weights) -> Result<Evalua
         cache_folder: loader.folder(),
     };
     let choice = device::choose(&work, None, scorer.level, team.threads())?;
-    choice.notes.iter().for_each(console::note);
+    choice.notes.iter().for_each(console::show);
     let Engine::Gpu(mut network, _) = choice.engine else {
         return Ok(scorer.evaluate(team, users, weights));
     };

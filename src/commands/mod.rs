@@ -10,8 +10,8 @@ pub mod serve;
 pub mod status;
 pub mod train;
 
-use sparsemill_core::Failure;
 use sparsemill_core::settings::{ALL_NEGATIVES, Settings};
+use sparsemill_core::{Failure, Notice};
 use sparsemill_datasets::{DataError, Dataset, DatasetLoader};
 
 use crate::console::{self, LoadingView};
@@ -33,7 +33,7 @@ fn load_data(settings: &mut Settings) -> Result<Dataset, Failure> {
 }
 
 /// Among fewer items than were asked for, a hit comes more easily than the protocol suggests.
-fn remark_on_negatives(settings: &Settings, data: &Dataset) -> Option<String> {
+fn remark_on_negatives(settings: &Settings, data: &Dataset) -> Option<Notice> {
     let (k, negatives) = (settings.eval.k, settings.eval.negatives);
     let (wanted, lack) = match negatives {
         _ if settings.eval.every == 0 || data.given_negative_count() == Some(negatives) => {
@@ -53,8 +53,9 @@ fn remark_on_negatives(settings: &Settings, data: &Dataset) -> Option<String> {
             && data.train_items_of(user).len() + set_aside + wanted as usize > data.items() as usize
     };
     let short = (0..data.users()).filter(is_short).count();
-    (short > 0)
-        .then(|| format!("warning: {short} of {} users have fewer than {lack}", data.users()))
+    (short > 0).then(|| {
+        Notice::Warning(format!("{short} of {} users have fewer than {lack}", data.users()))
+    })
 }
 
 fn data_failure(error: DataError) -> Failure {

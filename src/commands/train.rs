@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::Failure;
 use sparsemill_core::settings::{ClusterSettings, Holdout, Settings};
+use sparsemill_core::{Failure, Notice};
 use sparsemill_datasets::Dataset;
 use sparsemill_kernels::SimdLevel;
 use sparsemill_model::WarmStart;
@@ -49,7 +49,7 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
     }
     let (plan, remarks) = (Plan::new(&settings, &data), remarks(args, &settings, &data)?);
     if args.dry_run {
-        remarks.iter().for_each(console::note);
+        remarks.iter().for_each(console::show);
         console::result_lines(format_args!(
             "{}# {}\n{plan}",
             settings.to_yaml()?,
@@ -80,13 +80,13 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
 }
 
 /// What the user should know of the data and of the first weights, which this checks.
-fn remarks(args: &TrainArgs, settings: &Settings, data: &Dataset) -> Result<Vec<String>, Failure> {
+fn remarks(args: &TrainArgs, settings: &Settings, data: &Dataset) -> Result<Vec<Notice>, Failure> {
     if settings.data.validation != Holdout::None && data.summary().validated_users == 0 {
         return Err(Failure::input(
             "no user has enough interactions to set one aside for validation; set data.validation to none",
         ));
     }
-    let mut remarks = Vec::from_iter(data.summary().to_string().lines().map(String::from));
+    let mut remarks = data.summary().notices();
     remarks.extend(remark_on_negatives(settings, data));
     let resumed = args.out.as_deref().filter(|_| args.job.resume);
     if resumed.map_or(Ok(true), |run| CheckpointDir::of(run).is_empty())?
@@ -161,7 +161,7 @@ fn check_tools(settings: &Settings) -> Result<(), Failure> {
 fn begin(
     args: &TrainArgs,
     (settings, data): (&Settings, &Dataset),
-    remarks: &[String],
+    remarks: &[Notice],
     ending: &Ending,
 ) -> Result<(PathBuf, PathBuf), Failure> {
     let run = match &settings.cluster {
@@ -185,7 +185,7 @@ fn begin(
     if !owns_folder(settings) {
         run_folder::announce_members(&config, ending)?;
     }
-    remarks.iter().for_each(console::note);
+    remarks.iter().for_each(console::show);
     console::note(describe_mode(settings));
     Ok((run, config))
 }
@@ -193,14 +193,14 @@ fn begin(
 fn train_here(
     args: &TrainArgs,
     assignment: Assignment,
-    remarks: &[String],
+    remarks: &[Notice],
     ending: &Ending,
 ) -> Result<(), Failure> {
     let settings = assignment.settings;
     // A device that is refused leaves no run folder behind.
     let Choice { engine, notes } = device::for_training(assignment, 0, None)?;
     let (run, _) = begin(args, (settings, assignment.data), remarks, ending)?;
-    notes.iter().for_each(console::note);
+    notes.iter().for_each(console::show);
     let mut peers = NoPeers::new(&run, settings, ending)?;
     profile::conclude(&run, settings, train_alone(assignment, engine, &run, &mut peers))?;
     name_model(&run)

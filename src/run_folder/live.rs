@@ -31,7 +31,7 @@ impl Progress {
         let (epoch, share_done) = match *event {
             Event::Progress { epoch, samples, of } => (epoch, samples as f64 / of.max(1) as f64),
             Event::Epoch(ref summary) => (summary.epoch, 1.0),
-            Event::Note(ref note) => return self.note = Some(note.clone()),
+            Event::Note(ref note) => return self.note = Some(note.to_string()),
             Event::Assembled(_) => return self.note = None,
             Event::Idle => return,
         };

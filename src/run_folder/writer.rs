@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::Failure;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Settings;
+use sparsemill_core::{Failure, Notice};
 use sparsemill_model::folder::SavedModel;
 use sparsemill_scheduler::{EpochSummary, FolderTask, TaskResult};
 use sparsemill_store::checkpoint::CheckpointDir;
@@ -89,11 +89,13 @@ impl RunWriter {
             return Ok(TaskResult::Finished(finished));
         }
         let mut notes = Vec::new();
-        let checkpoint = self.checkpoints.newest_sound(|warning| notes.push(warning))?;
+        let checkpoint =
+            self.checkpoints.newest_sound(|warning| notes.push(Notice::Warning(warning)))?;
         let epochs_done =
             checkpoint.as_ref().map_or(0, |(_, manifest)| manifest.position.epochs_done);
         if self.metrics.cut_back_to(epochs_done)? && checkpoint.is_none() {
-            notes.push("There is no checkpoint, so the job starts from the beginning".into());
+            notes
+                .push(Notice::info("There is no checkpoint, so the job starts from the beginning"));
         }
         self.checkpoints.remove_drafts();
         crate::profile::forget(&self.run);

@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use sparsemill_core::job::{NodeId, Role};
-use sparsemill_core::{Failure, FailureKind, tasks};
+use sparsemill_core::{Failure, FailureKind, Notice, tasks};
 use sparsemill_scheduler::{Event, Process};
 
 use super::children::Children;
@@ -46,7 +46,7 @@ pub struct Attempt<'a> {
     job: Supervisor<'a>,
     children: &'a Children,
     /// Those that have been shown.
-    notes: &'a mut HashSet<String>,
+    notes: &'a mut HashSet<Notice>,
     /// What each child is, and the failure that it has reported.
     reports: Vec<(Child, Option<Failure>)>,
     /// Their places in `reports`.
@@ -63,7 +63,7 @@ impl<'a> Attempt<'a> {
     pub fn new(
         job: Supervisor<'a>,
         children: &'a Children,
-        notes: &'a mut HashSet<String>,
+        notes: &'a mut HashSet<Notice>,
     ) -> Self {
         let ((tell, news), (reports, members, clues)) =
             (mpsc::sync_channel(QUEUED_NEWS), Default::default());
@@ -123,7 +123,7 @@ impl<'a> Attempt<'a> {
                 (self.has_assembled, self.members) = (true, members)
             }
             Some(Uplink::Event(event)) => view.show(&event)?,
-            Some(Uplink::Note(note)) if self.notes.insert(note.clone()) => console::note(note),
+            Some(Uplink::Note(note)) if self.notes.insert(note.clone()) => console::show(&note),
             Some(Uplink::Note(_)) => {}
             Some(Uplink::Failed(failure)) => self.hear(child, failure),
             None => {

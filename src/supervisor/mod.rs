@@ -69,7 +69,7 @@ impl Supervisor<'_> {
                 )));
             }
             restarts += 1;
-            console::note(format_args!("warning: {cause}"));
+            console::warn(&cause);
             console::note(format_args!("Restarting the job ({restarts} of {most})"));
             if self.cluster.launch.scheduler {
                 run_folder::tidy(self.run);

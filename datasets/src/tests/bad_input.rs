@@ -147,7 +147,10 @@ fn what_would_mislead_is_warned_of() {
     ] {
         let summary = Sandbox::new().read(text).unwrap().summary().clone();
         assert!(summary.warnings.len() == 1 && summary.warnings[0].contains(warning), "{summary}");
-        assert!(summary.to_string().ends_with(&format!("\nwarning: {}", summary.warnings[0])));
+        assert_eq!(
+            summary.notices().pop(),
+            Some(sparsemill_core::Notice::warning(&summary.warnings[0]))
+        );
     }
     let quiet = Sandbox::set("min_rating: 2, holdout: none").read("1,12\" disc,2\n2,3,1\n3,3,5\n");
     assert_eq!(quiet.unwrap().summary().warnings, [""; 0]);

@@ -12,7 +12,7 @@ use sparsemill_collective::Session;
 use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{ClusterSettings, FIRST_LATER_STAGE, Interval, Settings};
-use sparsemill_core::{Failure, tasks};
+use sparsemill_core::{Failure, Notice, tasks};
 use sparsemill_proto::prometheus::{self, Metric};
 use sparsemill_proto::{Access, JoinRequest, Member, is_beyond_loopback};
 use tokio::runtime::Runtime;
@@ -183,7 +183,7 @@ impl<'a> Daemon<'a> {
         prometheus::expose(listener, &self.access, measure).map(Some)
     }
 
-    fn tell_user(&self, notes: Vec<String>) {
+    fn tell_user(&self, notes: Vec<Notice>) {
         for note in notes {
             tracing::info!("{note}");
             if self.args.supervised {

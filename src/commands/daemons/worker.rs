@@ -68,7 +68,7 @@ fn train(
             data
         }
     };
-    data.summary().to_string().lines().for_each(|line| tracing::info!("{line}"));
+    data.summary().notices().iter().for_each(|line| tracing::info!("{line}"));
     let assignment = Assignment { settings: &settings, data: &data, level, rank, workers_here };
     let Choice { engine, notes } =
         device::for_training(assignment, member.welcome.rank_on_host, ranks)?;

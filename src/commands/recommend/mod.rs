@@ -108,8 +108,8 @@ fn listed_items(file: &Path, items: &Ids) -> Result<Vec<bool>, Failure> {
     known.into_iter().filter_map(|id| items.row_of(id)).for_each(|row| is_listed[row] = true);
     if let Some(first) = unknown.first() {
         let (file, count, all) = (file.display(), unknown.len(), listed.len());
-        console::note(format_args!(
-            "warning: the model does not know {count} of the {all} items in {file}, such as {first:?}"
+        console::warn(format_args!(
+            "the model does not know {count} of the {all} items in {file}, such as {first:?}"
         ));
     }
     Ok(is_listed)

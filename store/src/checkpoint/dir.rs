@@ -63,7 +63,7 @@ impl CheckpointDir {
                         fs::rename(&folder, &aside)
                             .map_err(|cause| Failure::writing(&aside, cause))?;
                         warn(format!(
-                            "warning: the checkpoint {} is damaged ({damage}), so an earlier one is used; it is now {}",
+                            "the checkpoint {} is damaged ({damage}), so an earlier one is used; it is now {}",
                             folder.display(),
                             aside.display()
                         ));
@@ -94,7 +94,7 @@ impl CheckpointDir {
             Some(Err(Fault::Unreadable(failure))) => return Err(failure),
             Some(Err(Fault::Damaged(damage))) => {
                 warn(format!(
-                    "warning: the checkpoint of epoch {}, the best so far, is damaged ({damage}); the best of \
+                    "the checkpoint of epoch {}, the best so far, is damaged ({damage}); the best of \
                      the coming epochs is kept instead",
                     best.epoch
                 ));
