@@ -1,6 +1,6 @@
 """Runs sparsemill and its peers in turn, and prints medians. Ratios are taken within a round.
 
-Run it with a Python that has bench/requirements.txt, on Linux.
+Run it with a Python that has benches/requirements.txt, on Linux.
 """
 
 import argparse
