@@ -1,9 +1,9 @@
-"""Runs the PyTorch loader of docs/recommend.md, and prints each user's logit for each item."""
+"""Runs the PyTorch loader of docs/training.md, and prints each user's logit for each item."""
 
 import json
 from pathlib import Path
 
-page = (Path(__file__).parent.parent / "docs/recommend.md").read_text()
+page = (Path(__file__).parent.parent / "docs/training.md").read_text()
 code = page.split("```python\n")[1].split("```")[0]
 assert len([line for line in code.splitlines() if line]) <= 10
 names = {}

@@ -1,4 +1,4 @@
-//! Reads and copies checkpoints as `docs/checkpoints.md` describes them, with none of the product's code.
+//! Reads and copies checkpoints as `docs/outputs.md` describes them, with none of the product's code.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -1,5 +1,5 @@
 //! What every listener goes through, for gRPC and for plain HTTP: the token, TLS, and a budget and
-//! a deadline for connections and for bytes under way. `docs/access.md` states the limits.
+//! a deadline for connections and for bytes under way. `docs/server.md` states the limits.
 
 mod accept;
 mod body;

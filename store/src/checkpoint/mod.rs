@@ -1,4 +1,4 @@
-//! Checkpoints on disk; `docs/checkpoints.md` has the format. Each process writes the rows that it
+//! Checkpoints on disk; `docs/outputs.md` has the format. Each process writes the rows that it
 //! keeps as pieces, into a draft folder. The scheduler adds a manifest, and commits by renaming.
 
 mod cleanup;

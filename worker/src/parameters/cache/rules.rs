@@ -1,4 +1,4 @@
-//! What a cache may hold, and how stale its copies may be. `docs/consistency.md` states these rules.
+//! What a cache may hold, and how stale its copies may be. `docs/server.md` states these rules.
 
 use sparsemill_core::settings::CachePolicy;
 use sparsemill_proto::wire::Staleness;
