@@ -1,15 +1,17 @@
 //! Where the token comes from: the environment, or else a private file.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use sparsemill_core::Failure;
+use sparsemill_core::files::AtomicWrite;
 use sparsemill_proto::Token;
 use tempfile::NamedTempFile;
 
 const VARIABLE: &str = "SPARSEMILL_TOKEN";
-const FILE: &str = "token";
+/// Within the run folder. Users may put it in an empty one, for daemons to read.
+pub const FILE: &str = "token";
 /// Tells a token that was made here from one that the user put there.
 const PREFIX: &str = "sparsemill-made-";
 const RANDOM_BYTES: usize = 32;
@@ -42,32 +44,35 @@ pub fn make(run: &Path) -> Result<(), Failure> {
 pub fn find_or_make(run: &Path) -> Result<Token, Failure> {
     let path = run.join(FILE);
     if of_run(run)?.is_none()
-        && let Err(refused) = write_new(run)?.1.persist_noclobber(&path)
-        && refused.error.kind() != ErrorKind::AlreadyExists
+        && let Err(cause) = AtomicWrite::to(&path).private().synced().no_clobber().write(draw()?)
+        && cause.kind() != ErrorKind::AlreadyExists
     {
-        return Err(Failure::writing(&path, refused.error));
+        return Err(cannot_write(run, cause));
     }
     of_run(run)?.ok_or_else(|| Failure::reading(&path, "it is a broken link"))
 }
 
 /// A new token, in a file of `folder` that only its owner can read.
 pub fn write_new(folder: &Path) -> Result<(Token, NamedTempFile), Failure> {
+    let line = draw()?;
+    let file = NamedTempFile::with_prefix_in("sparsemill-token-", folder)
+        .and_then(|mut file| file.write_all(line.as_bytes()).map(|()| file))
+        .and_then(|file| file.as_file().sync_data().map(|()| file))
+        .map_err(|cause| cannot_write(folder, cause))?;
+    Ok((Token::new(line.trim_ascii_end(), "a new token")?, file))
+}
+
+/// A random token, as the line that its file holds.
+fn draw() -> Result<String, Failure> {
     let mut random = [0; RANDOM_BYTES];
     getrandom::fill(&mut random)
         .map_err(|cause| Failure::run(format!("cannot draw a token: {cause}")))?;
-    let text = format!("{PREFIX}{}", String::from_iter(random.map(|byte| format!("{byte:02x}"))));
-    let write = |mut file: NamedTempFile| {
-        writeln!(file, "{text}").and_then(|()| file.as_file().sync_data()).map(|()| file)
-    };
-    let file = NamedTempFile::with_prefix_in("sparsemill-token-", folder).and_then(write).map_err(
-        |cause| {
-            let folder = folder.display();
-            Failure::run(format!(
-                "cannot write a token in {folder}: {cause}; set {VARIABLE} instead"
-            ))
-        },
-    )?;
-    Ok((Token::new(&text, "a new token")?, file))
+    Ok(format!("{PREFIX}{}\n", String::from_iter(random.map(|byte| format!("{byte:02x}")))))
+}
+
+fn cannot_write(folder: &Path, cause: io::Error) -> Failure {
+    let folder = folder.display();
+    Failure::run(format!("cannot write a token in {folder}: {cause}; set {VARIABLE} instead"))
 }
 
 fn read(path: &Path) -> Result<Option<String>, Failure> {

@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 mod failure;
+pub mod files;
 pub mod gate;
 pub mod job;
 pub mod machine;

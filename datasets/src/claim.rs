@@ -2,17 +2,13 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use tempfile::{NamedTempFile, TempPath};
+use sparsemill_core::files::AtomicWrite;
 
 use crate::Observer;
-
-/// Modes of a file, before the umask.
-pub(crate) const PRIVATE_FILE: u32 = 0o600;
-pub(crate) const ORDINARY_FILE: u32 = 0o666;
 
 const POLL: Duration = Duration::from_millis(20);
 /// A shorter wait is not worth a note.
@@ -21,7 +17,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(2);
 /// Held until it is dropped or its process dies.
 pub(crate) struct Claim {
     _lock: File,
-    draft_path: PathBuf,
+    partial: PathBuf,
 }
 
 impl Claim {
@@ -44,22 +40,22 @@ impl Claim {
         })
     }
 
-    /// Unless a process holds the claim, removes its lock and any draft that has been left.
+    /// Unless a process holds the claim, removes its lock and any partial file that has been left.
     pub fn clear_if_free(folder: &Path, name: &str) {
         if let Ok(Some(claim)) = Self::take_by(folder, name, Instant::now()) {
-            let _ = (fs::remove_file(&claim.draft_path), fs::remove_file(lock_path(folder, name)));
+            let _ = (fs::remove_file(&claim.partial), fs::remove_file(lock_path(folder, name)));
         }
     }
 
     fn take_by(folder: &Path, name: &str, deadline: Instant) -> io::Result<Option<Self>> {
-        let (path, draft_path) = (lock_path(folder, name), folder.join(format!("{name}.partial")));
+        let (path, partial) = (lock_path(folder, name), folder.join(format!("{name}.partial")));
         loop {
             let lock = File::options().create(true).append(true).open(&path)?;
             let inode = lock.metadata()?.ino();
             match lock.try_lock() {
                 // A lock on a file that has since been cleared keeps nobody out.
                 Ok(()) if fs::metadata(&path).is_ok_and(|now| now.ino() == inode) => {
-                    return Ok(Some(Self { _lock: lock, draft_path }));
+                    return Ok(Some(Self { _lock: lock, partial }));
                 }
                 Err(TryLockError::Error(cause)) => return Err(cause),
                 _ if Instant::now() >= deadline => return Ok(None),
@@ -68,18 +64,9 @@ impl Claim {
         }
     }
 
-    /// A file that is removed unless it is persisted. Its name is fixed, so that what a killed
-    /// process left behind is cleared by the next one.
-    pub fn draft(&self, mode: u32) -> io::Result<NamedTempFile> {
-        // If this fails for any reason but absence, so does the next line.
-        let _ = fs::remove_file(&self.draft_path);
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .mode(mode)
-            .open(&self.draft_path)?;
-        Ok(NamedTempFile::from_parts(file, TempPath::try_from_path(&self.draft_path)?))
+    /// The temporary name is the lock's own, so the next holder clears what a killed process left.
+    pub fn write_to<'a>(&self, path: &'a Path) -> AtomicWrite<'a> {
+        AtomicWrite::to(path).via(self.partial.clone())
     }
 }
 

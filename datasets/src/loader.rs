@@ -2,14 +2,14 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use sparsemill_core::settings::{DataSettings, Source};
 
 use crate::archive::{Archive, CREDIT};
 use crate::cache::{self, Bounds, Request};
-use crate::claim::{Claim, ORDINARY_FILE};
+use crate::claim::Claim;
 use crate::download::{Download, Limits};
 use crate::read::{self, Input};
 use crate::{DataError, Dataset, demo};
@@ -167,14 +167,13 @@ fn save(
     claim: &Claim,
     observer: &dyn Observer,
 ) -> Result<(), DataError> {
-    let unwritable = |cause| download.unwritable(cause);
-    let mut draft = claim.draft(ORDINARY_FILE).map_err(unwritable)?;
-    let found = download.run(&mut draft, observer)?;
-    if found != archive.sha256 {
-        let url = download.url.into();
-        return Err(DataError::WrongDownload { url, expected: archive.sha256, found });
-    }
-    draft.as_file().sync_all().map_err(unwritable)?;
-    draft.persist(download.path).map_err(|failure| unwritable(failure.error))?;
-    Ok(())
+    let saved = claim.write_to(download.path).synced().write_with(|file| {
+        let found = download.run(file, observer).map_err(io::Error::other)?;
+        if found != archive.sha256 {
+            let (url, expected) = (download.url.into(), archive.sha256);
+            return Err(io::Error::other(DataError::WrongDownload { url, expected, found }));
+        }
+        Ok(())
+    });
+    saved.map_err(|cause| cause.downcast().unwrap_or_else(|cause| download.unwritable(cause)))
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use sparsemill_core::files::AtomicWrite;
 use sparsemill_scheduler::Event;
 
 pub const FILE: &str = "progress.json";
@@ -57,10 +58,8 @@ impl ProgressFile {
         self.progress.take(event);
         if Instant::now() >= self.due || matches!(event, Event::Note(_) | Event::Assembled(_)) {
             self.due = Instant::now() + INTERVAL;
-            let (partial, text) =
-                (self.path.with_file_name(PARTIAL_FILE), serde_json::json!(self.progress));
-            let _ = fs::write(&partial, format!("{text}\n"))
-                .and_then(|()| fs::rename(&partial, &self.path));
+            let write = AtomicWrite::to(&self.path).via(self.path.with_file_name(PARTIAL_FILE));
+            let _ = write.write(format!("{}\n", serde_json::json!(self.progress)));
         }
     }
 }

@@ -12,11 +12,12 @@ mod tensorboard;
 mod writer;
 
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use sparsemill_core::Failure;
+use sparsemill_core::files::AtomicWrite;
 use sparsemill_core::settings::Settings;
 use sparsemill_model::folder;
 use sparsemill_store::checkpoint::CheckpointDir;
@@ -32,12 +33,10 @@ pub use self::processes::{
 pub use self::snapshot::{save_snapshot, snapshot_of};
 pub use self::writer::RunWriter;
 use crate::ending::Ending;
-use crate::logging;
+use crate::{logging, token};
 
 pub const CONFIG_FILE: &str = "config.yaml";
 pub const REPORT_FILE: &str = "report.html";
-/// Users may put this file in an empty folder, for daemons to read.
-const TOKEN_FILE: &str = "token";
 const LOCK_TRIES: u32 = 10;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
@@ -66,7 +65,7 @@ pub fn check_free(run: &Path, resumes: bool) -> Result<(), Failure> {
 
 /// Refuses a folder that is neither empty nor a run's.
 pub fn check_own(run: &Path, reads_token: bool) -> Result<(), Failure> {
-    ownership::check(run, if reads_token { &[TOKEN_FILE] } else { &[] })
+    ownership::check(run, if reads_token { &[token::FILE] } else { &[] })
 }
 
 /// Makes `run` a run folder that is no more open than `inputs`, unless it is someone else's. Every
@@ -178,16 +177,10 @@ pub fn write_settings(file: &Path, settings: &Settings) -> Result<(), Failure> {
     }
 }
 
-/// In one move, so that neither a reader nor a full disk meets half of a file.
+/// Neither a reader nor a full disk can leave the run with half of a file.
 fn replace(path: &Path, text: &str) -> Result<(), Failure> {
-    let partial = path.with_extension("partial");
-    let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.sync_data());
-    File::create(&partial).and_then(write).and_then(|()| fs::rename(&partial, path)).map_err(
-        |cause| {
-            let _ = fs::remove_file(&partial);
-            Failure::writing(path, cause)
-        },
-    )
+    let write = AtomicWrite::to(path).via(path.with_extension("partial")).synced();
+    write.write(text).map_err(|cause| Failure::writing(path, cause))
 }
 
 fn unusable(run: &Path, cause: std::io::Error) -> Failure {

@@ -6,13 +6,12 @@ mod prune;
 mod snapshot;
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use sparsemill_core::settings::DataSettings;
 
-use crate::claim::{Claim, PRIVATE_FILE};
+use crate::claim::Claim;
 use crate::{DataError, Dataset, Observer};
 use key::Key;
 pub(crate) use prune::{Bounds, prune};
@@ -63,7 +62,11 @@ impl Request<'_> {
             let problem = "changed while it was being read; run again once it is complete";
             return Err(DataError::unusable(&self.settings.source, problem));
         }
-        if let Err(cause) = claim.and_then(|claim| store(&claim, &path, &name, &parsed)) {
+        // It is not synced: an entry that a crash has torn fails its checksum and is rebuilt.
+        let stored = claim.and_then(|claim| {
+            claim.write_to(&path).private().write_with(|file| format::write(&parsed, &name, file))
+        });
+        if let Err(cause) = stored {
             observer.note(&format!(
                 "Cannot cache the parsed data in {}: {cause}. It is kept in memory; set \
                  SPARSEMILL_CACHE to a writable folder to parse only once.",
@@ -73,12 +76,4 @@ impl Request<'_> {
         // The mapped form is shared between processes, and lets the parsed one be freed.
         Ok(load().unwrap_or(parsed))
     }
-}
-
-fn store(claim: &Claim, path: &Path, name: &str, data: &Dataset) -> io::Result<()> {
-    let mut draft = claim.draft(PRIVATE_FILE)?;
-    format::write(data, name, &mut draft)?;
-    // No fsync: an entry torn by a crash fails its checksum and is rebuilt.
-    draft.persist(path)?;
-    Ok(())
 }

@@ -5,8 +5,9 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use sparsemill_core::files::PRIVATE_MODE;
+
 use super::format;
-use crate::claim::PRIVATE_FILE;
 use crate::{DataError, Dataset};
 
 impl Dataset {
@@ -16,7 +17,7 @@ impl Dataset {
             return Ok(());
         }
         let mut file =
-            File::options().write(true).create_new(true).mode(PRIVATE_FILE).open(path)?;
+            File::options().write(true).create_new(true).mode(PRIVATE_MODE).open(path)?;
         // Syncing lets other hosts read it, and reports a full disk.
         format::write(self, "", &mut file).and_then(|()| file.sync_data())
     }

@@ -1,13 +1,13 @@
 //! NCCL's collectives among all the GPUs, with a process for each, as a job has. The ranks find each
 //! other through a file, so this needs no MPI.
 
-use std::io::{self, Write};
 use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
 use sparsemill_core::Failure;
+use sparsemill_core::files::AtomicWrite;
 use sparsemill_cuda::{DeviceRows, Driver, Gpu, Nccl, NcclProbe, check};
 
 use super::Task;
@@ -96,13 +96,8 @@ pub fn run_rank(rank: u32, folder: &Path) -> Result<(), Failure> {
 /// Rank 0 makes the id, and the others wait for its file.
 fn share_id(gpu: &Gpu, rank: usize, path: &Path) -> Result<Vec<u32>, Failure> {
     if rank == 0 {
-        let id = Nccl::new_id(gpu)?;
-        let write = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-            file.write_all(&serde_json::to_vec(&id[..])?)?;
-            Ok(file.persist(path).map(drop)?)
-        };
-        write().map_err(|cause| Failure::writing(path, cause))?;
+        let id = serde_json::json!(Nccl::new_id(gpu)?[..]).to_string();
+        AtomicWrite::to(path).private().write(id).map_err(|cause| Failure::writing(path, cause))?;
     }
     while !path.exists() {
         thread::sleep(POLL);

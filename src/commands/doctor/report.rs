@@ -1,15 +1,15 @@
 //! What `doctor --gpu` has found so far, and the file that `--out` names.
 
 use std::collections::VecDeque;
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
+use std::io::BufReader;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use sparsemill_core::Failure;
+use sparsemill_core::files::AtomicWrite;
 
 use super::subprocess::{Finding, Line};
 
@@ -115,14 +115,7 @@ impl Report {
 
     /// Replaces the file in one move, and syncs it, since the next check may take the machine down.
     pub fn write(&self, path: &Path) -> Result<(), Failure> {
-        let write = || -> io::Result<()> {
-            let mut file = tempfile::Builder::new()
-                .permissions(Permissions::from_mode(0o666))
-                .tempfile_in(path.parent().unwrap_or(path))?;
-            file.write_all((serde_json::to_string_pretty(self)? + "\n").as_bytes())?;
-            file.as_file().sync_data()?;
-            Ok(file.persist(path).map(drop)?)
-        };
-        write().map_err(|cause| Failure::writing(path, cause))
+        let text = serde_json::to_string_pretty(self).map_err(Failure::run)? + "\n";
+        AtomicWrite::to(path).synced().write(text).map_err(|cause| Failure::writing(path, cause))
     }
 }

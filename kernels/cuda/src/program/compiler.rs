@@ -1,7 +1,6 @@
 //! NVRTC, behind a cache on disk.
 
 use std::ffi::CString;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::{fs, io};
@@ -9,6 +8,7 @@ use std::{fs, io};
 use cudarc::nvrtc::sys as nvrtc;
 use sha2::{Digest, Sha256};
 use sparsemill_core::Failure;
+use sparsemill_core::files::AtomicWrite;
 
 use crate::driver::{Library, Search, call, symbol};
 
@@ -74,11 +74,8 @@ fn read_whole(file: &Path) -> Option<Vec<u8>> {
 }
 
 fn write_whole(file: &Path, cubin: &[u8]) -> io::Result<()> {
-    let folder = file.parent().unwrap_or(file);
-    fs::create_dir_all(folder)?;
-    let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-    partial.write_all(&[cubin, &Sha256::digest(cubin)].concat())?;
-    partial.persist(file).map(drop).map_err(|error| error.error)
+    fs::create_dir_all(file.parent().unwrap_or(file))?;
+    AtomicWrite::to(file).private().write([cubin, &Sha256::digest(cubin)].concat())
 }
 
 /// Only a [`Compiler`] makes one, so NVRTC is loaded.
