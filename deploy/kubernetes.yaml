@@ -29,7 +29,7 @@ metadata:
   name: sparsemill
 spec:
   clusterIP: None
-  # The others look pod 0 up before it has passed a probe.
+  # The other pods must find pod 0 by name before it has passed a probe.
   publishNotReadyAddresses: true
   selector:
     job-name: sparsemill
@@ -76,8 +76,8 @@ spec:
   # Both are 1 + cluster.servers + cluster.workers: the scheduler, the servers and then the workers.
   completions: 4
   parallelism: 4
-  # When one pod fails they all do, and their successors resume. This allows that three times.
-  # Counted for the whole Job, the failures would double the wait once for each pod, up to ten minutes.
+  # When one pod fails they all do, and the pods that replace them resume. This allows three restarts.
+  # A limit for the whole Job would double the back-off once for each pod, up to ten minutes.
   backoffLimitPerIndex: 3
   maxFailedIndexes: 0
   podFailurePolicy:
@@ -124,21 +124,22 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 72
-          # A pod that is stopped restarts the job, so a busy one gets a minute.
+          # Stopping a pod restarts the whole job, so a busy pod gets a minute to answer.
           livenessProbe:
             grpc:
               port: 7070
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
-            # One that does not answer will not save, and its successor must come within cluster.timeout.
+            # This is short, as a pod that does not answer will not save a checkpoint either, and
+            # its replacement must join within cluster.timeout.
             terminationGracePeriodSeconds: 30
           resources:
             requests:
               cpu: "2"
               memory: 2Gi
             limits:
-              # The number of threads follows this.
+              # A worker chooses its number of threads from this limit.
               cpu: "2"
               memory: 2Gi
           securityContext:
