@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use sparsemill_core::Failure;
 use sparsemill_core::settings::{ClusterSettings, check_address, is_unspecified, join_address};
-use sparsemill_proto::Access;
+use sparsemill_proto::{Access, transport};
 
 use crate::cli::DaemonArgs;
 use crate::{console, variable};
@@ -24,8 +24,8 @@ pub fn of_scheduler(
     access: &Access,
 ) -> Result<Door, Failure> {
     let listener = match &args.listen {
-        Some(address) => access.listen(address, "--listen")?,
-        None => access.listen(&cluster.scheduler, "cluster.scheduler")?,
+        Some(address) => transport::listen(address, "--listen", access)?,
+        None => transport::listen(&cluster.scheduler, "cluster.scheduler", access)?,
     };
     let (host, _) = cluster.scheduler.rsplit_once(':').unwrap_or_default();
     let is_loopback = listener.local_addr().is_ok_and(|bound| bound.ip().is_loopback());
@@ -54,13 +54,13 @@ pub fn of_server(
         |fix| Failure::input(format!("DMLC_NODE_HOST must be a host of this machine; {fix}"));
     let node = node.map(|address| check_address(&address).map_err(complain)).transpose()?;
     let listener = match (&args.listen, variable("DMLC_INTERFACE"), &node) {
-        (Some(address), ..) => access.listen(address, "--listen")?,
+        (Some(address), ..) => transport::listen(address, "--listen", access)?,
         (None, Some(name), _) => {
-            access.listen(&join_address(&of_interface(&name)?, 0), "DMLC_INTERFACE")?
+            transport::listen(&join_address(&of_interface(&name)?, 0), "DMLC_INTERFACE", access)?
         }
-        (None, None, Some(address)) => access.listen(address, "DMLC_NODE_HOST")?,
+        (None, None, Some(address)) => transport::listen(address, "DMLC_NODE_HOST", access)?,
         (None, None, None) => {
-            access.listen(&join_address(&towards_scheduler(cluster)?, 0), "--listen")?
+            transport::listen(&join_address(&towards_scheduler(cluster)?, 0), "--listen", access)?
         }
     };
     open(listener, args.advertise.clone().or(node), || towards_scheduler(cluster))

@@ -12,7 +12,6 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sparsemill_core::{Failure, FailureKind, Signal};
 
 use crate::console;
-use crate::supervisor::mpirun;
 use crate::uplink::{self, Uplink};
 
 /// Signals this close together are one that came two ways, as those of `timeout` do.
@@ -97,7 +96,8 @@ impl Ending {
                 _ => Signal::Terminate,
             };
             // mpirun signals every task when one has failed, and repeats a signal that all have had.
-            if mpirun::task_number().is_some() && got.ssi_pid == std::os::unix::process::parent_id()
+            if uplink::mpirun_task_number().is_some()
+                && got.ssi_pid == std::os::unix::process::parent_id()
             {
                 if is_supervised {
                     return Err(Failure::dismissed("stopped by mpirun"));

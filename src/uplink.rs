@@ -46,3 +46,8 @@ pub fn follow(take: impl Fn(Signal)) -> Failure {
     lines.filter_map(|line| serde_json::from_str(&line).ok()).for_each(take);
     Failure::dismissed("`sparsemill train` has exited")
 }
+
+/// This process's number among the tasks of an `mpirun`, if it is one.
+pub fn mpirun_task_number() -> Option<u32> {
+    crate::variable("OMPI_COMM_WORLD_RANK")?.parse().ok()
+}

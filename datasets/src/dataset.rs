@@ -5,11 +5,9 @@ use std::path::PathBuf;
 
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::random::mix;
-use sparsemill_core::settings::{DataSettings, Holdout};
 
 use crate::column::{Column, Lists};
 use crate::ids::IdList;
-use crate::split::{Interactions, Split};
 use crate::summary::Summary;
 
 /// In `held_out` and `validation`, marks a user who has no such item.
@@ -36,13 +34,6 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// For tests. The ids are the numbers in decimal, and a pair's position is its time.
-    pub fn from_pairs(pairs: &[(u32, u32)], holdout: Holdout) -> Self {
-        let summary = Summary::generated("pairs");
-        let settings = DataSettings { holdout, ..DataSettings::default() };
-        Interactions::from_pairs(pairs).into_dataset(Split::of(holdout), &settings, summary)
-    }
-
     #[inline]
     pub fn users(&self) -> u32 {
         self.summary.users

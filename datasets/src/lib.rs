@@ -11,6 +11,8 @@ mod download;
 mod error;
 mod ids;
 mod loader;
+mod numbers;
+mod observer;
 mod read;
 pub mod sample;
 mod split;
@@ -23,7 +25,8 @@ mod warnings;
 
 pub use dataset::Dataset;
 pub use error::DataError;
-pub use loader::{DatasetLoader, Observer};
+pub use loader::DatasetLoader;
+pub use observer::Observer;
 pub use read::read_id_list;
 pub use summary::Summary;
 pub use synth::synthesize;

@@ -12,16 +12,10 @@ use crate::cache::{self, Bounds, Request};
 use crate::claim::Claim;
 use crate::download::{Download, Limits};
 use crate::read::{self, Input};
-use crate::{DataError, Dataset, demo};
+use crate::{DataError, Dataset, Observer, demo};
 
 const GROUPLENS_URL: &str = "https://files.grouplens.org/datasets/movielens";
 const PARSED_FOLDER: &str = "parsed";
-
-/// Hears of progress; this crate prints nothing.
-pub trait Observer {
-    fn note(&self, text: &str);
-    fn downloading(&self, done_bytes: u64, total_bytes: Option<u64>);
-}
 
 #[derive(Clone, Debug)]
 pub struct DatasetLoader {

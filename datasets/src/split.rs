@@ -137,6 +137,15 @@ impl Interactions {
     }
 }
 
+impl Dataset {
+    /// For tests. The ids are the numbers in decimal, and a pair's position is its time.
+    pub fn from_pairs(pairs: &[(u32, u32)], holdout: Holdout) -> Self {
+        let summary = Summary::generated("pairs");
+        let settings = DataSettings { holdout, ..DataSettings::default() };
+        Interactions::from_pairs(pairs).into_dataset(Split::of(holdout), &settings, summary)
+    }
+}
+
 /// Sorts by user and item, keeps each pair's first time, and returns how many rows went.
 fn sort_and_merge(rows: &mut Vec<Row>) -> u64 {
     // Two sorts in place: the first is a single pass over a file that is already in user order.

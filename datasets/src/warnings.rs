@@ -5,7 +5,7 @@ use sparsemill_core::settings::Holdout;
 use crate::Dataset;
 use crate::error::shown;
 use crate::ids::IdList;
-use crate::read::is_scientific;
+use crate::numbers::is_scientific;
 use crate::summary::counted;
 
 const QUOTES: [char; 6] = ['"', '\'', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}'];

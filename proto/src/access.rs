@@ -1,59 +1,14 @@
 //! The token and TLS: what a listener asks of callers, and what a caller shows.
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Once};
 
-use ring::digest::{SHA256, digest};
 use sparsemill_core::Failure;
 use sparsemill_core::settings::AccessSettings;
-use subtle::ConstantTimeEq;
-use tonic::metadata::AsciiMetadataValue;
-use tonic::service::Interceptor;
-use tonic::{Request, Status};
+use tonic::Status;
 
 use crate::tls::{Encryption, is_loopback};
-use crate::transport;
-
-const HEADER: &str = "authorization";
-const SCHEME: &str = "Bearer ";
-const MAX_TOKEN_BYTES: usize = 1024;
-
-/// A header's value. It has no `Debug`, so that it cannot reach a log.
-#[derive(Clone)]
-pub struct Token(AsciiMetadataValue);
-
-impl Token {
-    /// `origin` names where `text` is from.
-    pub fn new(text: &str, origin: impl std::fmt::Display) -> Result<Self, Failure> {
-        let is_valid = (1..=MAX_TOKEN_BYTES).contains(&text.len())
-            && text.bytes().all(|b| b.is_ascii_graphic());
-        let value =
-            format!("{SCHEME}{text}").parse::<AsciiMetadataValue>().ok().filter(|_| is_valid);
-        let mut value = value.ok_or_else(|| {
-            Failure::input(format!(
-                "{origin} must hold from 1 to {MAX_TOKEN_BYTES} ASCII characters with no space, such \
-                 as those of `openssl rand -hex 32`"
-            ))
-        })?;
-        value.set_sensitive(true);
-        Ok(Self(value))
-    }
-
-    pub(crate) fn secret(&self) -> &[u8] {
-        &self.0.as_bytes()[SCHEME.len()..]
-    }
-
-    fn is_in(&self, header: &[u8]) -> bool {
-        header.ct_eq(self.0.as_bytes()).into()
-    }
-
-    /// A token that opens only the metrics, and does not give this one away.
-    fn for_metrics(&self) -> Result<Self, Failure> {
-        let hash = digest(&SHA256, &[b"metrics:", self.secret()].concat());
-        let text = String::from_iter(hash.as_ref().iter().map(|byte| format!("{byte:02x}")));
-        Self::new(&text, "the metrics token")
-    }
-}
+use crate::token::{Bearer, Token};
 
 /// The default has no token and no TLS.
 #[derive(Clone, Default)]
@@ -90,11 +45,7 @@ impl Access {
         Ok(access)
     }
 
-    /// As [`transport::listen`], for a service that strangers must not reach.
-    pub fn listen(&self, address: &str, setting: &str) -> Result<TcpListener, Failure> {
-        self.check_listener(address).and_then(|()| transport::listen(address, setting))
-    }
-
+    /// Fails if listening at `address` would let strangers in, or TLS lacks a certificate.
     pub fn check_listener(&self, address: &str) -> Result<(), Failure> {
         if !self.tls.can_listen() {
             return Err(Failure::input(
@@ -149,16 +100,4 @@ impl Access {
 /// Whether any address of `host:port` is beyond loopback; `None` if it cannot be looked up.
 pub fn is_beyond_loopback(address: &str) -> Option<bool> {
     Some(!address.to_socket_addrs().ok()?.all(is_loopback))
-}
-
-#[derive(Clone)]
-pub struct Bearer(Option<Token>);
-
-impl Interceptor for Bearer {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(Token(value)) = &self.0 {
-            request.metadata_mut().insert(HEADER, value.clone());
-        }
-        Ok(request)
-    }
 }

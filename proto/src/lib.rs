@@ -11,12 +11,14 @@ mod member;
 mod membership;
 pub mod prometheus;
 mod tls;
+mod token;
 pub mod transport;
 
-pub use access::{Access, Token, is_beyond_loopback};
+pub use access::{Access, is_beyond_loopback};
 pub use heartbeat::{HeartbeatTimer, Liveness, Outage, Wakeup, patience_with_a_connection};
 pub use member::Member;
 pub use membership::{JoinRequest, Membership};
+pub use token::Token;
 
 /// The messages and services of `sparsemill/v1/*.proto`.
 pub mod wire {

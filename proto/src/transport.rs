@@ -19,13 +19,10 @@ use tonic_health::ServingStatus;
 use tower::{BoxError, ServiceExt};
 
 use crate::Access;
-use crate::access::Bearer;
-use crate::listener::{self, Service};
+use crate::listener::{self, FRAME_BYTES, Service, WINDOW_BYTES};
 use crate::tls::{Encryption, Socket};
+use crate::token::Bearer;
 
-/// With the default windows and frames, a step's message would take several round trips.
-pub(crate) const WINDOW_BYTES: u32 = 16 << 20;
-pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Connections that the system queues. A caller that finds the queue full waits a second or more.
 const BACKLOG: i32 = 4096;
@@ -41,8 +38,13 @@ pub fn runtime(name: &str, threads: usize) -> Result<Runtime, Failure> {
     runtime.map_err(|cause| Failure::run(format!("cannot start the {name} threads: {cause}")))
 }
 
-/// `setting` names what chose the address, for the message if it cannot be used.
-pub fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure> {
+/// Listens, unless that would let strangers in. `setting` names what chose the address, for the
+/// message if it cannot be used.
+pub fn listen(address: &str, setting: &str, access: &Access) -> Result<TcpListener, Failure> {
+    access.check_listener(address).and_then(|()| bind(address, setting))
+}
+
+fn bind(address: &str, setting: &str) -> Result<TcpListener, Failure> {
     let lengthen = |bound: TcpListener| SockRef::from(&bound).listen(BACKLOG).map(|()| bound);
     TcpListener::bind(address).and_then(lengthen).map_err(|cause| {
         let fix = match cause.kind() {
@@ -90,7 +92,7 @@ pub async fn serve(
 
 /// For a process that serves nothing else: answers gRPC health checks until the result is dropped.
 pub fn answer_probes(address: &str, access: &Access) -> Result<Runtime, Failure> {
-    let (listener, runtime) = (listen(address, "--listen")?, runtime("probes", 1)?);
+    let (listener, runtime) = (bind(address, "--listen")?, runtime("probes", 1)?);
     let health = tonic_health::pb::health_server::SERVICE_NAME;
     runtime.spawn(serve(listener, health, Routes::default(), access.clone()));
     Ok(runtime)

@@ -4,6 +4,7 @@
 mod clock;
 mod counts;
 mod limits;
+mod push_pull;
 mod request;
 mod server;
 mod service;

@@ -8,7 +8,7 @@ use sparsemill_store::OptimizerStep;
 use tonic::Status;
 
 use crate::limits;
-use crate::tables::{SharedTable, Tables};
+use crate::tables::{KeyList, SharedTable, Tables};
 
 pub struct Push {
     pub table: Arc<SharedTable>,
@@ -34,14 +34,6 @@ pub struct Pull {
 pub struct Watch {
     pub table: Arc<SharedTable>,
     pub since: u64,
-}
-
-/// The rows of one push or pull.
-pub struct KeyList<'a> {
-    pub table: &'a SharedTable,
-    pub keys: &'a [u64],
-    pub slots: &'a mut Vec<u32>,
-    pub counts_updates: bool,
 }
 
 pub struct Request {

@@ -17,8 +17,9 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use crate::clock::{Progress, Session, StepClock};
+use crate::push_pull;
 use crate::request::{Pull, Push, Request};
-use crate::tables::{self, Tables, lock};
+use crate::tables::{Tables, lock};
 
 /// The job that a server belongs to.
 #[derive(Clone, Copy)]
@@ -142,7 +143,7 @@ impl Server {
                 self.apply(rank, request, call)?;
                 known.note_applied(session, sequence);
             } else {
-                self.tables.make_room(request)?;
+                self.tables.make_room(request.key_lists())?;
             }
         }
         let slowest_step = self.wait_for_others(request).await?;
@@ -151,9 +152,9 @@ impl Server {
             call.reserve_reply(reply_bytes).await?;
         }
         // Notices first, so that a client may take any row of this reply to be newer than they are.
-        let notices = tables::watch(&request.watches)?;
+        let notices = push_pull::watch(&request.watches)?;
         Ok(ExchangeReply {
-            values: tables::pull(&request.pulls)?,
+            values: push_pull::pull(&request.pulls)?,
             more: false,
             slowest_step,
             notices,
@@ -183,7 +184,7 @@ impl Server {
                 .check_turn(rank, optimizer_step.step)
                 .map_err(Status::failed_precondition)?;
         }
-        self.tables.make_room(request)?;
+        self.tables.make_room(request.key_lists())?;
         let pushes = std::mem::take(&mut request.pushes);
         let bytes = pushes.iter().map(|push| size_of_val(&push.keys[..]) + push.values.len()).sum();
         let reservation = call.map(|call| call.split_off(bytes));
@@ -193,12 +194,12 @@ impl Server {
                 StepPart { pushes, samples: optimizer_step.samples, _reservation: reservation },
                 optimizer_step,
             ),
-            Some(optimizer_step) => tables::push(&pushes, Some(optimizer_step)).map(|()| {
+            Some(optimizer_step) => push_pull::push(&pushes, Some(optimizer_step)).map(|()| {
                 self.applied.send_if_modified(|applied| {
                     applied.progress.advance(rank, optimizer_step.step)
                 });
             }),
-            None => tables::push(&pushes, None),
+            None => push_pull::push(&pushes, None),
         }
     }
 
@@ -213,7 +214,8 @@ impl Server {
         if let Some(parts) = arrival.map_err(Status::failed_precondition)? {
             let samples = parts.iter().fold(0u64, |sum, part| sum.saturating_add(part.samples));
             let pushes = Vec::from_iter(parts.into_iter().flat_map(|part| part.pushes));
-            let result = tables::push(&pushes, Some(OptimizerStep { samples, ..optimizer_step }));
+            let result =
+                push_pull::push(&pushes, Some(OptimizerStep { samples, ..optimizer_step }));
             self.applied.send_modify(|applied| {
                 (0..self.job.workers)
                     .for_each(|rank| _ = applied.progress.advance(rank, optimizer_step.step));

@@ -1,25 +1,28 @@
-//! The tables that a server holds, and what pushes and pulls do to them.
+//! The tables that a server holds, and the memory that their rows may take.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use bytes::Bytes;
 use dashmap::{DashMap, Entry};
 use sparsemill_core::Failure;
 use sparsemill_core::job::NodeId;
 use sparsemill_core::orders::Piece;
-use sparsemill_kernels::{Gradients, Rule, SimdLevel, Updater};
-use sparsemill_proto::wire::{Notices, push::Kind};
-use sparsemill_store::{KeyIndex, OptimizerStep, Table, TableSpec};
+use sparsemill_kernels::{SimdLevel, Updater};
+use sparsemill_store::{KeyIndex, Table, TableSpec};
 use tonic::Status;
 
-use crate::counts::{MAX_NOTICES, UpdateCounts};
+use crate::counts::UpdateCounts;
 use crate::limits;
-use crate::request::{KeyList, Pull, Push, Request, Watch};
 
-const PREFETCH_ROWS_AHEAD: usize = 16;
+/// The rows of one push or pull.
+pub struct KeyList<'a> {
+    pub table: &'a SharedTable,
+    pub keys: &'a [u64],
+    pub slots: &'a mut Vec<u32>,
+    pub counts_updates: bool,
+}
 
 pub struct Tables {
     level: SimdLevel,
@@ -69,11 +72,11 @@ impl Tables {
         [self.bytes.load(Ordering::Relaxed), self.most_bytes]
     }
 
-    /// Gives each of the request's keys its slot, or refuses it if its new rows would not fit. The rows
+    /// Gives each key of a request its slot, or refuses it if its new rows would not fit. The rows
     /// are created now, as a request that waits for a step must not find its room gone.
-    pub fn make_room(&self, request: &mut Request) -> Result<(), Status> {
+    pub fn make_room<'a>(&self, lists: impl Iterator<Item = KeyList<'a>>) -> Result<(), Status> {
         let mut incomplete = Vec::new();
-        for list in request.key_lists() {
+        for list in lists {
             let Contents { table, counts, .. } = &*lock(&list.table.contents)?;
             table.find(list.keys, list.slots);
             let known = if list.counts_updates { counts.rows() } else { table.row_count() };
@@ -146,13 +149,13 @@ impl Tables {
 
 pub struct SharedTable {
     pub spec: TableSpec,
-    contents: Mutex<Contents>,
+    pub contents: Mutex<Contents>,
 }
 
-struct Contents {
-    table: Table,
-    updater: Updater,
-    counts: UpdateCounts,
+pub struct Contents {
+    pub table: Table,
+    pub updater: Updater,
+    pub counts: UpdateCounts,
 }
 
 impl Contents {
@@ -173,103 +176,10 @@ impl Contents {
         }
         Ok(())
     }
-
-    fn assign(&mut self, push: &Push) {
-        let (mut rows, floats) = (self.table.rows_mut(), push.kind.floats_of(&push.table.spec));
-        let pushed = push.values.as_chunks().0;
-        for (at, &slot) in push.slots.iter().enumerate() {
-            let (row, pushed) =
-                (&mut rows.with_state(slot)[floats.clone()], &pushed[at * floats.len()..]);
-            for (float, pushed) in
-                row.iter_mut().zip(pushed.iter().copied().map(f32::from_le_bytes))
-            {
-                *float = match push.keep {
-                    0.0 => pushed,
-                    keep => keep * *float + (1.0 - keep) * pushed,
-                };
-            }
-        }
-        self.count(push);
-    }
-
-    fn update<'a>(&mut self, pushes: impl Iterator<Item = &'a Push> + Clone, rule: &Rule) {
-        let sources =
-            pushes.clone().map(|push| Gradients { slots: &push.slots, values: &push.values });
-        self.updater.apply(&mut self.table.rows_mut(), rule, sources);
-        pushes.for_each(|push| self.count(push));
-    }
-
-    fn count(&mut self, push: &Push) {
-        for (&updates, (&key, &slot)) in push.updates.iter().zip(push.keys.iter().zip(&push.slots))
-        {
-            self.counts.add(key, slot, updates, push.staleness);
-        }
-    }
-
-    fn read(&self, pull: &Pull, values: &mut Vec<u8>, counts: &mut Vec<u8>) {
-        let rows = self.table.rows();
-        for (at, &slot) in pull.slots.iter().enumerate() {
-            if let Some(&ahead) = pull.slots.get(at + PREFETCH_ROWS_AHEAD) {
-                rows.prefetch(ahead);
-            }
-            let row = if pull.with_state { rows.with_state(slot) } else { rows.weights(slot) };
-            values.extend_from_slice(bytemuck::cast_slice(row));
-        }
-        if pull.with_updates {
-            counts.extend(pull.slots.iter().flat_map(|&slot| self.counts.of(slot).to_le_bytes()));
-        }
-    }
 }
 
 fn bytes_of(spec: &TableSpec, rows: usize, counted_rows: usize) -> u64 {
     rows as u64 * Table::bytes_per_row(spec) as u64 + UpdateCounts::bytes_for(counted_rows)
-}
-
-/// Applies the pushes of one step. `optimizer_step` is present if any of them holds gradients.
-pub fn push(pushes: &[Push], optimizer_step: Option<OptimizerStep>) -> Result<(), Status> {
-    let mut with_gradients: Vec<&Arc<SharedTable>> = Vec::new();
-    for push in pushes {
-        match push.kind {
-            Kind::Assign | Kind::AssignState => lock(&push.table.contents)?.assign(push),
-            Kind::Add => lock(&push.table.contents)?.update(std::iter::once(push), &Rule::ADD),
-            Kind::Gradient
-                if with_gradients.iter().any(|table| Arc::ptr_eq(table, &push.table)) => {}
-            Kind::Gradient => with_gradients.push(&push.table),
-        }
-    }
-    let Some(optimizer_step) = optimizer_step else { return Ok(()) };
-    with_gradients.into_iter().try_for_each(|table| {
-        let is_for_it =
-            |push: &&Push| push.kind == Kind::Gradient && Arc::ptr_eq(table, &push.table);
-        lock(&table.contents)?
-            .update(pushes.iter().filter(is_for_it), &table.spec.rule(optimizer_step));
-        Ok(())
-    })
-}
-
-pub fn pull(pulls: &[Pull]) -> Result<Bytes, Status> {
-    let (mut values, bytes) = (Vec::new(), pulls.iter().map(Pull::reply_bytes).sum());
-    values.try_reserve_exact(bytes).map_err(|_| {
-        Status::resource_exhausted(format!(
-            "there is no memory for a reply of {bytes} bytes; pull fewer keys"
-        ))
-    })?;
-    let mut counts = Vec::new();
-    for pull in pulls {
-        lock(&pull.table.contents)?.read(pull, &mut values, &mut counts);
-    }
-    values.append(&mut counts);
-    Ok(values.into())
-}
-
-pub fn watch(watches: &[Watch]) -> Result<Vec<Notices>, Status> {
-    let mut room = MAX_NOTICES;
-    let read = |Watch { table, since }: &Watch| {
-        let notices = lock(&table.contents)?.counts.notices(*since, room);
-        room -= notices.keys.len();
-        Ok(notices)
-    };
-    watches.iter().map(read).collect()
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>, Status> {

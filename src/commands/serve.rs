@@ -17,11 +17,12 @@ pub fn run(args: &ServeArgs, ending: &Ending) -> Result<(), Failure> {
     let job = JobIdentity { incarnation: 0, workers: args.workers, helpers: 0 };
     let server =
         Arc::new(Server::new(job, SimdLevel::from_env()?, args.memory.map(|size| size.as_u64())));
-    let listener = access.listen(&args.listen, "--listen")?;
+    let listener = transport::listen(&args.listen, "--listen", &access)?;
     logging::start(None, true);
     let expose = |address| {
         let measured = Arc::clone(&server);
-        prometheus::expose(access.listen(address, "--metrics")?, &access, move || measured.gauges())
+        let listener = transport::listen(address, "--metrics", &access)?;
+        prometheus::expose(listener, &access, move || measured.gauges())
     };
     let _metrics = args.metrics.as_deref().map(expose).transpose()?;
     console::result(listener.local_addr().map_err(Failure::run)?)?;

@@ -2,7 +2,7 @@
 //! run folder.
 
 use std::fs;
-use std::net::TcpStream;
+use std::net::{TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,6 @@ use sparsemill_core::job::NodeId;
 use sparsemill_scheduler::Process;
 
 use super::replace;
-use crate::addresses;
 
 pub const CLUSTER_FILE: &str = "cluster.json";
 /// How long a network file system gets to show a file that has been written.
@@ -33,8 +32,8 @@ pub fn read_processes(run: &Path) -> Vec<Process> {
 /// Finds a scheduler that has picked its own port. One that does not answer is an earlier run's.
 pub fn wait_for_scheduler(run: &Path, timeout: Duration) -> Result<String, Failure> {
     let answers = |process: &Process| {
-        let found = addresses::resolve(&process.address, Duration::ZERO).unwrap_or_default();
-        found.iter().any(|address| TcpStream::connect_timeout(address, SHARING_DELAY).is_ok())
+        let mut found = process.address.to_socket_addrs().into_iter().flatten();
+        found.any(|address| TcpStream::connect_timeout(&address, SHARING_DELAY).is_ok())
     };
     let scheduler = wait_for_process(run, timeout, |process| {
         process.node == NodeId::SCHEDULER && answers(process)

@@ -9,6 +9,8 @@ use std::sync::LazyLock;
 use sparsemill_core::settings::{ClusterSettings, Host};
 use sparsemill_core::{Failure, machine};
 
+use crate::uplink;
+
 /// How the names begin of what tasks on other hosts need of this environment, besides the variables
 /// that lead to CUDA's libraries.
 const FORWARDED: [&str; 3] = ["SPARSEMILL_", "NCCL_", "DMLC_INTERFACE"];
@@ -43,14 +45,9 @@ pub fn find() -> Result<PathBuf, Failure> {
     Ok(found)
 }
 
-/// This process's number among the tasks of an `mpirun`, if it is one.
-pub fn task_number() -> Option<u32> {
-    crate::variable("OMPI_COMM_WORLD_RANK")?.parse().ok()
-}
-
 /// Fails where `mpirun` could not be run, as it cannot under another.
 pub fn check_can_run() -> Result<(), Failure> {
-    if task_number().is_some() {
+    if uplink::mpirun_task_number().is_some() {
         return Err(Failure::input(
             "`train` starts mpirun itself; run it alone, or have mpirun run `sparsemill task` or `sparsemill-worker`",
         ));

@@ -5,8 +5,8 @@ use sparsemill_core::text::escape_controls;
 
 use super::dates;
 use super::names::{Match, Rank, Role, plain, recognize};
-use super::numbers::is_number;
 use crate::error::{listed, shown};
+use crate::numbers::is_number;
 
 /// A third column of numbers this large holds Unix times, and not ratings.
 const SMALLEST_UNIX_TIME: f64 = 1e8;

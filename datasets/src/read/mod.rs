@@ -18,7 +18,6 @@ mod lines;
 mod locate;
 mod movies;
 mod names;
-mod numbers;
 mod parquet;
 mod part;
 mod ratings;
@@ -33,7 +32,6 @@ use sparsemill_core::settings::DataSettings;
 
 pub use id_list::read_id_list;
 pub(crate) use locate::Input;
-pub(crate) use numbers::is_scientific;
 
 use crate::error::listed;
 use crate::split::Split;

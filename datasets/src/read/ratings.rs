@@ -1,7 +1,7 @@
 //! Reads the rating column, and notices low ratings that would count as likes.
 
-use super::numbers::{finite, standard};
 use crate::error::shown;
+use crate::numbers::{finite, standard};
 use crate::summary::counted;
 
 /// The top of a usual scale, the rating below which one is low, and a `data.min_rating` for it.

@@ -5,8 +5,8 @@ use std::ops::Range;
 use sparsemill_core::settings::TimeFormat;
 
 use super::dates::{self, Date, SECOND_NANOS};
-use super::numbers::{finite, is_scientific, standard};
 use crate::error::shown;
+use crate::numbers::{finite, is_scientific, standard};
 
 /// Each order as `data.time_format` names it, and as the summary does.
 const ORDERS: [(&str, &str); 3] =

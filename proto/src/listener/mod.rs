@@ -36,8 +36,10 @@ use self::connection::{Connection, Limited};
 use crate::Access;
 use crate::access::Caller;
 use crate::tls::Socket;
-use crate::transport::{FRAME_BYTES, WINDOW_BYTES};
 
+/// With the default windows and frames, a step's message would take several round trips.
+pub(crate) const WINDOW_BYTES: u32 = 16 << 20;
+pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 /// A connection is dropped once its other end has not answered a ping for this long.
 const DEAD_CALLER: Duration = Duration::from_secs(600);
 const STREAMS_PER_CONNECTION: u32 = 256;

@@ -14,12 +14,11 @@ use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{ClusterSettings, FIRST_LATER_STAGE, Interval, Settings};
 use sparsemill_core::{Failure, Notice, tasks};
 use sparsemill_proto::prometheus::{self, Metric};
-use sparsemill_proto::{Access, JoinRequest, Member, is_beyond_loopback};
+use sparsemill_proto::{Access, JoinRequest, Member, is_beyond_loopback, transport};
 use tokio::runtime::Runtime;
 
 use crate::cli::DaemonArgs;
 use crate::ending::Ending;
-use crate::supervisor::mpirun;
 use crate::uplink::{self, Uplink};
 use crate::{addresses, console, logging, run_folder, token, variable};
 
@@ -112,7 +111,7 @@ impl<'a> Daemon<'a> {
             run_folder::create_for_daemon(&self.args.out)?;
         }
         // mpirun passes its stdin on to task 0 alone.
-        if self.args.supervised && mpirun::task_number().is_none_or(|task| task == 0) {
+        if self.args.supervised && uplink::mpirun_task_number().is_none_or(|task| task == 0) {
             self.ending.follow_supervisor();
         }
         if self.args.supervised && !self.cluster.launch.scheduler {
@@ -179,7 +178,8 @@ impl<'a> Daemon<'a> {
         let port: usize = port.parse().map_err(Failure::input)?;
         let place = tasks::nodes(&self.cluster).iter().position(|&other| other == node);
         let port = port + place.filter(|_| self.args.supervised && port != 0).unwrap_or(0);
-        let listener = self.access.listen(&format!("{host}:{port}"), "cluster.metrics")?;
+        let listener =
+            transport::listen(&format!("{host}:{port}"), "cluster.metrics", &self.access)?;
         prometheus::expose(listener, &self.access, measure).map(Some)
     }
 

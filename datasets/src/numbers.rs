@@ -6,7 +6,7 @@ const GROUP_MARKS: [char; 7] = [',', '.', ' ', '\'', '\u{a0}', '\u{202f}', '\u{2
 
 /// The number with no grouping and with a point for a decimal comma, and whether it had that.
 /// A lone comma or point is a decimal mark.
-pub(super) fn standard(text: &str) -> (Cow<'_, str>, bool) {
+pub(crate) fn standard(text: &str) -> (Cow<'_, str>, bool) {
     let text = text.trim();
     if text.bytes().all(|byte| byte.is_ascii_digit()) {
         return (text.into(), false);
@@ -23,11 +23,11 @@ pub(super) fn standard(text: &str) -> (Cow<'_, str>, bool) {
     (format!("{whole}{point}{fraction}").replace('\u{2212}', "-").into(), has_comma)
 }
 
-pub(super) fn finite(standard: &str) -> Option<f64> {
+pub(crate) fn finite(standard: &str) -> Option<f64> {
     standard.parse().ok().filter(|number: &f64| number.is_finite())
 }
 
-pub(super) fn is_number(text: &str) -> bool {
+pub(crate) fn is_number(text: &str) -> bool {
     !text.trim_end().ends_with(',') && finite(&standard(text).0).is_some()
 }
 
