@@ -32,12 +32,7 @@ impl Cli {
 
     pub fn completions(shell: Shell) -> String {
         let mut script = Vec::new();
-        clap_complete::generate(
-            shell,
-            &mut <Self as CommandFactory>::command(),
-            "sparsemill",
-            &mut script,
-        );
+        clap_complete::generate(shell, &mut Self::command(), "sparsemill", &mut script);
         String::from_utf8_lossy(&script).into()
     }
 }

@@ -22,7 +22,7 @@ const TIMEOUTS_PER_CALL: u32 = 4;
 
 /// Fails in a build that has no MPI.
 pub fn check_built() -> Result<(), Failure> {
-    World::check_built()
+    if cfg!(feature = "mpi") { Ok(()) } else { World::start().map(drop) }
 }
 
 /// This process's part in MPI. It stays on one thread. Dropping it does not finalise MPI, since that

@@ -5,10 +5,6 @@ use sparsemill_core::Failure;
 pub enum World {}
 
 impl World {
-    pub fn check_built() -> Result<(), Failure> {
-        Self::start().map(drop)
-    }
-
     pub fn library() -> Option<String> {
         None
     }

@@ -12,10 +12,6 @@ use sparsemill_core::Failure;
 pub struct World(ManuallyDrop<Universe>);
 
 impl World {
-    pub fn check_built() -> Result<(), Failure> {
-        Ok(())
-    }
-
     /// Its name and version, which may be asked before MPI has started.
     pub fn library() -> Option<String> {
         mpi::environment::library_version().ok()

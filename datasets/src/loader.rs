@@ -139,13 +139,11 @@ impl DatasetLoader {
             return Ok(path);
         }
         let download = Download { url: &url, path: &path, limits: self.limits };
-        let claim =
-            Claim::take(folder, &name, self.limits.total, observer).map_err(|cause| match cause
-                .kind()
-            {
-                ErrorKind::TimedOut => download.failed(cause),
-                _ => download.unwritable(cause),
-            })?;
+        let explain = |cause: io::Error| match cause.kind() {
+            ErrorKind::TimedOut => download.failed(cause),
+            _ => download.unwritable(cause),
+        };
+        let claim = Claim::take(folder, &name, self.limits.total, observer).map_err(explain)?;
         // Another process may have finished it while this one waited.
         if !path.exists() {
             observer.note(&format!("Downloading {url}"));

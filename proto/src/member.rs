@@ -98,11 +98,8 @@ impl Member {
         let state = self.state.clone();
         move || {
             let samples = state.borrow().samples as f64;
-            vec![Metric::new(
-                "worker_epoch_samples",
-                "This worker's samples of the current epoch.",
-                samples,
-            )]
+            let help = "This worker's samples of the current epoch.";
+            vec![Metric::new("worker_epoch_samples", help, samples)]
         }
     }
 
@@ -203,10 +200,8 @@ impl Link {
 
     /// Returns `Ok` if the connection has been silent for too long.
     async fn attend(&self) -> Result<(), Setback> {
-        let (peer, patience) = (
-            format!("the scheduler at {}", self.address),
-            patience_with_a_connection(self.timeout),
-        );
+        let peer = format!("the scheduler at {}", self.address);
+        let patience = patience_with_a_connection(self.timeout);
         let call = async {
             let line = transport::dial(&peer, &self.address, self.timeout, &self.access).await?;
             self.state.send_modify(Membership::begin_connection);

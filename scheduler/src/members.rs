@@ -21,24 +21,21 @@ pub struct Member {
     /// How far a worker is into the epoch.
     pub samples: u64,
     role: Role,
-    /// Given at assembly to those who brought none, so that they cannot take a later one's.
-    rank: Option<u32>,
-    identity: u64,
-    attempt: u64,
-    pid: u32,
-    address: String,
+    /// What it sent on joining. One that asked for no rank gets it only when the job assembles, so
+    /// that it cannot take the rank that a later one asks for.
+    join: wire::Join,
     origin: SocketAddr,
 }
 
 impl Member {
     /// Once the job has assembled.
     pub fn node(&self) -> NodeId {
-        NodeId { role: self.role, rank: self.rank.unwrap_or_default() }
+        NodeId { role: self.role, rank: self.join.rank.unwrap_or_default() }
     }
 
     pub fn name(&self) -> String {
-        let node = self.rank.map_or(format!("a {}", self.role), |_| self.node().to_string());
-        format!("{node} (pid {} on {})", self.pid, self.origin.ip())
+        let node = self.join.rank.map_or(format!("a {}", self.role), |_| self.node().to_string());
+        format!("{node} (pid {} on {})", self.join.pid, self.origin.ip())
     }
 }
 
@@ -64,14 +61,12 @@ pub struct MemberList {
 
 impl MemberList {
     pub fn new(settings: &Settings, cluster: &ClusterSettings, incarnation: u64) -> Self {
+        let roles = [(Role::Server, cluster.servers), (Role::Worker, cluster.workers)];
+        let stages =
+            cluster.stages.iter().map(|stage| (Role::Stage(stage.number), stage.processes));
         Self {
             settings: settings.shared(),
-            nodes: [(Role::Server, cluster.servers), (Role::Worker, cluster.workers)]
-                .into_iter()
-                .chain(
-                    cluster.stages.iter().map(|stage| (Role::Stage(stage.number), stage.processes)),
-                )
-                .collect(),
+            nodes: roles.into_iter().chain(stages).collect(),
             incarnation,
             is_assembled: false,
             members: BTreeMap::new(),
@@ -103,11 +98,11 @@ impl MemberList {
     pub fn admit(
         &mut self,
         (connection, origin): (Connection, SocketAddr),
-        join: wire::Join,
+        mut join: wire::Join,
         now: Instant,
     ) -> Admission {
-        let known = self.members().find(|member| member.identity == join.identity);
-        let is_stale = known.is_some_and(|member| member.attempt >= join.attempt);
+        let known = self.members().find(|member| member.join.identity == join.identity);
+        let is_stale = known.is_some_and(|member| member.join.attempt >= join.attempt);
         if is_stale || self.members.contains_key(&connection) {
             return Admission::Ignored;
         }
@@ -129,7 +124,8 @@ impl MemberList {
             return Admission::Refused(refused(reason));
         }
         let is_replaced = |member: &&Member| {
-            member.liveness.is_closed() && join.rank.is_none_or(|rank| member.rank == Some(rank))
+            member.liveness.is_closed()
+                && join.rank.is_none_or(|rank| member.join.rank == Some(rank))
         };
         if let Some(dead) = self.with_role(role).find(is_replaced) {
             let death = format!("{} died, and has been started again", dead.name());
@@ -138,24 +134,12 @@ impl MemberList {
         if let Err(reason) = self.check_node(role, join.rank) {
             return Admission::Refused(refused(reason));
         }
-        let wire::Join { rank, identity, attempt, pid, address, .. } = join;
-        let address = if role == Role::Worker { origin.to_string() } else { address };
-        let (liveness, samples) = (Liveness::new(now), 0);
-        self.members.insert(
-            connection,
-            Member {
-                connection,
-                liveness,
-                samples,
-                role,
-                rank,
-                identity,
-                attempt,
-                pid,
-                address,
-                origin,
-            },
-        );
+        if role == Role::Worker {
+            join.address = origin.to_string();
+        }
+        let member =
+            Member { connection, liveness: Liveness::new(now), samples: 0, role, join, origin };
+        self.members.insert(connection, member);
         Admission::Admitted
     }
 
@@ -166,9 +150,10 @@ impl MemberList {
         attempt: u64,
         now: Instant,
     ) -> Admission {
-        let Some(member) = self.members.remove(&earlier) else { return Admission::Ignored };
+        let Some(mut member) = self.members.remove(&earlier) else { return Admission::Ignored };
         tracing::info!("{} has connected again", member.name());
-        let member = Member { connection, attempt, liveness: Liveness::new(now), ..member };
+        member.join.attempt = attempt;
+        let member = Member { connection, liveness: Liveness::new(now), ..member };
         self.members.insert(connection, member);
         let member = &self.members[&connection];
         match self.is_assembled {
@@ -192,15 +177,12 @@ impl MemberList {
         self.is_assembled = true;
         for &(role, _) in &self.nodes {
             let taken: BTreeSet<u32> =
-                self.with_role(role).filter_map(|member| member.rank).collect();
+                self.with_role(role).filter_map(|member| member.join.rank).collect();
             let mut free = (0..).filter(|rank| !taken.contains(rank));
             for member in self.members.values_mut().filter(|member| member.role == role) {
-                member.rank = member.rank.or_else(|| free.next());
-                processes.push(Process {
-                    node: member.node(),
-                    pid: member.pid,
-                    address: member.address.clone(),
-                });
+                member.join.rank = member.join.rank.or_else(|| free.next());
+                let (pid, address) = (member.join.pid, member.join.address.clone());
+                processes.push(Process { node: member.node(), pid, address });
             }
         }
         processes.sort_by_key(|process| process.node);
@@ -212,7 +194,7 @@ impl MemberList {
             let mut listeners =
                 Vec::from_iter(self.members().filter(|other| is_wanted(other.role)));
             listeners.sort_by_key(|other| other.node());
-            listeners.into_iter().map(|other| other.address.clone()).collect()
+            listeners.into_iter().map(|other| other.join.address.clone()).collect()
         };
         let neighbours = || self.members().filter(|other| other.origin.ip() == member.origin.ip());
         let servers_on_host =
@@ -235,9 +217,9 @@ impl MemberList {
     /// A worker on another host cannot reach a server's or a stage's loopback address.
     pub fn check_reachable(&self) -> Result<(), Failure> {
         for server in self.members().filter(|member| member.role != Role::Worker) {
-            let address = server.address.parse::<SocketAddr>();
+            let address = server.join.address.parse::<SocketAddr>();
             let is_loopback = address.is_ok_and(|address| address.ip().is_loopback());
-            if (is_loopback || server.address.starts_with("localhost:"))
+            if (is_loopback || server.join.address.starts_with("localhost:"))
                 && let Some(worker) = (self.members()).find(|other| {
                     other.role != Role::Server && other.origin.ip() != server.origin.ip()
                 })
@@ -246,7 +228,7 @@ impl MemberList {
                     "{} is at {}, which {} cannot reach; give it --listen or --advertise with an \
                      address of its host",
                     server.name(),
-                    server.address,
+                    server.join.address,
                     worker.name()
                 )));
             }
@@ -277,16 +259,15 @@ impl MemberList {
 
     fn check_node(&self, role: Role, rank: Option<u32>) -> Result<(), String> {
         let wanted: u32 = self.nodes.iter().filter(|node| node.0 == role).map(|node| node.1).sum();
-        let key = if let Role::Stage(_) = role {
-            "cluster.stages".into()
-        } else {
-            format!("cluster.{role}s")
+        let key = match role {
+            Role::Stage(_) => "cluster.stages".into(),
+            _ => format!("cluster.{role}s"),
         };
         match rank {
             Some(rank) if rank >= wanted => {
                 Err(format!("its rank, {rank}, is not below {key}, {wanted}"))
             }
-            Some(rank) if self.with_role(role).any(|member| member.rank == Some(rank)) => {
+            Some(rank) if self.with_role(role).any(|member| member.join.rank == Some(rank)) => {
                 Err(format!("{role} {rank} has joined already; give each {role} its own --rank"))
             }
             _ if self.with_role(role).count() as u32 == wanted => {

@@ -49,17 +49,7 @@ impl Request {
     pub fn check(request: wire::ExchangeRequest, tables: &Tables) -> Result<Self, Status> {
         let pushes = request.pushes.into_iter().map(|push| Push::check(push, tables));
         let pushes: Vec<Push> = pushes.collect::<Result<_, _>>()?;
-        let pulls = request.pulls.into_iter().map(
-            |wire::Pull { table, keys, with_state, with_updates }| {
-                Ok(Pull {
-                    table: tables.get(&table)?,
-                    keys,
-                    slots: Vec::new(),
-                    with_state,
-                    with_updates,
-                })
-            },
-        );
+        let pulls = request.pulls.into_iter().map(|pull| Pull::check(pull, tables));
         let watches = request
             .watches
             .into_iter()
@@ -86,14 +76,14 @@ impl Request {
         let pushed = self.pushes.iter_mut().map(|Push { table, keys, slots, updates, .. }| {
             KeyList { table, keys, slots, counts_updates: !updates.is_empty() }
         });
-        pushed.chain(self.pulls.iter_mut().map(
-            |Pull { table, keys, slots, with_updates, .. }| KeyList {
+        let pulled =
+            self.pulls.iter_mut().map(|Pull { table, keys, slots, with_updates, .. }| KeyList {
                 table,
                 keys,
                 slots,
                 counts_updates: *with_updates,
-            },
-        ))
+            });
+        pushed.chain(pulled)
     }
 }
 
@@ -146,6 +136,11 @@ impl Push {
 }
 
 impl Pull {
+    fn check(pull: wire::Pull, tables: &Tables) -> Result<Self, Status> {
+        let wire::Pull { table, keys, with_state, with_updates } = pull;
+        Ok(Self { table: tables.get(&table)?, keys, slots: Vec::new(), with_state, with_updates })
+    }
+
     pub fn reply_bytes(&self) -> usize {
         let spec = &self.table.spec;
         let floats = if self.with_state { spec.stride() } else { spec.width };

@@ -78,26 +78,18 @@ impl Server {
     }
 
     pub fn gauges(&self) -> Vec<Metric> {
-        let ([bytes, most_bytes], slowest) =
-            (self.tables.memory(), self.applied.borrow().progress.slowest());
-        let [requests, pushed, pulled] =
-            self.counts.each_ref().map(|count| count.load(Relaxed) as f64);
-        vec![
-            Metric::new("server_requests_total", "Requests that were well formed.", requests),
-            Metric::new("server_pushed_rows_total", "Keys in their pushes.", pushed),
-            Metric::new("server_pulled_rows_total", "Keys in their pulls.", pulled),
-            Metric::new("server_table_bytes", "Memory that the tables take.", bytes as f64),
-            Metric::new(
-                "server_table_limit_bytes",
-                "The most that they may take.",
-                most_bytes as f64,
-            ),
-            Metric::new(
-                "server_slowest_step",
-                "The latest step of the slowest worker.",
-                slowest as f64,
-            ),
-        ]
+        let [bytes, limit] = self.tables.memory();
+        let slowest = self.applied.borrow().progress.slowest();
+        let [requests, pushed, pulled] = self.counts.each_ref().map(|count| count.load(Relaxed));
+        let all = [
+            ("server_requests_total", "Requests that were well formed.", requests),
+            ("server_pushed_rows_total", "Keys in their pushes.", pushed),
+            ("server_pulled_rows_total", "Keys in their pulls.", pulled),
+            ("server_table_bytes", "Memory that the tables take.", bytes),
+            ("server_table_limit_bytes", "The most that they may take.", limit),
+            ("server_slowest_step", "The latest step of the slowest worker.", slowest),
+        ];
+        all.map(|(name, help, value)| Metric::new(name, help, value as f64)).into()
     }
 
     /// Writes every row into a checkpoint's folder. No request may be under way.
@@ -131,10 +123,9 @@ impl Server {
         call.map_or(Ok(()), |call| call.check_reply(reply_bytes))?;
         let pushed = request.pushes.iter().map(|push| push.keys.len()).sum();
         let counts = [1, pushed, request.pulls.iter().map(|pull| pull.keys.len()).sum()];
-        self.counts
-            .iter()
-            .zip(counts)
-            .for_each(|(total, count)| _ = total.fetch_add(count as u64, Relaxed));
+        for (total, count) in self.counts.iter().zip(counts) {
+            total.fetch_add(count as u64, Relaxed);
+        }
         if session == 0 {
             self.apply(rank, request, call)?;
         } else {
@@ -153,12 +144,8 @@ impl Server {
         }
         // Notices first, so that a client may take any row of this reply to be newer than they are.
         let notices = push_pull::watch(&request.watches)?;
-        Ok(ExchangeReply {
-            values: push_pull::pull(&request.pulls)?,
-            more: false,
-            slowest_step,
-            notices,
-        })
+        let values = push_pull::pull(&request.pulls)?;
+        Ok(ExchangeReply { values, more: false, slowest_step, notices })
     }
 
     fn check_header(&self, header: Option<Header>) -> Result<Header, Status> {
@@ -179,47 +166,38 @@ impl Server {
 
     fn apply(&self, rank: u32, request: &mut Request, call: Option<&Call>) -> Result<(), Status> {
         // A request that is out of turn must create no rows.
-        if let Some(optimizer_step) = request.optimizer_step.filter(|_| request.is_synchronous) {
-            lock(&self.clock)?
-                .check_turn(rank, optimizer_step.step)
-                .map_err(Status::failed_precondition)?;
+        if let Some(step) = request.optimizer_step.filter(|_| request.is_synchronous) {
+            lock(&self.clock)?.check_turn(rank, step.step).map_err(Status::failed_precondition)?;
         }
         self.tables.make_room(request.key_lists())?;
         let pushes = std::mem::take(&mut request.pushes);
         let bytes = pushes.iter().map(|push| size_of_val(&push.keys[..]) + push.values.len()).sum();
         let reservation = call.map(|call| call.split_off(bytes));
         match request.optimizer_step {
-            Some(optimizer_step) if request.is_synchronous => self.arrive(
+            Some(step) if request.is_synchronous => self.arrive(
                 rank,
-                StepPart { pushes, samples: optimizer_step.samples, _reservation: reservation },
-                optimizer_step,
+                StepPart { pushes, samples: step.samples, _reservation: reservation },
+                step,
             ),
-            Some(optimizer_step) => push_pull::push(&pushes, Some(optimizer_step)).map(|()| {
-                self.applied.send_if_modified(|applied| {
-                    applied.progress.advance(rank, optimizer_step.step)
-                });
+            Some(step) => push_pull::push(&pushes, Some(step)).map(|()| {
+                self.applied.send_if_modified(|applied| applied.progress.advance(rank, step.step));
             }),
             None => push_pull::push(&pushes, None),
         }
     }
 
     /// The last worker to arrive applies the step for all.
-    fn arrive(
-        &self,
-        rank: u32,
-        part: StepPart,
-        optimizer_step: OptimizerStep,
-    ) -> Result<(), Status> {
-        let arrival = lock(&self.clock)?.arrive(rank, optimizer_step.step, part);
+    fn arrive(&self, rank: u32, part: StepPart, step: OptimizerStep) -> Result<(), Status> {
+        let arrival = lock(&self.clock)?.arrive(rank, step.step, part);
         if let Some(parts) = arrival.map_err(Status::failed_precondition)? {
             let samples = parts.iter().fold(0u64, |sum, part| sum.saturating_add(part.samples));
             let pushes = Vec::from_iter(parts.into_iter().flat_map(|part| part.pushes));
             let result =
-                push_pull::push(&pushes, Some(OptimizerStep { samples, ..optimizer_step }));
+                push_pull::push(&pushes, Some(OptimizerStep { samples, ..step }));
             self.applied.send_modify(|applied| {
                 (0..self.job.workers)
-                    .for_each(|rank| _ = applied.progress.advance(rank, optimizer_step.step));
-                applied.together = (optimizer_step.step, result);
+                    .for_each(|rank| _ = applied.progress.advance(rank, step.step));
+                applied.together = (step.step, result);
             });
         }
         Ok(())
@@ -227,10 +205,7 @@ impl Server {
 
     /// Returns the slowest worker's step.
     async fn wait_for_others(&self, request: &Request) -> Result<u64, Status> {
-        let step = request
-            .optimizer_step
-            .filter(|_| request.is_synchronous)
-            .map(|optimizer_step| optimizer_step.step);
+        let step = request.optimizer_step.filter(|_| request.is_synchronous).map(|step| step.step);
         let is_due = |applied: &Applied| {
             applied.together.0 >= step.unwrap_or(0)
                 && applied.progress.slowest() >= request.await_step

@@ -113,10 +113,8 @@ impl<'a> Attempt<'a> {
         match said {
             Some(Uplink::Listening(_)) if self.job.cluster.has_other_hosts() => {}
             Some(Uplink::Listening(address)) => {
-                self.job
-                    .member_commands(&address)?
-                    .into_iter()
-                    .try_for_each(|command| self.start(command))?;
+                let commands = self.job.member_commands(&address)?;
+                commands.into_iter().try_for_each(|command| self.start(command))?;
             }
             Some(Uplink::Joined) => self.has_assembled = true,
             Some(Uplink::Event(Event::Assembled(members))) => {

@@ -54,10 +54,8 @@ impl Supervisor<'_> {
         let address = format!("--set=cluster.scheduler=\"{scheduler}\"");
         let (launch, mut commands) = (&self.cluster.launch, Vec::new());
         let ranks = if self.cluster.mode.uses_mpi() { launch.workers } else { 0 };
-        for role in BTreeSet::from_iter(launch.members())
-            .into_iter()
-            .filter(|&role| role != Role::Worker || ranks == 0)
-        {
+        let roles = BTreeSet::from_iter(launch.members());
+        for role in roles.into_iter().filter(|&role| role != Role::Worker || ranks == 0) {
             for rank in 0..launch.count(role) {
                 commands.push(match launch.scheduler {
                     true => (
@@ -78,20 +76,13 @@ impl Supervisor<'_> {
     /// This program and its arguments.
     fn program(&self, command: &str, flags: &[&str]) -> Result<Vec<OsString>, Failure> {
         let cannot = |cause: &io::Error| Failure::run(format!("cannot start a {command}: {cause}"));
-        let program = OWN_PATH.as_ref().map(OsString::from).map_err(cannot);
-        let [config, run] = [self.config, self.run].map(|path| {
-            std::path::absolute(path).map(OsString::from).map_err(|cause| cannot(&cause))
-        });
-        let start = [
-            program?,
-            command.into(),
-            "-c".into(),
-            config?,
-            "--out".into(),
-            run?,
-            "--supervised".into(),
-        ];
-        Ok(start.into_iter().chain(flags.iter().map(OsString::from)).collect())
+        let program = OWN_PATH.as_ref().map_err(cannot)?;
+        let absolute = |path| std::path::absolute(path).map_err(|cause| cannot(&cause));
+        let mut words = vec![program.into(), command.into()];
+        words.extend(["-c".into(), absolute(self.config)?.into()]);
+        words.extend(["--out".into(), absolute(self.run)?.into(), "--supervised".into()]);
+        words.extend(flags.iter().map(OsString::from));
+        Ok(words)
     }
 
     fn daemon(&self, role: Role, flags: &[&str]) -> Result<Command, Failure> {

@@ -24,7 +24,8 @@ pub struct Budget {
     shared: Arc<Semaphore>,
     /// One permit, for a transfer of any size. Its holder needs no other, so it can always finish.
     oversize: Arc<Semaphore>,
-    waiting: AtomicUsize,
+    /// Each transfer that is waiting holds a clone.
+    waiting: Arc<()>,
     has_refused: AtomicBool,
     has_lacked_memory: AtomicBool,
 }
@@ -49,7 +50,7 @@ impl Budget {
             shared_bytes,
             shared: Arc::new(Semaphore::new(shared_bytes)),
             oversize: Arc::new(Semaphore::new(1)),
-            waiting: AtomicUsize::new(0),
+            waiting: Arc::default(),
             has_refused: AtomicBool::new(false),
             has_lacked_memory: AtomicBool::new(false),
         }
@@ -57,7 +58,7 @@ impl Budget {
 
     /// Whether a transfer is waiting, or one has been refused since this was last asked.
     pub fn take_pressure(&self) -> bool {
-        self.has_refused.swap(false, Relaxed) || self.waiting.load(Relaxed) > 0
+        self.has_refused.swap(false, Relaxed) || Arc::strong_count(&self.waiting) > 1
     }
 
     /// Whether memory, and not only a turn, has been refused since this was last asked.
@@ -95,7 +96,7 @@ impl Budget {
     /// Waits until `turn` can be extended to a transfer of `bytes` in all.
     pub async fn extend(&self, mut turn: Turn, bytes: usize) -> Result<Turn, Status> {
         self.check_size(bytes)?;
-        let _waiting = Counted::new(&self.waiting);
+        let _waiting = Arc::clone(&self.waiting);
         let shared = Arc::clone(&self.shared).acquire_many_owned(turn.lacking_permits(bytes));
         let closed = |_: AcquireError| Status::unavailable("the listener is stopping");
         tokio::select! {
@@ -196,21 +197,5 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.clear();
-    }
-}
-
-/// Adds one to a count until it is dropped.
-struct Counted<'a>(&'a AtomicUsize);
-
-impl<'a> Counted<'a> {
-    fn new(count: &'a AtomicUsize) -> Self {
-        count.fetch_add(1, Relaxed);
-        Self(count)
-    }
-}
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -1,7 +1,7 @@
 //! An accepted connection, and the little that it may do until it has shown the token.
 
 use std::collections::HashMap;
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -9,8 +9,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, Join, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
@@ -129,17 +130,18 @@ impl Anonymous {
     }
 }
 
-/// A socket that is read only so far until its connection has shown the token, whatever HTTP/2's
-/// windows allow.
+/// Reads at most `ANONYMOUS_BYTES` of a socket until its connection has shown the token, whatever
+/// HTTP/2's windows allow.
 pub struct Limited {
-    stream: TcpStream,
+    stream: OwnedReadHalf,
     connection: Arc<Connection>,
     anonymous_bytes: usize,
 }
 
 impl Limited {
-    pub fn new(stream: TcpStream, connection: Arc<Connection>) -> Self {
-        Self { stream, connection, anonymous_bytes: 0 }
+    pub fn wrap(socket: TcpStream, connection: Arc<Connection>) -> Join<Self, OwnedWriteHalf> {
+        let (stream, writer) = socket.into_split();
+        tokio::io::join(Self { stream, connection, anonymous_bytes: 0 }, writer)
     }
 }
 
@@ -161,35 +163,5 @@ impl AsyncRead for Limited {
         ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
         self.anonymous_bytes += buffer.filled().len() - before;
         Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Limited {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        data: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, data)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        data: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, data)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

@@ -111,10 +111,8 @@ impl Listener {
     async fn converse(&self, stream: TcpStream, connection: &Arc<Connection>) -> Option<()> {
         stream.set_nodelay(true).ok()?;
         let first_byte = connection.first_byte(&stream).await.ok()?;
-        let (stream, tls) = (
-            Limited::new(stream, Arc::clone(connection)),
-            self.access.tls.acceptor(first_byte).ok()?,
-        );
+        let stream = Limited::wrap(stream, Arc::clone(connection));
+        let tls = self.access.tls.acceptor(first_byte).ok()?;
         let caller = Caller { address: connection.peer, is_encrypted: tls.is_some() };
         let socket: Box<dyn Socket> = match tls {
             Some(tls) => Box::new(tls.accept(stream).await.ok()?),

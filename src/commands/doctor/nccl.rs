@@ -31,16 +31,12 @@ fn run_ranks(folder: &Path) -> Result<(), Failure> {
     for rank in 0..ranks {
         let (task, tell) = (Task::NcclRank { rank, folder: folder.into() }, tell.clone());
         let watch = move || {
-            let ended = subprocess::run(
-                &task,
-                Duration::MAX,
-                || false,
-                |line| {
-                    if let Line::Output(line) = line {
-                        subprocess::relay(&format!("rank {rank}: {line}"));
-                    }
-                },
-            );
+            let relay = |line| {
+                if let Line::Output(line) = line {
+                    subprocess::relay(&format!("rank {rank}: {line}"));
+                }
+            };
+            let ended = subprocess::run(&task, Duration::MAX, || false, relay);
             tell.send(
                 ended.flatten().map_err(|cause| Failure::run(format!("rank {rank}: {cause}"))),
             )

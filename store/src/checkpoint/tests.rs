@@ -34,8 +34,8 @@ fn save(run: &Path, keys: &[u64], (rows, columns): (usize, usize), epochs_done: 
     let pieces = plan.shards.iter().map(|shard| {
         let mut table = Table::new(spec().part(&shard.columns)).unwrap();
         for &key in keys.iter().filter(|&&key| plan.row_group_of(key) == shard.row_group) {
-            let mut slots = Vec::new();
-            table.locate(&[key], &mut slots).unwrap();
+            let mut slots = [crate::KeyIndex::ABSENT];
+            table.create_missing(&[key], &mut slots).unwrap();
             let floats =
                 (0..3).flat_map(|run| shard.columns.clone().map(move |at| run * WIDTH + at));
             let mut rows = table.rows_mut();
