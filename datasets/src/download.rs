@@ -110,9 +110,13 @@ impl Download<'_> {
     }
 
     fn agent(&self) -> Result<Agent, DataError> {
+        // ureq's own choice is aws-lc, a second and much larger library beside the cluster's ring.
+        #[allow(deprecated)]
+        let ring = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(ring.into());
         let config = Agent::config_builder()
             .proxy(self.proxy()?)
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(tls.root_certs(RootCerts::PlatformVerifier).build())
             .timeout_resolve(Some(self.limits.connect))
             .timeout_connect(Some(self.limits.connect))
             .timeout_per_read(Some(self.limits.stall))
