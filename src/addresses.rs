@@ -50,9 +50,9 @@ pub fn of_server(
     access: &Access,
 ) -> Result<Door, Failure> {
     let node = variable("DMLC_NODE_HOST").map(|host| join_address(&host, 0));
-    let complain =
+    let invalid =
         |fix| Failure::input(format!("DMLC_NODE_HOST must be a host of this machine; {fix}"));
-    let node = node.map(|address| check_address(&address).map_err(complain)).transpose()?;
+    let node = node.map(|address| check_address(&address).map_err(invalid)).transpose()?;
     let listener = match (&args.listen, variable("DMLC_INTERFACE"), &node) {
         (Some(address), ..) => transport::listen(address, "--listen", access)?,
         (None, Some(name), _) => {

@@ -14,9 +14,9 @@ use sparsemill_core::{Failure, FailureKind, Signal};
 use crate::console;
 use crate::uplink::{self, Uplink};
 
-/// Signals this close together are one that came two ways, as those of `timeout` do.
-const SAME_MOMENT: Duration = Duration::from_millis(20);
-const DISMISSAL_GRACE: Duration = Duration::from_millis(500);
+/// Signals this close together count as one, since `timeout` signals both a process and its group.
+const DUPLICATE_SIGNAL_WINDOW: Duration = Duration::from_millis(20);
+const SUPERVISOR_EXIT_GRACE: Duration = Duration::from_millis(500);
 
 type End = Result<(), Failure>;
 type Cleanup = Box<dyn FnOnce() + Send>;
@@ -30,7 +30,7 @@ struct State {
     cleanups: Mutex<Vec<Cleanup>>,
     handler: Mutex<Option<Handler>>,
     signal: OnceLock<Signal>,
-    dismissal: OnceLock<Box<dyn Fn(Failure) + Send + Sync>>,
+    on_supervisor_exit: OnceLock<Box<dyn Fn(Failure) + Send + Sync>>,
 }
 
 impl Ending {
@@ -58,9 +58,9 @@ impl Ending {
     pub fn follow_supervisor(&self) {
         self.spawn("supervisor", |ending| {
             let failure = uplink::follow(|signal| ending.ask_to_stop(signal));
-            if let Some(handler) = ending.0.dismissal.get() {
+            if let Some(handler) = ending.0.on_supervisor_exit.get() {
                 handler(failure.clone());
-                thread::sleep(DISMISSAL_GRACE);
+                thread::sleep(SUPERVISOR_EXIT_GRACE);
             }
             Err(failure)
         });
@@ -68,7 +68,7 @@ impl Ending {
 
     /// When `train` is gone, `handler` gets a moment to end the command in good order.
     pub fn on_dismissal(&self, handler: impl Fn(Failure) + Send + Sync + 'static) {
-        let _ = self.0.dismissal.set(Box::new(handler));
+        let _ = self.0.on_supervisor_exit.set(Box::new(handler));
     }
 
     fn ask_to_stop(&self, signal: Signal) {
@@ -102,7 +102,7 @@ impl Ending {
                 if is_supervised {
                     return Err(Failure::dismissed("stopped by mpirun"));
                 }
-            } else if first_at.get_or_insert_with(Instant::now).elapsed() > SAME_MOMENT
+            } else if first_at.get_or_insert_with(Instant::now).elapsed() > DUPLICATE_SIGNAL_WINDOW
                 // A closing terminal sends several, from the shell and from the system.
                 && signal != Signal::Hangup
             {
@@ -143,7 +143,7 @@ fn awaited_signals() -> SigSet {
     if ignores_hangup() { always } else { always | SIGHUP }
 }
 
-/// As under `nohup`. A signal that is blocked would be delivered even so.
+/// Whether SIGHUP is ignored, as under `nohup`. Blocking it would deliver it even so.
 fn ignores_hangup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
@@ -153,8 +153,8 @@ fn ignores_hangup() -> bool {
 
 pub fn run(is_supervised: bool, command: impl FnOnce(&Ending) -> End + Send + 'static) -> ! {
     let (first, ends) = mpsc::sync_channel(1);
-    let (cleanups, handler, signal, dismissal) = Default::default();
-    let ending = Ending(Arc::new(State { first, cleanups, handler, signal, dismissal }));
+    let (cleanups, handler, signal, on_supervisor_exit) = Default::default();
+    let ending = Ending(Arc::new(State { first, cleanups, handler, signal, on_supervisor_exit }));
     // With SIGXFSZ blocked, a write past the limit on a file's size fails like any other.
     match (awaited_signals() | nix::sys::signal::Signal::SIGXFSZ).thread_block() {
         Ok(()) => ending.spawn("signals", move |ending| ending.watch_signals(is_supervised)),

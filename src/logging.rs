@@ -35,7 +35,7 @@ pub fn check_format() -> Result<(), Failure> {
     }
 }
 
-/// For the console, which also speaks before a log has been started.
+/// A log record for the console, which also prints before a log has been started.
 pub fn json_line(level: &str, message: &str) -> serde_json::Value {
     let timestamp = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
     serde_json::json!({ "timestamp": timestamp, "level": level, "message": message })

@@ -18,21 +18,21 @@ pub fn run(
     let (queue, queued) = mpsc::sync_channel(QUEUED_EVENTS);
     let waiting = &AtomicUsize::new(0);
     std::thread::scope(|scope| {
-        let shower = scope.spawn(move || {
+        let display = scope.spawn(move || {
             queued.into_iter().try_for_each(|event| {
                 waiting.fetch_sub(1, Ordering::Relaxed);
                 show(event)
             })
         });
         let end = job(&move |event| {
-            let is_fleeting = matches!(event, Event::Progress { .. } | Event::Idle);
-            if !(is_fleeting && waiting.load(Ordering::Relaxed) > 0) {
+            let is_droppable = matches!(event, Event::Progress { .. } | Event::Idle);
+            if !(is_droppable && waiting.load(Ordering::Relaxed) > 0) {
                 waiting.fetch_add(1, Ordering::Relaxed);
                 if queue.try_send(event).is_err() {
                     waiting.fetch_sub(1, Ordering::Relaxed);
                 }
             }
         });
-        end.and(shower.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        end.and(display.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }

@@ -15,7 +15,7 @@ pub enum Uplink {
     /// From a member: everyone has joined.
     Joined,
     Event(Event),
-    /// For the user. One that another process has sent already is not shown again.
+    /// A note to show. One that another process has sent already is not shown again.
     Note(Notice),
     Failed(Failure),
 }
@@ -27,20 +27,20 @@ pub fn send(message: &Uplink) {
     }
 }
 
-/// For a process whose `train` has no scheduler to hear signs of life from.
+/// Shows `train` that this process is alive, where it has no scheduler to hear that from.
 pub fn send_heartbeats(timeout: Duration) -> Result<(), Failure> {
-    let beat = move || loop {
+    let send_forever = move || loop {
         send(&Uplink::Event(Event::Idle));
         std::thread::sleep((timeout / 8).min(Duration::from_secs(1)));
     };
-    let spawned = std::thread::Builder::new().name("uplink".into()).spawn(beat);
+    let spawned = std::thread::Builder::new().name("uplink".into()).spawn(send_forever);
     spawned
         .map(drop::<JoinHandle<()>>)
         .map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))
 }
 
-/// The other way, `train` sends only signals. It holds the other end of stdin, which the system
-/// closes however `train` dies; and then this returns.
+/// Passes on each signal that `train` sends on stdin. It returns when `train` has exited, since the
+/// system then closes stdin.
 pub fn follow(take: impl Fn(Signal)) -> Failure {
     let lines = io::stdin().lines().map_while(Result::ok);
     lines.filter_map(|line| serde_json::from_str(&line).ok()).for_each(take);

@@ -1,4 +1,5 @@
-//! Whether an `mpirun` will do. Each error says what is wrong, to follow the program's path.
+//! Checks that an `mpirun` can start a job. Each error completes a sentence that begins with the
+//! program's path.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -8,14 +9,14 @@ use process_control::{ChildExt, Control};
 
 use crate::World;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const VERSION_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Its major version, if it is Open MPI's. The others take different flags.
 pub fn open_mpi_version(mpirun: &Path) -> Result<u32, String> {
     let mut command = Command::new(mpirun);
     command.arg("--version").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let output = command.spawn().and_then(|child| {
-        child.controlled_with_output().time_limit(PATIENCE).terminate_for_timeout().wait()
+        child.controlled_with_output().time_limit(VERSION_TIMEOUT).terminate_for_timeout().wait()
     });
     let output = output.map_err(|cause| format!("cannot be run ({cause})"))?;
     let output = output.ok_or("does not answer `--version`")?;

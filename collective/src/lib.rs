@@ -48,7 +48,7 @@ impl Session {
         Some(Ranks { group, watchdog: self.watchdog.clone(), traffic: Cell::default() })
     }
 
-    /// After a job that went well, and once [`Ranks`] is gone.
+    /// Finalises MPI. Call it only after a job that succeeded, and once [`Ranks`] is gone.
     pub fn finish(self) {
         self.watchdog.watch(|| self.world.finish());
     }
@@ -72,7 +72,7 @@ impl Ranks {
 
     /// How long a collective may take.
     pub fn patience(&self) -> Duration {
-        self.watchdog.patience
+        self.watchdog.timeout
     }
 
     pub fn all_reduce(&self, own: &[f32], sums: &mut [f32]) -> Result<(), Failure> {
@@ -117,7 +117,7 @@ impl Ranks {
         Ok(result)
     }
 
-    /// Since the traffic was last taken.
+    /// The time spent in collectives since [`Self::take_traffic`] was last called.
     pub fn wait_seconds(&self) -> f64 {
         self.traffic.get().wait_seconds
     }

@@ -13,42 +13,42 @@ const ROUNDS: u32 = 20;
 #[derive(Clone)]
 pub struct Watchdog {
     /// Counts the starts and ends of calls, so it is odd during one.
-    marks: Arc<AtomicU64>,
-    pub patience: Duration,
+    calls: Arc<AtomicU64>,
+    pub timeout: Duration,
 }
 
 impl Watchdog {
     pub fn start(
-        patience: Duration,
+        timeout: Duration,
         on_stall: impl FnOnce(Failure) + Send + 'static,
     ) -> Result<Self, Failure> {
-        let marks = Arc::new(AtomicU64::new(0));
-        let watched = Arc::downgrade(&marks);
+        let calls = Arc::new(AtomicU64::new(0));
+        let watched = Arc::downgrade(&calls);
         let watch = move || {
             let (mut last, mut rounds) = (0, 0);
-            while let Some(mark) = watched.upgrade().map(|marks| marks.load(Relaxed)) {
-                rounds = if mark == last && mark % 2 == 1 { rounds + 1 } else { 0 };
+            while let Some(count) = watched.upgrade().map(|calls| calls.load(Relaxed)) {
+                rounds = if count == last && count % 2 == 1 { rounds + 1 } else { 0 };
                 if rounds == ROUNDS {
                     return on_stall(Failure::peer(format!(
                         "waited {} for the other ranks in MPI or NCCL; check that all were started \
                          and can reach each other, or raise cluster.timeout",
-                        humantime::format_duration(patience)
+                        humantime::format_duration(timeout)
                     )));
                 }
-                last = mark;
-                thread::sleep(patience / ROUNDS);
+                last = count;
+                thread::sleep(timeout / ROUNDS);
             }
         };
         let spawned = thread::Builder::new().name("watchdog".into()).spawn(watch);
         spawned
-            .map(|_| Self { marks, patience })
+            .map(|_| Self { calls, timeout })
             .map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))
     }
 
     pub fn watch<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.marks.fetch_add(1, Relaxed);
+        self.calls.fetch_add(1, Relaxed);
         let result = call();
-        self.marks.fetch_add(1, Relaxed);
+        self.calls.fetch_add(1, Relaxed);
         result
     }
 }
@@ -61,11 +61,11 @@ mod tests {
 
     #[test]
     fn only_a_call_that_does_not_return_is_a_stall() {
-        let (tell, stalls) = mpsc::channel();
-        let patience = Duration::from_millis(100);
+        let (sender, stalls) = mpsc::channel();
+        let timeout = Duration::from_millis(100);
         let watchdog =
-            Watchdog::start(patience, move |failure| tell.send(failure).unwrap()).unwrap();
-        assert!(stalls.recv_timeout(3 * patience).is_err());
+            Watchdog::start(timeout, move |failure| sender.send(failure).unwrap()).unwrap();
+        assert!(stalls.recv_timeout(3 * timeout).is_err());
         let failure = watchdog.watch(|| stalls.recv_timeout(Duration::from_secs(60))).unwrap();
         assert!(failure.message.contains("waited 100ms"));
     }

@@ -15,12 +15,12 @@ pub enum DataError {
     #[error("{place}: {problem}")]
     Unusable { place: String, problem: String },
 
-    #[error("{spot}: {problem}; correct the row, or set data.on_bad_row to skip")]
-    BadRow { spot: Spot, problem: String },
+    #[error("{location}: {problem}; correct the row, or set data.on_bad_row to skip")]
+    BadRow { location: Location, problem: String },
 
     /// A fault that skipping a row would not mend.
-    #[error("{spot}: {problem}")]
-    BadLine { spot: Spot, problem: String },
+    #[error("{location}: {problem}")]
+    BadLine { location: Location, problem: String },
 
     #[error(
         "cannot download {url}: {cause}. Try again, or download it elsewhere and save it as {}",
@@ -84,7 +84,7 @@ impl DataError {
 
 /// Where a row starts.
 #[derive(Debug)]
-pub struct Spot {
+pub struct Location {
     pub(crate) place: String,
     /// `line`, or `row` in a format with no lines.
     pub(crate) unit: &'static str,
@@ -92,13 +92,13 @@ pub struct Spot {
     pub(crate) number: u64,
 }
 
-impl Spot {
+impl Location {
     pub(crate) fn fault(self, problem: impl Into<String>) -> DataError {
-        DataError::BadLine { spot: self, problem: escape_controls(&problem.into()) }
+        DataError::BadLine { location: self, problem: escape_controls(&problem.into()) }
     }
 }
 
-impl fmt::Display for Spot {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, {} {}", self.place, self.unit, self.number)
     }

@@ -3,7 +3,6 @@
 
 mod archive;
 mod cache;
-mod claim;
 mod column;
 mod dataset;
 mod demo;
@@ -11,6 +10,7 @@ mod download;
 mod error;
 mod ids;
 mod loader;
+mod lock;
 mod numbers;
 mod observer;
 mod read;

@@ -9,8 +9,8 @@ use sparsemill_core::settings::{DataSettings, Source};
 
 use crate::archive::{Archive, CREDIT};
 use crate::cache::{self, Bounds, Request};
-use crate::claim::Claim;
 use crate::download::{Download, Limits};
+use crate::lock::FileLock;
 use crate::read::{self, Input};
 use crate::{DataError, Dataset, Observer, demo};
 
@@ -143,11 +143,12 @@ impl DatasetLoader {
             ErrorKind::TimedOut => download.failed(cause),
             _ => download.unwritable(cause),
         };
-        let claim = Claim::take(folder, &name, self.limits.total, observer).map_err(explain)?;
+        let lock =
+            FileLock::acquire(folder, &name, self.limits.total, observer).map_err(explain)?;
         // Another process may have finished it while this one waited.
         if !path.exists() {
             observer.note(&format!("Downloading {url}"));
-            save(&download, archive, &claim, observer)?;
+            save(&download, archive, &lock, observer)?;
         }
         Ok(path)
     }
@@ -156,10 +157,10 @@ impl DatasetLoader {
 fn save(
     download: &Download<'_>,
     archive: Archive,
-    claim: &Claim,
+    lock: &FileLock,
     observer: &dyn Observer,
 ) -> Result<(), DataError> {
-    let saved = claim.write_to(download.path).synced().write_with(|file| {
+    let saved = lock.write_to(download.path).synced().write_with(|file| {
         let found = download.run(file, observer).map_err(io::Error::other)?;
         if found != archive.sha256 {
             let (url, expected) = (download.url.into(), archive.sha256);

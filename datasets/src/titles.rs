@@ -8,13 +8,13 @@ const MAX_TITLE_CHARS: usize = 500;
 
 /// Titles by the items' codes, each with the time of the row that gave it.
 #[derive(Default)]
-pub(crate) struct Titles(Vec<Option<Offer>>);
+pub(crate) struct Titles(Vec<Option<DatedTitle>>);
 
-type Offer = (i64, Box<[u8]>);
+type DatedTitle = (i64, Box<[u8]>);
 
 impl Titles {
     /// An item that was renamed keeps its latest title, whatever the order of the rows.
-    pub fn offer(&mut self, item: u32, time: i64, title: &[u8]) {
+    pub fn insert(&mut self, item: u32, time: i64, title: &[u8]) {
         let (item, title) = (item as usize, title.trim_ascii());
         if title.is_empty() {
             return;
@@ -32,9 +32,8 @@ impl Titles {
     /// `numbers` has each code's place in the result.
     pub fn renumbered(self, numbers: &[u32]) -> IdList {
         let mut titles = vec![String::new(); numbers.len()];
-        for (offered, &number) in self.0.into_iter().zip(numbers) {
-            titles[number as usize] =
-                offered.map(|(_, title)| one_line(&title)).unwrap_or_default();
+        for (dated, &number) in self.0.into_iter().zip(numbers) {
+            titles[number as usize] = dated.map(|(_, title)| one_line(&title)).unwrap_or_default();
         }
         titles.iter().map(String::as_str).collect()
     }

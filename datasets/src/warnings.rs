@@ -1,4 +1,4 @@
-//! What in a finished dataset would mislead.
+//! Warnings about a finished dataset that would give misleading results.
 
 use sparsemill_core::settings::Holdout;
 
@@ -12,9 +12,9 @@ const QUOTES: [char; 6] = ['"', '\'', '\u{201c}', '\u{201d}', '\u{2018}', '\u{20
 const PLACEHOLDERS: [&str; 8] = ["null", "nan", "none", "na", "n/a", "#n/a", "\\n", "undefined"];
 
 /// A test of an id, and what to say of those that meet it.
-type Suspicion = (fn(&str) -> bool, &'static str);
+type IdCheck = (fn(&str) -> bool, &'static str);
 
-const SUSPICIONS: [Suspicion; 4] = [
+const ID_CHECKS: [IdCheck; 4] = [
     (
         is_whole_float,
         "a \".0\" as data frames add it, so that 7.0 is not 7; export the column as text",
@@ -31,7 +31,7 @@ const SUSPICIONS: [Suspicion; 4] = [
 pub(crate) fn about(data: &Dataset, holdout: Holdout) -> Vec<String> {
     let of_ids = [("user id", &data.user_ids), ("item id", &data.item_ids)]
         .into_iter()
-        .flat_map(|(noun, ids)| SUSPICIONS.iter().filter_map(move |s| about_ids(noun, ids, s)));
+        .flat_map(|(noun, ids)| ID_CHECKS.iter().filter_map(move |s| about_ids(noun, ids, s)));
     let coverage = about_coverage(data).filter(|_| holdout == Holdout::Last);
     of_ids.chain(about_repeats(data)).chain(coverage).collect()
 }
@@ -45,7 +45,7 @@ fn about_repeats(data: &Dataset) -> Option<String> {
     })
 }
 
-fn about_ids(noun: &str, ids: &IdList, (is_suspect, reason): &Suspicion) -> Option<String> {
+fn about_ids(noun: &str, ids: &IdList, (is_suspect, reason): &IdCheck) -> Option<String> {
     let mut suspects = (0..ids.count()).map(|number| ids.get(number)).filter(|id| is_suspect(id));
     let example = shown(suspects.next()?.as_bytes());
     Some(match suspects.count() as u64 {

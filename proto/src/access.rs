@@ -1,4 +1,4 @@
-//! The token and TLS: what a listener asks of callers, and what a caller shows.
+//! The token and TLS: what a listener requires of callers, and what a caller sends.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Once};
@@ -19,7 +19,7 @@ pub struct Access {
     allow_no_token: bool,
     pub(crate) tls: Encryption,
     /// For the one warning that a scraper has sent the job's token in the clear.
-    exposure: Option<Arc<Once>>,
+    plaintext_warning: Option<Arc<Once>>,
 }
 
 /// The other end of an accepted connection.
@@ -40,7 +40,8 @@ impl Access {
         let metrics_token = self.token.as_ref().map(Token::for_metrics).transpose()?;
         let mut access = Self { metrics_token, ..self.clone() };
         if let Encryption::Derived(_) = self.tls {
-            (access.tls, access.exposure) = (Encryption::None, Some(Arc::new(Once::new())));
+            (access.tls, access.plaintext_warning) =
+                (Encryption::None, Some(Arc::new(Once::new())));
         }
         Ok(access)
     }
@@ -80,8 +81,10 @@ impl Access {
         if !token.is_in(shown) {
             return Err(Status::unauthenticated("the token is wrong"));
         }
-        if let Some(exposure) = self.exposure.as_ref().filter(|_| !is_loopback(caller.address)) {
-            exposure.call_once(|| {
+        if let Some(plaintext_warning) =
+            self.plaintext_warning.as_ref().filter(|_| !is_loopback(caller.address))
+        {
+            plaintext_warning.call_once(|| {
                 tracing::warn!(
                     "{} sent the job's token in the clear; give Prometheus the metrics token instead, \
                      which is `printf metrics:%s TOKEN | sha256sum`",

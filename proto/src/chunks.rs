@@ -22,7 +22,7 @@ impl ExchangeRequest {
         self.split(PART_BYTES)
     }
 
-    /// Takes in the part that follows this one.
+    /// Appends the part that follows this one.
     pub fn absorb(&mut self, next: Self) {
         self.pushes.extend(next.pushes);
         self.pulls.extend(next.pulls);

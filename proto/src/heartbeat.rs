@@ -1,15 +1,14 @@
-//! The rhythm at which a member and the scheduler tell each other that they are alive, and when
-//! each gives the other up.
+//! How often a member and the scheduler exchange heartbeats, and when each takes the other for dead.
 
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep_until;
 
-const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
-const LONGEST_UNREMARKED_SILENCE: Duration = Duration::from_secs(5);
+const MAX_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_SILENCE_BEFORE_WARNING: Duration = Duration::from_secs(5);
 
-/// How long a member puts up with a silent connection before it makes another. That leaves time
-/// even if the scheduler has seen this one close.
+/// How long a member waits on a silent connection before it reconnects. The scheduler allows half
+/// of `timeout` after a connection has closed, so a quarter leaves time for that.
 pub fn patience_with_a_connection(timeout: Duration) -> Duration {
     timeout / 4
 }
@@ -34,17 +33,17 @@ impl HeartbeatTimer {
     pub async fn wakeup(&mut self) -> Wakeup {
         sleep_until(self.due.into()).await;
         let delay = self.due.elapsed();
-        self.due = Instant::now() + LONGEST_INTERVAL.min(self.timeout / 10);
+        self.due = Instant::now() + MAX_INTERVAL.min(self.timeout / 10);
         if delay > self.timeout / 2 { Wakeup::Late } else { Wakeup::OnTime }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outage {
-    /// Worth a remark. It is given once for each silence.
+    /// The peer has been silent long enough for a warning. This is given once for each silence.
     Worrying,
-    /// The connection closed, and no other has come. That is more likely a death than silence is,
-    /// so it gets half the time.
+    /// The connection closed, and no other has come. That suggests a death more than silence does,
+    /// so it is given after half of the timeout.
     Closed,
     Silent,
 }
@@ -53,12 +52,12 @@ pub enum Outage {
 pub struct Liveness {
     heard_at: Instant,
     closed_at: Option<Instant>,
-    is_remarked: bool,
+    has_warned: bool,
 }
 
 impl Liveness {
     pub fn new(heard_at: Instant) -> Self {
-        Self { heard_at, closed_at: None, is_remarked: false }
+        Self { heard_at, closed_at: None, has_warned: false }
     }
 
     pub fn close(&mut self, now: Instant) {
@@ -81,8 +80,8 @@ impl Liveness {
         } else if self.closed_at.is_some_and(|closed_at| now - closed_at > timeout / 2) {
             Some(Outage::Closed)
         } else {
-            let is_worrying = silence > LONGEST_UNREMARKED_SILENCE.min(timeout / 2);
-            (is_worrying && !std::mem::replace(&mut self.is_remarked, true))
+            let is_suspect = silence > MAX_SILENCE_BEFORE_WARNING.min(timeout / 2);
+            (is_suspect && !std::mem::replace(&mut self.has_warned, true))
                 .then_some(Outage::Worrying)
         }
     }

@@ -26,7 +26,7 @@ pub mod wire {
     tonic::include_proto!("sparsemill.v1");
 }
 
-/// Of the server's calls, which other programs make too.
+/// The version of the server's calls, which other programs make too.
 pub const PROTOCOL_VERSION: u32 = 1;
-/// Of all that a job's own processes expect of each other. Those that differ may not join one job.
+/// The version of the protocol among a job's own processes, which must all have the same.
 pub const JOB_PROTOCOL_VERSION: u32 = 2;

@@ -17,8 +17,8 @@ use crate::wire::scheduler_client::SchedulerClient;
 use crate::wire::{self, MemberMessage};
 use crate::{Access, HeartbeatTimer, JoinRequest, Membership, patience_with_a_connection};
 
-/// How long a failing member waits for the scheduler to take note.
-const VERDICT_WAIT: Duration = Duration::from_millis(500);
+/// How long a failing member waits for the scheduler to stop the job.
+const STOP_WAIT: Duration = Duration::from_millis(500);
 
 type Shared = watch::Sender<Membership>;
 
@@ -68,7 +68,7 @@ impl Member {
             .unwrap_or_else(|| self.runtime.block_on(wait_for(&self.state, claim)))
     }
 
-    /// What ends the job, or ends it too soon for this member.
+    /// Completes when the job ends, with its failure, or with one that says it ended too soon.
     pub fn failed(&self) -> impl Future<Output = Failure> + Send + use<> {
         let state = self.state.clone();
         async move {
@@ -93,7 +93,7 @@ impl Member {
         });
     }
 
-    /// A function that measures a worker.
+    /// Returns a function that gives a worker's metrics.
     pub fn gauges(&self) -> impl Fn() -> Vec<Metric> + Send + Sync + use<> {
         let state = self.state.clone();
         move || {
@@ -110,23 +110,23 @@ impl Member {
     }
 
     /// Tells the scheduler why this member stops. A lost peer is only a symptom, so for that the
-    /// scheduler's account is returned instead, if it has one.
+    /// scheduler's own failure is returned instead, if it has one.
     pub fn fail(&self, failure: Failure) -> Failure {
-        let verdict =
-            || self.runtime.block_on(async { timeout(VERDICT_WAIT, self.failed()).await });
+        let job_failure =
+            || self.runtime.block_on(async { timeout(STOP_WAIT, self.failed()).await });
         if failure.kind == FailureKind::Peer
-            && let Ok(cause) = verdict()
+            && let Ok(cause) = job_failure()
         {
             return cause;
         }
         self.state.send_modify(|state| state.fail(&failure));
         // Exiting at once could lose the message.
-        let _ = verdict();
+        let _ = job_failure();
         failure
     }
 }
 
-/// What `pick` gives, or else the job's end as a failure. It wakes nobody.
+/// Returns what `pick` gives, or else the job's end as a failure. It notifies no subscriber.
 fn poll<T>(
     state: &Shared,
     mut pick: impl FnMut(&mut Membership) -> Option<T>,
@@ -182,7 +182,7 @@ impl Link {
     async fn stay_connected(&self) {
         let (mut backoff, mut last_cause) = (Backoff::default(), None);
         loop {
-            match self.attend().await {
+            match self.run_connection().await {
                 Ok(()) => {}
                 Err(Setback::Refused(failure)) => {
                     return self.state.send_modify(|state| state.finish(Err(failure)));
@@ -199,20 +199,20 @@ impl Link {
     }
 
     /// Returns `Ok` if the connection has been silent for too long.
-    async fn attend(&self) -> Result<(), Setback> {
+    async fn run_connection(&self) -> Result<(), Setback> {
         let peer = format!("the scheduler at {}", self.address);
-        let patience = patience_with_a_connection(self.timeout);
+        let limit = patience_with_a_connection(self.timeout);
         let call = async {
-            let line = transport::dial(&peer, &self.address, self.timeout, &self.access).await?;
+            let channel = transport::dial(&peer, &self.address, self.timeout, &self.access).await?;
             self.state.send_modify(Membership::begin_connection);
             let attempt = self.state.borrow().attempt();
             let outgoing = stream::unfold((self.state.clone(), attempt), next_message);
-            let called = SchedulerClient::new(line).attend(outgoing).await;
+            let called = SchedulerClient::new(channel).attend(outgoing).await;
             called.map_err(|status| Setback::of_call(&peer, &status))
         };
-        let Ok(called) = timeout(patience, call).await else { return Ok(()) };
+        let Ok(called) = timeout(limit, call).await else { return Ok(()) };
         let mut incoming = called?.into_inner();
-        while let Ok(message) = timeout(patience, incoming.message()).await {
+        while let Ok(message) = timeout(limit, incoming.message()).await {
             let message = message.map_err(|status| Setback::of_call(&peer, &status))?;
             if let Some(body) = message.ok_or_else(Setback::hung_up)?.body {
                 self.state.send_modify(|state| state.hear(body, Instant::now()));

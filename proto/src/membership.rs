@@ -1,4 +1,4 @@
-//! A member's side of its dealings with the scheduler. It does no I/O, and is given the time.
+//! A member's side of the protocol with the scheduler. It does no I/O, and is given the time.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -26,9 +26,9 @@ pub struct JoinRequest<'a> {
     pub cluster: &'a ClusterSettings,
 }
 
-/// What is said again on each new connection.
+/// The messages that are sent again on each new connection.
 #[derive(Default)]
-struct Standing {
+struct Resend {
     report: Option<Body>,
     signal: Option<Body>,
     failure: Option<Body>,
@@ -46,14 +46,14 @@ pub struct Membership {
     pub outbox: VecDeque<Body>,
     join: wire::Join,
     order_number: u64,
-    standing: Standing,
+    resend: Resend,
     scheduler: String,
     timeout: Duration,
     liveness: Liveness,
     has_been_heard: bool,
     /// Why the last connection failed.
     cause: String,
-    /// What a scheduler said that was ending when this process came.
+    /// The failure of an earlier scheduler, which was still exiting when this process connected.
     earlier_failure: Option<String>,
 }
 
@@ -82,7 +82,7 @@ impl Membership {
                 ..wire::Join::default()
             },
             order_number: 0,
-            standing: Standing::default(),
+            resend: Resend::default(),
             scheduler: cluster.scheduler.clone(),
             timeout: cluster.timeout,
             liveness: Liveness::new(now),
@@ -99,7 +99,7 @@ impl Membership {
 
     pub fn begin_connection(&mut self) {
         self.join.attempt += 1;
-        let Standing { report, signal, failure } = &self.standing;
+        let Resend { report, signal, failure } = &self.resend;
         self.outbox = [Body::Join(self.join.clone())].into();
         self.outbox.extend([signal, failure, report].into_iter().flatten().cloned());
     }
@@ -194,22 +194,22 @@ impl Membership {
     /// Answers the latest order.
     pub fn report(&mut self, report: &Report) {
         let body = Body::Report(wire::Numbered::new(self.order_number, report));
-        self.outbox.push_back(self.standing.report.insert(body).clone());
+        self.outbox.push_back(self.resend.report.insert(body).clone());
     }
 
     /// Asks the job to save and stop.
     pub fn pass_on(&mut self, signal: Signal) {
         let body = Body::Failure((&signal.stopped("")).into());
-        self.outbox.push_back(self.standing.signal.insert(body).clone());
+        self.outbox.push_back(self.resend.signal.insert(body).clone());
     }
 
     pub fn fail(&mut self, failure: &Failure) {
         let body = Body::Failure(failure.into());
-        self.outbox.push_back(self.standing.failure.insert(body).clone());
+        self.outbox.push_back(self.resend.failure.insert(body).clone());
     }
 
     pub fn has_failed(&self) -> bool {
-        self.standing.failure.is_some()
+        self.resend.failure.is_some()
     }
 
     /// Only the first end counts.

@@ -136,11 +136,12 @@ async fn connect(
     Ok(TokioIo::new(tls.secure(stream, uri.host().unwrap_or_default()).await?))
 }
 
-/// Why a connection or a call came to nothing.
+/// Why a connection or a call failed.
 #[derive(Debug)]
 pub enum Setback {
-    /// With the cause. Another connection may do better.
+    /// The connection was lost for this cause, and a new one may succeed.
     Lost(String),
+    /// The peer refused, so trying again would not help.
     Refused(Failure),
 }
 
@@ -181,7 +182,7 @@ impl Setback {
     }
 }
 
-/// Pauses between tries that grow longer.
+/// Exponential backoff between tries.
 pub struct Backoff(Duration);
 
 impl Default for Backoff {
@@ -201,7 +202,7 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
     std::iter::successors(Some(error), |&error| error.source())
 }
 
-/// Without the layers of transport around it.
+/// The innermost error, without the transport errors that wrap it.
 fn root_cause(error: &(dyn Error + 'static)) -> String {
     causes(error).last().unwrap_or(error).to_string()
 }

@@ -15,7 +15,7 @@ use crate::Process;
 pub type Connection = u64;
 
 pub struct Member {
-    /// The latest. It may have closed.
+    /// Its latest connection, which may have closed.
     pub connection: Connection,
     pub liveness: Liveness,
     /// How far a worker is into the epoch.
@@ -28,7 +28,7 @@ pub struct Member {
 }
 
 impl Member {
-    /// Once the job has assembled.
+    /// The rank is final only once the job has assembled.
     pub fn node(&self) -> NodeId {
         NodeId { role: self.role, rank: self.join.rank.unwrap_or_default() }
     }
@@ -40,23 +40,24 @@ impl Member {
 }
 
 pub enum Admission {
-    /// Before the job has assembled.
+    /// It has joined a job that has not assembled yet.
     Admitted,
     /// A member has connected again.
     Returned(NodeId, wire::Welcome),
-    /// It is of a connection that a later one has replaced.
+    /// The message came on a connection that a later one has replaced.
     Ignored,
     Refused(Failure),
-    /// A new process asks for the seat of one that has hung up, which must have died.
+    /// A new process asks for the rank of one that has disconnected, which must have died.
     Replacement(Failure),
 }
 
 pub struct MemberList {
     settings: BTreeMap<String, String>,
-    nodes: Vec<(Role, u32)>,
+    /// How many processes the job has in each role.
+    wanted: Vec<(Role, u32)>,
     incarnation: u64,
     is_assembled: bool,
-    members: BTreeMap<Connection, Member>,
+    by_connection: BTreeMap<Connection, Member>,
 }
 
 impl MemberList {
@@ -66,29 +67,29 @@ impl MemberList {
             cluster.stages.iter().map(|stage| (Role::Stage(stage.number), stage.processes));
         Self {
             settings: settings.shared(),
-            nodes: roles.into_iter().chain(stages).collect(),
+            wanted: roles.into_iter().chain(stages).collect(),
             incarnation,
             is_assembled: false,
-            members: BTreeMap::new(),
+            by_connection: BTreeMap::new(),
         }
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {
-        self.members.values()
+        self.by_connection.values()
     }
 
     pub fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {
-        self.members.values_mut()
+        self.by_connection.values_mut()
     }
 
     pub fn on_connection(&mut self, connection: Connection) -> Option<&mut Member> {
-        self.members.get_mut(&connection)
+        self.by_connection.get_mut(&connection)
     }
 
-    /// Before the job has assembled, another process may take the seat.
+    /// Before the job has assembled, this frees the rank for another process.
     pub fn close(&mut self, connection: Connection, now: Instant) {
         if !self.is_assembled {
-            self.members.remove(&connection);
+            self.by_connection.remove(&connection);
         } else if let Some(member) = self.on_connection(connection) {
             tracing::info!("waiting for {} to connect again", member.name());
             member.liveness.close(now);
@@ -103,7 +104,7 @@ impl MemberList {
     ) -> Admission {
         let known = self.members().find(|member| member.join.identity == join.identity);
         let is_stale = known.is_some_and(|member| member.join.attempt >= join.attempt);
-        if is_stale || self.members.contains_key(&connection) {
+        if is_stale || self.by_connection.contains_key(&connection) {
             return Admission::Ignored;
         }
         if let Some(earlier) = known.map(|member| member.connection) {
@@ -131,7 +132,7 @@ impl MemberList {
             let death = format!("{} died, and has been started again", dead.name());
             return Admission::Replacement(Failure::peer(death));
         }
-        if let Err(reason) = self.check_node(role, join.rank) {
+        if let Err(reason) = self.check_rank(role, join.rank) {
             return Admission::Refused(refused(reason));
         }
         if role == Role::Worker {
@@ -139,7 +140,7 @@ impl MemberList {
         }
         let member =
             Member { connection, liveness: Liveness::new(now), samples: 0, role, join, origin };
-        self.members.insert(connection, member);
+        self.by_connection.insert(connection, member);
         Admission::Admitted
     }
 
@@ -150,12 +151,14 @@ impl MemberList {
         attempt: u64,
         now: Instant,
     ) -> Admission {
-        let Some(mut member) = self.members.remove(&earlier) else { return Admission::Ignored };
+        let Some(mut member) = self.by_connection.remove(&earlier) else {
+            return Admission::Ignored;
+        };
         tracing::info!("{} has connected again", member.name());
         member.join.attempt = attempt;
         let member = Member { connection, liveness: Liveness::new(now), ..member };
-        self.members.insert(connection, member);
-        let member = &self.members[&connection];
+        self.by_connection.insert(connection, member);
+        let member = &self.by_connection[&connection];
         match self.is_assembled {
             true => Admission::Returned(member.node(), self.welcome(member)),
             false => Admission::Admitted,
@@ -164,7 +167,7 @@ impl MemberList {
 
     /// Those still awaited, such as "1 of 2 workers"; `None` when all are here.
     pub fn missing(&self) -> Option<String> {
-        let missing = self.nodes.iter().filter_map(|&(role, wanted)| {
+        let missing = self.wanted.iter().filter_map(|&(role, wanted)| {
             let absent = wanted - self.with_role(role).count() as u32;
             (absent > 0).then(|| format!("{absent} of {wanted} {role}s"))
         });
@@ -175,11 +178,11 @@ impl MemberList {
     pub fn assemble(&mut self) -> Vec<Process> {
         let mut processes = Vec::new();
         self.is_assembled = true;
-        for &(role, _) in &self.nodes {
+        for &(role, _) in &self.wanted {
             let taken: BTreeSet<u32> =
                 self.with_role(role).filter_map(|member| member.join.rank).collect();
             let mut free = (0..).filter(|rank| !taken.contains(rank));
-            for member in self.members.values_mut().filter(|member| member.role == role) {
+            for member in self.by_connection.values_mut().filter(|member| member.role == role) {
                 member.join.rank = member.join.rank.or_else(|| free.next());
                 let (pid, address) = (member.join.pid, member.join.address.clone());
                 processes.push(Process { node: member.node(), pid, address });
@@ -237,7 +240,7 @@ impl MemberList {
     }
 
     fn with_role(&self, role: Role) -> impl Iterator<Item = &Member> {
-        self.members.values().filter(move |member| member.role == role)
+        self.by_connection.values().filter(move |member| member.role == role)
     }
 
     fn check_agreement(&self, join: &wire::Join) -> Result<(), String> {
@@ -257,8 +260,8 @@ impl MemberList {
         ))
     }
 
-    fn check_node(&self, role: Role, rank: Option<u32>) -> Result<(), String> {
-        let wanted: u32 = self.nodes.iter().filter(|node| node.0 == role).map(|node| node.1).sum();
+    fn check_rank(&self, role: Role, rank: Option<u32>) -> Result<(), String> {
+        let wanted: u32 = self.wanted.iter().filter(|pair| pair.0 == role).map(|pair| pair.1).sum();
         let key = match role {
             Role::Stage(_) => "cluster.stages".into(),
             _ => format!("cluster.{role}s"),

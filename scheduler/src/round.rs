@@ -7,8 +7,8 @@ use sparsemill_core::job::{NodeId, Role};
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_proto::wire::{self, scheduler_message::Body};
 
-/// Between remarks on whom a round waits for.
-const REMARK_INTERVAL: Duration = Duration::from_secs(10);
+/// The time between two notes that say whom a round waits for.
+const NOTE_INTERVAL: Duration = Duration::from_secs(10);
 
 enum Pause {
     /// The steps that each worker has committed itself to, as far as they have said.
@@ -22,12 +22,12 @@ pub struct Round {
     awaited: BTreeMap<NodeId, Option<Order>>,
     reports: BTreeMap<NodeId, Report>,
     pause: Option<Pause>,
-    remarked_at: Instant,
+    noted_at: Instant,
 }
 
 impl Round {
     pub fn new(number: u64, awaited: BTreeMap<NodeId, Option<Order>>, now: Instant) -> Self {
-        Self { number, awaited, reports: BTreeMap::new(), pause: None, remarked_at: now }
+        Self { number, awaited, reports: BTreeMap::new(), pause: None, noted_at: now }
     }
 
     /// All that `node` needs to hear of this round. Hearing it twice does no harm.
@@ -40,7 +40,7 @@ impl Round {
         [Body::Order(wire::Numbered::new(self.number, order))].into_iter().chain(pause).collect()
     }
 
-    /// Returns whether there is news for the workers.
+    /// Returns whether the round's messages have changed, and must be sent again.
     pub fn take_report(&mut self, node: NodeId, report: Report) -> bool {
         if self.awaited.remove(&node).is_some() {
             self.reports.insert(node, report);
@@ -48,13 +48,13 @@ impl Round {
         self.agree_on_pause()
     }
 
-    /// Servers first, and by rank. They are given once.
+    /// Returns the reports once, when all have come: the servers' first, each role's by rank.
     pub fn take_reports_if_all(&mut self) -> Option<Vec<Report>> {
         (self.awaited.is_empty() && !self.reports.is_empty())
             .then(|| std::mem::take(&mut self.reports).into_values().collect())
     }
 
-    /// Returns whether there is news for the workers.
+    /// Returns whether the round's messages have changed, and must be sent again.
     pub fn pause(&mut self, at_one_step: bool) -> bool {
         let is_new = self.pause.is_none();
         self.pause.get_or_insert(if at_one_step {
@@ -65,7 +65,7 @@ impl Round {
         is_new
     }
 
-    /// Returns whether there is news for the workers.
+    /// Returns whether the round's messages have changed, and must be sent again.
     pub fn take_reached(&mut self, node: NodeId, steps: u64) -> bool {
         if let Some(Pause::Asking(reached)) = &mut self.pause {
             reached.insert(node, steps);
@@ -86,19 +86,19 @@ impl Round {
         true
     }
 
-    /// Now and then, for whom the job is waiting. While all train, it waits for nobody.
+    /// Says at intervals whom the job is waiting for. It says nothing while all the workers train.
     pub fn remark(&mut self, now: Instant) -> Option<String> {
         let first = self.awaited.iter().next();
         let is_all_training = self.reports.is_empty()
             && self.pause.is_none()
             && matches!(first, Some((NodeId { role: Role::Worker, .. }, Some(Order::Train(_)))));
         if is_all_training {
-            self.remarked_at = now;
+            self.noted_at = now;
         }
-        if now - self.remarked_at < REMARK_INTERVAL {
+        if now - self.noted_at < NOTE_INTERVAL {
             return None;
         }
-        self.remarked_at = now;
+        self.noted_at = now;
         let Some((node, order)) = first else {
             return Some("waiting for the run folder's disk".into());
         };

@@ -21,35 +21,35 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::members::Connection;
 use crate::{Action, Event, FolderTask, Input, Job, TaskResult};
 
-/// A report of coverage has a bit for each item, four times over, as text.
+/// A worker's evaluation report may hold several bits for each row of a table, as text.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 const INBOX_MESSAGES: usize = 1024;
 const OUTBOX_MESSAGES: usize = 64;
 /// How long members get to hear that the job is over.
-const FAREWELL: Duration = Duration::from_secs(1);
+const STOP_WAIT: Duration = Duration::from_secs(1);
 
 type Outbox = mpsc::Sender<Result<SchedulerMessage, Status>>;
 type Announce<'a> = &'a mut dyn FnMut(Event) -> Result<(), Failure>;
 
-enum Arrival {
+enum InboxItem {
     Opened(Connection, Outbox),
     Input(Input),
 }
 
-/// Lets another thread tell the scheduler something.
+/// Lets another thread send the scheduler an [`Input`].
 #[derive(Clone)]
-pub struct Handle(mpsc::Sender<Arrival>);
+pub struct Handle(mpsc::Sender<InboxItem>);
 
 impl Handle {
     /// Does nothing once the scheduler has stopped.
     pub fn tell(&self, input: Input) {
-        let _ = self.0.blocking_send(Arrival::Input(input));
+        let _ = self.0.blocking_send(InboxItem::Input(input));
     }
 }
 
 pub struct Service {
     pub handle: Handle,
-    arrivals: mpsc::Receiver<Arrival>,
+    receiver: mpsc::Receiver<InboxItem>,
     tasks: SyncSender<FolderTask>,
 }
 
@@ -58,13 +58,13 @@ impl Service {
     pub fn new(
         mut writer: impl FnMut(FolderTask) -> Result<TaskResult, Failure> + Send + 'static,
     ) -> Result<Self, Failure> {
-        let ((inbox, arrivals), (tasks, due)) = (mpsc::channel(INBOX_MESSAGES), sync_channel(1));
+        let ((inbox, receiver), (tasks, due)) = (mpsc::channel(INBOX_MESSAGES), sync_channel(1));
         let handle = Handle(inbox.clone());
         let work =
             move || due.into_iter().for_each(|task| handle.tell(Input::TaskResult(writer(task))));
-        let spawned = std::thread::Builder::new().name("clerk".into()).spawn(work);
+        let spawned = std::thread::Builder::new().name("run-writer".into()).spawn(work);
         spawned.map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))?;
-        Ok(Self { handle: Handle(inbox), arrivals, tasks })
+        Ok(Self { handle: Handle(inbox), receiver, tasks })
     }
 
     /// Runs until the job ends. A failure of `announce` ends it too.
@@ -76,15 +76,15 @@ impl Service {
         announce: Announce,
     ) -> Result<(), Failure> {
         transport::runtime("scheduler", 1)?.block_on(async {
-            let doorway = Doorway { inbox: self.handle.0.clone(), connections: AtomicU64::new(0) };
-            let service = SchedulerServer::new(doorway);
+            let grpc = GrpcService { inbox: self.handle.0.clone(), connections: AtomicU64::new(0) };
+            let service = SchedulerServer::new(grpc);
             let routes = Routes::new(service.max_decoding_message_size(MAX_MESSAGE_BYTES));
             tokio::spawn(transport::serve(listener, SERVICE_NAME, routes, access));
             let job = Job::new(settings, cluster, unique_number(), Instant::now());
             let mut driver = Driver { job, service: self, outboxes: HashMap::new(), announce };
             let end = driver.run(cluster.timeout).await;
-            // A member that does not hang up in time is frozen or cut off, and cannot be helped.
-            let _ = timeout(FAREWELL, driver.wait_for_hang_ups()).await;
+            // A member that does not disconnect in time is frozen or cut off, and cannot be helped.
+            let _ = timeout(STOP_WAIT, driver.wait_for_disconnects()).await;
             end
         })
     }
@@ -104,31 +104,31 @@ impl Driver<'_> {
             if let Some(end) = &self.job.end {
                 return end.clone();
             }
-            let arrival = tokio::select! {
+            let item = tokio::select! {
                 // Heartbeats that have arrived count before anyone is judged silent.
                 biased;
-                Some(arrival) = self.service.arrivals.recv() => arrival,
-                wakeup = timer.wakeup() => Arrival::Input(Input::Tick(wakeup)),
+                Some(item) = self.service.receiver.recv() => item,
+                wakeup = timer.wakeup() => InboxItem::Input(Input::Tick(wakeup)),
             };
-            self.take(arrival);
+            self.take(item);
         }
     }
 
-    async fn wait_for_hang_ups(&mut self) {
+    async fn wait_for_disconnects(&mut self) {
         while !self.outboxes.is_empty()
-            && let Some(arrival) = self.service.arrivals.recv().await
+            && let Some(item) = self.service.receiver.recv().await
         {
-            self.take(arrival);
+            self.take(item);
         }
     }
 
-    fn take(&mut self, arrival: Arrival) {
-        let input = match arrival {
-            Arrival::Opened(connection, outbox) => {
+    fn take(&mut self, item: InboxItem) {
+        let input = match item {
+            InboxItem::Opened(connection, outbox) => {
                 self.outboxes.insert(connection, outbox);
                 return;
             }
-            Arrival::Input(input) => input,
+            InboxItem::Input(input) => input,
         };
         if let Input::Closed(connection) = input {
             self.outboxes.remove(&connection);
@@ -136,7 +136,7 @@ impl Driver<'_> {
         self.job.handle(input, Instant::now());
         let actions = std::mem::take(&mut self.job.actions).into_iter();
         if let Some(failure) = actions.filter_map(|action| self.act(action).err()).last() {
-            self.take(Arrival::Input(Input::Abort(failure)));
+            self.take(InboxItem::Input(Input::Abort(failure)));
         }
     }
 
@@ -147,7 +147,7 @@ impl Driver<'_> {
                 .map_err(|_| Failure::run("the thread that writes the run folder has stopped")),
             Action::Send(connection, body) => {
                 let message = Ok(SchedulerMessage { body: Some(body) });
-                // Hanging up on a member that does not read beats skipping a message.
+                // A member that does not read is disconnected, since no message may be skipped.
                 if self.outboxes.get(&connection).is_some_and(|to| to.try_send(message).is_err()) {
                     self.outboxes.remove(&connection);
                 }
@@ -157,13 +157,13 @@ impl Driver<'_> {
     }
 }
 
-struct Doorway {
-    inbox: mpsc::Sender<Arrival>,
+struct GrpcService {
+    inbox: mpsc::Sender<InboxItem>,
     connections: AtomicU64,
 }
 
 #[tonic::async_trait]
-impl Scheduler for Doorway {
+impl Scheduler for GrpcService {
     type AttendStream = ReceiverStream<Result<SchedulerMessage, Status>>;
 
     async fn attend(
@@ -176,13 +176,13 @@ impl Scheduler for Doorway {
         let (outbox, outgoing) = mpsc::channel(OUTBOX_MESSAGES);
         let (inbox, mut incoming) = (self.inbox.clone(), request.into_inner());
         tokio::spawn(async move {
-            inbox.send(Arrival::Opened(connection, outbox)).await?;
+            inbox.send(InboxItem::Opened(connection, outbox)).await?;
             while let Ok(Some(MemberMessage { body })) = incoming.message().await {
                 if let Some(body) = body {
-                    inbox.send(Arrival::Input(Input::Message(connection, origin, body))).await?;
+                    inbox.send(InboxItem::Input(Input::Message(connection, origin, body))).await?;
                 }
             }
-            inbox.send(Arrival::Input(Input::Closed(connection))).await
+            inbox.send(InboxItem::Input(Input::Closed(connection))).await
         });
         Ok(Response::new(ReceiverStream::new(outgoing)))
     }

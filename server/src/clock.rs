@@ -1,4 +1,4 @@
-//! How far the workers are. Nothing here does I/O, or knows what a step holds.
+//! Which step each worker has reached. Nothing here does I/O, or knows what a step holds.
 
 /// The latest step of each worker that has been applied.
 pub struct Progress {
@@ -39,7 +39,7 @@ impl<T> StepClock<T> {
         Self { step: 0, arrived: (0..workers).map(|_| None).collect(), count: 0 }
     }
 
-    pub fn check_turn(&self, rank: u32, step: u64) -> Result<(), String> {
+    pub fn check_order(&self, rank: u32, step: u64) -> Result<(), String> {
         let (workers, current) = (self.arrived.len(), self.step);
         let Some(place) = self.arrived.get(rank as usize) else {
             return Err(format!("rank {rank} is not below the job's {workers} workers"));
@@ -55,7 +55,7 @@ impl<T> StepClock<T> {
 
     /// Returns every worker's part, in rank order, if this was the last one.
     pub fn arrive(&mut self, rank: u32, step: u64, part: T) -> Result<Option<Vec<T>>, String> {
-        self.check_turn(rank, step)?;
+        self.check_order(rank, step)?;
         (self.arrived[rank as usize], self.step) = (Some(part), step);
         self.count = (self.count + 1) % self.arrived.len();
         Ok((self.count == 0).then(|| self.arrived.iter_mut().filter_map(Option::take).collect()))

@@ -4,7 +4,7 @@ use std::collections::{TryReserveError, VecDeque};
 
 use sparsemill_proto::wire::{Notices, Staleness};
 
-/// The most that a table keeps, and that one reply lists.
+/// The most notices that a table keeps, and that one reply lists.
 pub const MAX_NOTICES: usize = 1 << 16;
 
 #[derive(Clone, Copy, Default)]

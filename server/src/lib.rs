@@ -1,4 +1,4 @@
-//! Serves named tables of rows under `u64` keys. Knows no users, items or models.
+//! Serves named tables of rows under `u64` keys. Knows no models or datasets.
 #![doc(hidden)]
 
 mod clock;

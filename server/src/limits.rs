@@ -1,4 +1,4 @@
-//! The most that a server takes. `docs/server.md` states these.
+//! The limits on a server's requests, replies and tables. `docs/server.md` states these.
 
 use sparsemill_proto::wire::ExchangeRequest;
 use tonic::Status;

@@ -25,7 +25,7 @@ pub struct Push {
 pub struct Pull {
     pub table: Arc<SharedTable>,
     pub keys: Vec<u64>,
-    /// As a push's.
+    /// The keys' slots, as in [`Push`].
     pub slots: Vec<u32>,
     pub with_state: bool,
     pub with_updates: bool,

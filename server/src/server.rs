@@ -54,14 +54,14 @@ struct StepPart {
 struct Applied {
     progress: Progress,
     /// The latest synchronous step, and how it went.
-    together: (u64, Result<(), Status>),
+    sync_step: (u64, Result<(), Status>),
 }
 
 impl Server {
     /// With no `memory_bytes`, the tables may take nine tenths of the machine.
     pub fn new(job: JobIdentity, level: SimdLevel, memory_bytes: Option<u64>) -> Self {
         let memory_bytes = memory_bytes.or_else(|| Some(machine::memory_bytes()? / 10 * 9));
-        let applied = Applied { progress: Progress::new(job.workers), together: (0, Ok(())) };
+        let applied = Applied { progress: Progress::new(job.workers), sync_step: (0, Ok(())) };
         Self {
             job,
             tables: Tables::new(level, memory_bytes.unwrap_or(u64::MAX)),
@@ -138,11 +138,12 @@ impl Server {
             }
         }
         let slowest_step = self.wait_for_others(request).await?;
-        // Only now, since a turn that was held at a barrier could keep the last worker from it.
+        // The reply's lease is taken only now. Held at the barrier, it could stop the last worker's
+        // request from arriving.
         if let Some(call) = call {
             call.reserve_reply(reply_bytes).await?;
         }
-        // Notices first, so that a client may take any row of this reply to be newer than they are.
+        // The notices are read first, so that every row of this reply is at least as new.
         let notices = push_pull::watch(&request.watches)?;
         let values = push_pull::pull(&request.pulls)?;
         Ok(ExchangeReply { values, more: false, slowest_step, notices })
@@ -165,20 +166,19 @@ impl Server {
     }
 
     fn apply(&self, rank: u32, request: &mut Request, call: Option<&Call>) -> Result<(), Status> {
-        // A request that is out of turn must create no rows.
+        // A step that is out of order is refused first, so that it creates no rows.
         if let Some(step) = request.optimizer_step.filter(|_| request.is_synchronous) {
-            lock(&self.clock)?.check_turn(rank, step.step).map_err(Status::failed_precondition)?;
+            lock(&self.clock)?.check_order(rank, step.step).map_err(Status::failed_precondition)?;
         }
         self.tables.make_room(request.key_lists())?;
         let pushes = std::mem::take(&mut request.pushes);
         let bytes = pushes.iter().map(|push| size_of_val(&push.keys[..]) + push.values.len()).sum();
         let reservation = call.map(|call| call.split_off(bytes));
         match request.optimizer_step {
-            Some(step) if request.is_synchronous => self.arrive(
-                rank,
-                StepPart { pushes, samples: step.samples, _reservation: reservation },
-                step,
-            ),
+            Some(step) if request.is_synchronous => {
+                let part = StepPart { pushes, samples: step.samples, _reservation: reservation };
+                self.arrive(rank, part, step)
+            }
             Some(step) => push_pull::push(&pushes, Some(step)).map(|()| {
                 self.applied.send_if_modified(|applied| applied.progress.advance(rank, step.step));
             }),
@@ -192,12 +192,11 @@ impl Server {
         if let Some(parts) = arrival.map_err(Status::failed_precondition)? {
             let samples = parts.iter().fold(0u64, |sum, part| sum.saturating_add(part.samples));
             let pushes = Vec::from_iter(parts.into_iter().flat_map(|part| part.pushes));
-            let result =
-                push_pull::push(&pushes, Some(OptimizerStep { samples, ..step }));
+            let result = push_pull::push(&pushes, Some(OptimizerStep { samples, ..step }));
             self.applied.send_modify(|applied| {
                 (0..self.job.workers)
                     .for_each(|rank| _ = applied.progress.advance(rank, step.step));
-                applied.together = (step.step, result);
+                applied.sync_step = (step.step, result);
             });
         }
         Ok(())
@@ -207,12 +206,12 @@ impl Server {
     async fn wait_for_others(&self, request: &Request) -> Result<u64, Status> {
         let step = request.optimizer_step.filter(|_| request.is_synchronous).map(|step| step.step);
         let is_due = |applied: &Applied| {
-            applied.together.0 >= step.unwrap_or(0)
+            applied.sync_step.0 >= step.unwrap_or(0)
                 && applied.progress.slowest() >= request.await_step
         };
         let mut changes = self.applied.subscribe();
         let applied = changes.wait_for(is_due).await;
         let applied = applied.map_err(|_| Status::unavailable("the server is stopping"))?;
-        step.map_or(Ok(()), |_| applied.together.1.clone()).map(|()| applied.progress.slowest())
+        step.map_or(Ok(()), |_| applied.sync_step.1.clone()).map(|()| applied.progress.slowest())
     }
 }

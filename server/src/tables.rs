@@ -27,17 +27,17 @@ pub struct KeyList<'a> {
 pub struct Tables {
     level: SimdLevel,
     by_name: DashMap<String, Arc<SharedTable>>,
-    /// What the rows may take, and what they do.
-    most_bytes: u64,
+    /// The most memory that the rows may take, and then what they take now.
+    max_bytes: u64,
     bytes: AtomicU64,
     /// Held while a request's new rows are measured and created, so that two cannot take the same room.
     growing: Mutex<()>,
 }
 
 impl Tables {
-    pub fn new(level: SimdLevel, most_bytes: u64) -> Self {
+    pub fn new(level: SimdLevel, max_bytes: u64) -> Self {
         let (by_name, bytes, growing) = Default::default();
-        Self { level, by_name, most_bytes, bytes, growing }
+        Self { level, by_name, max_bytes, bytes, growing }
     }
 
     pub fn create(&self, spec: TableSpec) -> Result<(), Status> {
@@ -69,7 +69,7 @@ impl Tables {
 
     /// The bytes that the rows take, and the most that they may.
     pub fn memory(&self) -> [u64; 2] {
-        [self.bytes.load(Ordering::Relaxed), self.most_bytes]
+        [self.bytes.load(Ordering::Relaxed), self.max_bytes]
     }
 
     /// Gives each key of a request its slot, or refuses it if its new rows would not fit. The rows
@@ -87,7 +87,7 @@ impl Tables {
         if incomplete.is_empty() {
             return Ok(());
         }
-        let _alone = lock(&self.growing)?;
+        let _growing = lock(&self.growing)?;
         self.check_room(&incomplete)?;
         incomplete.into_iter().try_for_each(|list| {
             let contents = &mut *lock(&list.table.contents)?;
@@ -99,7 +99,7 @@ impl Tables {
     }
 
     fn check_room(&self, lists: &[KeyList]) -> Result<(), Status> {
-        let room = self.most_bytes.saturating_sub(self.bytes.load(Ordering::Relaxed));
+        let room = self.max_bytes.saturating_sub(self.bytes.load(Ordering::Relaxed));
         let mut by_table = BTreeMap::new();
         for list in lists {
             let (_, new, counts_updates) =
@@ -131,7 +131,7 @@ impl Tables {
             needed => Err(Status::resource_exhausted(format!(
                 "the new rows need {needed} bytes, and {room} are left of this server's {}; add servers, or \
                  raise cluster.server_memory (for `serve`, --memory)",
-                self.most_bytes
+                self.max_bytes
             ))),
         }
     }

@@ -14,7 +14,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Progress {
-    /// The one being trained, or last trained; 0 before the first step.
+    /// The epoch being trained, or last trained; 0 before the first step.
     pub epoch: u32,
     pub share_done: f64,
     /// What the job has said since it last trained, such as for whom it waits.
@@ -22,7 +22,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// With its age.
+    /// Also returns the file's age.
     pub fn read(run: &Path) -> Option<(Self, Duration)> {
         let age = fs::metadata(run.join(FILE)).ok()?.modified().ok()?.elapsed().unwrap_or_default();
         Some((serde_json::from_slice(&fs::read(run.join(FILE)).ok()?).ok()?, age))
@@ -53,7 +53,7 @@ impl ProgressFile {
         Self { path: run.join(FILE), progress: Progress::default(), due: Instant::now() }
     }
 
-    /// A job does not fail for want of this file.
+    /// A failed write is ignored, since only `status` needs the file.
     pub fn take(&mut self, event: &Event) {
         self.progress.take(event);
         if Instant::now() >= self.due || matches!(event, Event::Note(_) | Event::Assembled(_)) {

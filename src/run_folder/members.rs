@@ -10,7 +10,8 @@ use super::is_locked;
 use crate::ending::Ending;
 use crate::logging;
 
-/// Holds the lock until the process exits. Only `status` misses one that cannot be had.
+/// Holds the lock until the process exits. A failure to lock is ignored, since only `status`
+/// needs the lock.
 pub fn announce_members(config: &Path, ending: &Ending) -> Result<(), Failure> {
     let file = File::options().append(true).open(config);
     let file = file.map_err(|cause| Failure::writing(config, cause))?;

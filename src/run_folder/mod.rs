@@ -78,7 +78,7 @@ pub fn create(run: &Path, reads_token: bool, inputs: &[PathBuf]) -> Result<(), F
     ownership::mark(run)
 }
 
-/// A daemon starts before any data has been read.
+/// As [`create`], with no inputs, since a daemon starts before any data has been read.
 pub fn create_for_daemon(run: &Path) -> Result<(), Failure> {
     create(run, true, &[])
 }
@@ -118,20 +118,20 @@ fn check_contents(run: &Path, resumes: bool) -> Result<(), Failure> {
 pub fn claim(run: &Path, resumes: bool, ending: &Ending) -> Result<(), Failure> {
     check_free(run, resumes)?;
     let file = Metrics::open(run)?.file;
-    lock(run, &file)?;
+    lock_file(run, &file)?;
     check_contents(run, resumes)?;
     ending.before_exit(move || drop(file));
     // A `train` that was killed leaves its snapshot.
     for config in [run.join(CONFIG_FILE), logging::path(run, "train")] {
         let _ = fs::remove_file(snapshot_of(&config));
     }
-    tidy(run);
+    remove_transient_files(run);
     tidy_before_exit(run, ending);
     Ok(())
 }
 
-/// `is_in_use` holds the lock for an instant, which must not pass for a job.
-fn lock(run: &Path, file: &File) -> Result<(), Failure> {
+/// Tries several times, since `is_in_use` holds the lock for an instant and is not a job.
+fn lock_file(run: &Path, file: &File) -> Result<(), Failure> {
     for _ in 0..LOCK_TRIES {
         match file.try_lock() {
             Ok(()) => return Ok(()),
@@ -154,8 +154,8 @@ fn in_use(run: &Path) -> Failure {
     Failure::input(format!("another job is running in {run}; wait for it, or choose another --out"))
 }
 
-/// Removes what only a running job has.
-pub fn tidy(run: &Path) {
+/// Removes the files that only a running job needs, and what a killed one left half written.
+pub fn remove_transient_files(run: &Path) {
     for file in [processes::CLUSTER_FILE, live::FILE, live::PARTIAL_FILE] {
         // It may well be absent.
         let _ = fs::remove_file(run.join(file));
@@ -166,7 +166,7 @@ pub fn tidy(run: &Path) {
 
 pub fn tidy_before_exit(run: &Path, ending: &Ending) {
     let run = run.to_owned();
-    ending.before_exit(move || tidy(&run));
+    ending.before_exit(move || remove_transient_files(&run));
 }
 
 pub fn write_settings(file: &Path, settings: &Settings) -> Result<(), Failure> {

@@ -50,7 +50,7 @@ pub fn check(run: &Path, given: &[&str]) -> Result<(), Failure> {
     }
 }
 
-/// For a folder that has passed [`check`].
+/// Marks a folder that has passed [`check`] as a run's.
 pub fn mark(run: &Path) -> Result<(), Failure> {
     if has_own_results(run) {
         return Ok(());
@@ -62,7 +62,7 @@ pub fn mark(run: &Path) -> Result<(), Failure> {
     }
 }
 
-/// For a run that has recorded an epoch. A marker that stays does no harm.
+/// Removes the marker of a run that has recorded an epoch. A marker that stays does no harm.
 pub fn unmark(run: &Path) {
     let _ = fs::remove_file(marker_of(run));
 }
@@ -71,7 +71,7 @@ fn marker_of(run: &Path) -> PathBuf {
     run.join(logging::FOLDER).join(MARKER_FILE)
 }
 
-/// As on a machine that ran some of a job's processes, and did not share the scheduler's folder.
+/// This holds on a machine that ran some of a job's processes without the scheduler's folder.
 fn has_only_own_logs(run: &Path) -> bool {
     OwnFiles(logging::is_name_of_member).are_all_of(&run.join(logging::FOLDER))
 }

@@ -21,42 +21,47 @@ use crate::console::{self, JobView};
 use crate::logging;
 use crate::uplink::Uplink;
 
-const QUEUED_NEWS: usize = 256;
+const QUEUED_MESSAGES: usize = 256;
 /// After the first failure, how long to listen for one that explains it.
-const INQUEST: Duration = Duration::from_millis(1500);
-/// Enough for a process killed together with others to be found dead.
-const SHORT_INQUEST: Duration = Duration::from_millis(100);
-const LONGEST_UNREMARKED_SILENCE: Duration = Duration::from_secs(5);
+const CAUSE_WAIT: Duration = Duration::from_millis(1500);
+/// A wait that is just long enough to find the processes that were killed at the same time.
+const SHORT_CAUSE_WAIT: Duration = Duration::from_millis(100);
+const MAX_SILENCE_BEFORE_NOTE: Duration = Duration::from_secs(5);
 
-/// What a child said, or `None` when it has closed its stdout by exiting.
-type News = (usize, Option<Uplink>);
+/// A child's index and its message, or `None` when it has closed its stdout by exiting.
+type Message = (usize, Option<Uplink>);
 
-/// Best explanation first.
+/// Where a failure was learned of. The earlier a source is listed, the better it names the cause.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Clue {
-    DiedWithoutAWord,
-    OwnFailure,
-    SchedulersAccount,
-    FromATask,
-    LostAPeer,
-    LauncherGaveUp,
+enum Source {
+    /// A process died without reporting a failure.
+    Crash,
+    /// A member reported a failure of its own.
+    Member,
+    Scheduler,
+    /// A task under `mpirun` reported a failure of its own.
+    MpiTask,
+    /// A process reported only the effect of a signal, or of another's failure.
+    Indirect,
+    /// `mpirun` exited with an error, and no task reported one.
+    Launcher,
 }
 
 pub struct Attempt<'a> {
     job: Supervisor<'a>,
     children: &'a Children,
-    /// Those that have been shown.
+    /// The notes that have been shown.
     notes: &'a mut HashSet<Notice>,
     /// What each child is, and the failure that it has reported.
     reports: Vec<(Child, Option<Failure>)>,
-    /// Their places in `reports`.
+    /// The indexes in `reports` of the children that have not exited.
     running: BTreeSet<usize>,
     pub has_assembled: bool,
-    /// As the scheduler has listed them.
+    /// The job's members, as the scheduler has listed them.
     members: Vec<Process>,
-    clues: Vec<(Clue, Failure)>,
-    tell: SyncSender<News>,
-    news: Receiver<News>,
+    failures: Vec<(Source, Failure)>,
+    sender: SyncSender<Message>,
+    receiver: Receiver<Message>,
 }
 
 impl<'a> Attempt<'a> {
@@ -65,8 +70,8 @@ impl<'a> Attempt<'a> {
         children: &'a Children,
         notes: &'a mut HashSet<Notice>,
     ) -> Self {
-        let ((tell, news), (reports, members, clues)) =
-            (mpsc::sync_channel(QUEUED_NEWS), Default::default());
+        let ((sender, receiver), (reports, members, failures)) =
+            (mpsc::sync_channel(QUEUED_MESSAGES), Default::default());
         Self {
             job,
             children,
@@ -75,42 +80,45 @@ impl<'a> Attempt<'a> {
             running: BTreeSet::new(),
             has_assembled: false,
             members,
-            clues,
-            tell,
-            news,
+            failures,
+            sender,
+            receiver,
         }
     }
 
     pub fn run(&mut self, view: &mut JobView) -> Result<(), Failure> {
         let cluster = self.job.cluster;
         self.job.first_commands()?.into_iter().try_for_each(|command| self.start(command))?;
-        // A scheduler speaks at every heartbeat, and if it freezes, its members say so before this.
-        // Where it is on another machine, the members speak.
-        let worrying = LONGEST_UNREMARKED_SILENCE.min(cluster.timeout / 2);
-        let longest_silence = cluster.timeout + 2 * INQUEST;
-        let (mut silence, mut inquest) = (Duration::ZERO, Duration::MAX);
-        while !self.running.is_empty() && silence < longest_silence && !inquest.is_zero() {
-            self.job.ending.signal().into_iter().for_each(|signal| self.children.pass_on(signal));
+        // The scheduler sends a message at every heartbeat, and if it freezes, its members report
+        // that before this deadline. If it is on another machine, the members send the heartbeats.
+        let note_after = MAX_SILENCE_BEFORE_NOTE.min(cluster.timeout / 2);
+        let longest_silence = cluster.timeout + 2 * CAUSE_WAIT;
+        let (mut silence, mut wait_left) = (Duration::ZERO, Duration::MAX);
+        while !self.running.is_empty() && silence < longest_silence && !wait_left.is_zero() {
+            if let Some(signal) = self.job.ending.signal() {
+                self.children.forward_signal(signal);
+            }
             let start = Instant::now();
-            let news = self.news.recv_timeout(SHORT_INQUEST);
+            let message = self.receiver.recv_timeout(SHORT_CAUSE_WAIT);
             // Time that this process spent suspended does not count.
-            let waited = start.elapsed().min(SHORT_INQUEST);
-            inquest = inquest.saturating_sub(waited);
-            if let Ok(news) = news {
-                (silence, inquest) = (Duration::ZERO, inquest.min(self.take(news, view)?));
+            let waited = start.elapsed().min(SHORT_CAUSE_WAIT);
+            wait_left = wait_left.saturating_sub(waited);
+            if let Ok(message) = message {
+                (silence, wait_left) = (Duration::ZERO, wait_left.min(self.take(message, view)?));
                 continue;
             }
-            if (silence..silence + waited).contains(&worrying) && self.clues.is_empty() {
-                console::note(format_args!("waiting for {}, which is silent", self.speaker()));
+            if (silence..silence + waited).contains(&note_after) && self.failures.is_empty() {
+                let silent = self.first_running();
+                console::note(format_args!("waiting for {silent}, which is silent"));
             }
             silence += waited;
         }
-        self.verdict()
+        self.outcome()
     }
 
     /// Returns how much longer to listen, at most.
-    fn take(&mut self, (child, said): News, view: &mut JobView) -> Result<Duration, Failure> {
-        match said {
+    fn take(&mut self, (child, sent): Message, view: &mut JobView) -> Result<Duration, Failure> {
+        match sent {
             Some(Uplink::Listening(_)) if self.job.cluster.has_other_hosts() => {}
             Some(Uplink::Listening(address)) => {
                 let commands = self.job.member_commands(&address)?;
@@ -123,34 +131,34 @@ impl<'a> Attempt<'a> {
             Some(Uplink::Event(event)) => view.show(&event)?,
             Some(Uplink::Note(note)) if self.notes.insert(note.clone()) => console::show(&note),
             Some(Uplink::Note(_)) => {}
-            Some(Uplink::Failed(failure)) => self.hear(child, failure),
+            Some(Uplink::Failed(failure)) => self.record_failure(child, failure),
             None => {
-                return Ok(match self.bury(child) {
+                return Ok(match self.reap(child) {
                     None => Duration::MAX,
-                    Some(Clue::DiedWithoutAWord | Clue::OwnFailure) => SHORT_INQUEST,
-                    Some(_) => INQUEST,
+                    Some(Source::Crash | Source::Member) => SHORT_CAUSE_WAIT,
+                    Some(_) => CAUSE_WAIT,
                 });
             }
         }
-        Ok(if self.clues.is_empty() { Duration::MAX } else { INQUEST })
+        Ok(if self.failures.is_empty() { Duration::MAX } else { CAUSE_WAIT })
     }
 
     /// The first child that is still running: the scheduler, if that is one.
-    fn speaker(&self) -> String {
+    fn first_running(&self) -> String {
         self.running.first().map(|&index| self.reports[index].0.to_string()).unwrap_or_default()
     }
 
-    fn verdict(&mut self) -> Result<(), Failure> {
-        let speaker = self.speaker();
-        let unburied = self.reports.drain(..).filter_map(|(child, failure)| {
-            let is_scheduler = child == Child::Admitted(NodeId::SCHEDULER);
-            Some((if is_scheduler { Clue::SchedulersAccount } else { Clue::LostAPeer }, failure?))
+    fn outcome(&mut self) -> Result<(), Failure> {
+        let silent = self.first_running();
+        let unreaped = self.reports.drain(..).filter_map(|(child, failure)| {
+            let is_scheduler = child == Child::Node(NodeId::SCHEDULER);
+            Some((if is_scheduler { Source::Scheduler } else { Source::Indirect }, failure?))
         });
-        match self.clues.drain(..).chain(unburied).min_by_key(|(clue, _)| *clue) {
+        match self.failures.drain(..).chain(unreaped).min_by_key(|(source, _)| *source) {
             Some((_, cause)) => Err(cause),
             None if self.running.is_empty() => Ok(()),
             None => Err(Failure::peer(format!(
-                "{speaker} has been silent for longer than cluster.timeout; see the logs in {}",
+                "{silent} has been silent for longer than cluster.timeout; see the logs in {}",
                 self.job.run.display()
             ))),
         }
@@ -166,28 +174,29 @@ impl<'a> Attempt<'a> {
         command.stderr(log.try_clone().map_err(cannot_start)?);
         let stdout =
             self.children.spawn(&mut command, child == Child::Mpirun).map_err(cannot_start)?;
-        let (index, tell) = (self.reports.len(), self.tell.clone());
+        let (index, sender) = (self.reports.len(), self.sender.clone());
         self.reports.push((child, None));
         self.running.insert(index);
         let listener =
-            std::thread::Builder::new().spawn(move || listen(index, stdout, &log, &tell));
+            std::thread::Builder::new().spawn(move || listen(index, stdout, &log, &sender));
         listener.map(drop).map_err(cannot_start)
     }
 
-    /// Many tasks speak through `mpirun`. Those that only lost a peer know the least.
-    fn hear(&mut self, child: usize, failure: Failure) {
+    /// Many tasks report through one `mpirun`. Each failure of a task's own is kept, but only the
+    /// first indirect one.
+    fn record_failure(&mut self, child: usize, failure: Failure) {
         match &mut self.reports[child] {
-            // That is how mpirun ends the others once one has failed.
+            // Once one task has failed, mpirun stops the others, which says nothing of the cause.
             (Child::Mpirun, _) if failure.kind == FailureKind::Dismissed => {}
-            (Child::Mpirun, _) if !is_secondhand(failure.kind) => {
-                self.clues.push((Clue::FromATask, failure))
+            (Child::Mpirun, _) if !is_indirect(failure.kind) => {
+                self.failures.push((Source::MpiTask, failure))
             }
             (_, reported) => _ = reported.get_or_insert(failure),
         }
     }
 
-    /// Collects a child that has exited, and says what kind of clue that is if it failed.
-    fn bury(&mut self, index: usize) -> Option<Clue> {
+    /// Collects a child that has exited, and if it failed, records that and returns the source.
+    fn reap(&mut self, index: usize) -> Option<Source> {
         self.running.remove(&index);
         let (pid, status) = self.children.collect(index);
         let (child, reported) = (self.reports[index].0, self.reports[index].1.take());
@@ -196,21 +205,21 @@ impl<'a> Attempt<'a> {
             return None;
         }
         let killed = (child == Child::Mpirun).then(|| self.killed_task(&log)).flatten();
-        self.clues.extend(killed.map(|failure| (Clue::DiedWithoutAWord, failure)));
-        let (clue, failure) = match (status, reported) {
-            (_, Some(failure)) if child == Child::Admitted(NodeId::SCHEDULER) => {
-                (Clue::SchedulersAccount, failure)
+        self.failures.extend(killed.map(|failure| (Source::Crash, failure)));
+        let (source, failure) = match (status, reported) {
+            (_, Some(failure)) if child == Child::Node(NodeId::SCHEDULER) => {
+                (Source::Scheduler, failure)
             }
             (_, Some(failure @ Failure { kind: FailureKind::Stopped(_), .. })) => {
-                (Clue::LostAPeer, failure)
+                (Source::Indirect, failure)
             }
             (_, Some(Failure { kind, message })) if child == Child::Mpirun => (
-                Clue::LostAPeer,
+                Source::Indirect,
                 Failure { kind, message: format!("{message}; see also {}", log.display()) },
             ),
             (_, Some(Failure { kind, message })) => {
-                let clue = if is_secondhand(kind) { Clue::LostAPeer } else { Clue::OwnFailure };
-                (clue, Failure { kind, message: format!("{child}: {message}") })
+                let source = if is_indirect(kind) { Source::Indirect } else { Source::Member };
+                (source, Failure { kind, message: format!("{child}: {message}") })
             }
             (status, None) => {
                 let is_launcher = child == Child::Mpirun
@@ -221,17 +230,18 @@ impl<'a> Attempt<'a> {
                     log.display()
                 );
                 match is_launcher && !self.has_assembled {
-                    true => (Clue::LauncherGaveUp, Failure::run(message)),
-                    false if is_launcher => (Clue::LauncherGaveUp, Failure::peer(message)),
-                    false => (Clue::DiedWithoutAWord, Failure::peer(message)),
+                    true => (Source::Launcher, Failure::run(message)),
+                    false if is_launcher => (Source::Launcher, Failure::peer(message)),
+                    false => (Source::Crash, Failure::peer(message)),
                 }
             }
         };
-        self.clues.push((clue, failure));
-        Some(clue)
+        self.failures.push((source, failure));
+        Some(source)
     }
 
-    /// mpirun may end the scheduler before that has noticed who died.
+    /// Reads from mpirun's log which task was killed, since mpirun may stop the scheduler before
+    /// the scheduler has noticed.
     fn killed_task(&self, log: &Path) -> Option<Failure> {
         let messages = std::fs::read(log).ok()?;
         let (task, signal) = mpirun::killed_task(&String::from_utf8_lossy(&messages))?;
@@ -245,24 +255,24 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// Whether a member only repeats what it has heard, or has seen a mere symptom.
-fn is_secondhand(kind: FailureKind) -> bool {
+/// Whether a failure is only the effect of another process's.
+fn is_indirect(kind: FailureKind) -> bool {
     !matches!(kind, FailureKind::Input | FailureKind::Run)
 }
 
 /// Libraries print to stdout too, as NCCL does its log. Their lines go to the child's `log`.
-fn listen(child: usize, stdout: Option<ChildStdout>, mut log: &File, tell: &SyncSender<News>) {
+fn listen(child: usize, stdout: Option<ChildStdout>, mut log: &File, to: &SyncSender<Message>) {
     let lines = stdout.into_iter().flat_map(|stdout| BufReader::new(stdout).split(b'\n'));
-    let said = lines.map_while(Result::ok).filter_map(|line| {
-        let said = serde_json::from_slice(&line).ok();
-        if said.is_none() {
+    let messages = lines.map_while(Result::ok).filter_map(|line| {
+        let message = serde_json::from_slice(&line).ok();
+        if message.is_none() {
             // A log that cannot be written is no reason to stop listening.
             let _ = log.write_all(&[&line[..], b"\n"].concat());
         }
-        said.map(Some)
+        message.map(Some)
     });
     // Sending fails only once the supervisor has stopped listening.
-    let _ = said.chain([None]).try_for_each(|news| tell.send((child, news)).map_err(drop));
+    let _ = messages.chain([None]).try_for_each(|message| to.send((child, message)).map_err(drop));
 }
 
 fn describe_exit(status: io::Result<ExitStatus>) -> String {

@@ -20,10 +20,10 @@ const LAUNCHER_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct State {
-    /// With whether each is a launcher.
+    /// Each child, and whether it is `mpirun`.
     processes: Vec<(Child, bool)>,
     /// How many of those have been told of a signal.
-    told: usize,
+    signalled: usize,
     is_closed: bool,
 }
 
@@ -79,18 +79,19 @@ impl Children {
         }
     }
 
-    /// Asks each child, once, to save and stop. A signal would be the second for one that has had it.
-    pub fn pass_on(&self, signal: sparsemill_core::Signal) {
-        let State { processes, told, .. } = &mut *self.lock();
-        for (child, _) in &mut processes[*told..] {
+    /// Asks each child, once, to save and stop. This goes through stdin, since a child that has had
+    /// the signal itself would take another for the order to stop at once.
+    pub fn forward_signal(&self, signal: sparsemill_core::Signal) {
+        let State { processes, signalled, .. } = &mut *self.lock();
+        for (child, _) in &mut processes[*signalled..] {
             // It may be gone already.
             let _ =
                 child.stdin.as_mut().map(|stdin| writeln!(stdin, "{}", serde_json::json!(signal)));
         }
-        *told = processes.len();
+        *signalled = processes.len();
     }
 
-    /// Errors mean that a child is gone already.
+    /// Kills every child. Errors are ignored, since they mean that a child is gone already.
     pub fn end_all(&self) {
         let mut state = self.lock();
         let is_running = |child: &mut Child| matches!(child.try_wait(), Ok(None));
@@ -105,7 +106,7 @@ impl Children {
             }
             let _ = child.kill().and_then(|()| child.wait());
         }
-        (state.processes, state.told) = (Vec::new(), 0);
+        (state.processes, state.signalled) = (Vec::new(), 0);
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

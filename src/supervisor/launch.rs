@@ -13,12 +13,12 @@ use sparsemill_core::job::{NodeId, Role};
 use super::{Supervisor, mpirun};
 use crate::logging;
 
-/// Asked once, since the system forgets it when an upgrade replaces the file.
+/// The path is read once, since the system forgets it when an upgrade replaces the file.
 pub(super) static OWN_PATH: LazyLock<io::Result<PathBuf>> = LazyLock::new(std::env::current_exe);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Child {
-    Admitted(NodeId),
+    Node(NodeId),
     /// It gets its rank on joining.
     Unranked(Role),
     Mpirun,
@@ -27,7 +27,7 @@ pub enum Child {
 impl std::fmt::Display for Child {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Admitted(node) => node.fmt(f),
+            Self::Node(node) => node.fmt(f),
             Self::Unranked(role) => write!(f, "a {role}"),
             Self::Mpirun => f.write_str("mpirun"),
         }
@@ -35,18 +35,18 @@ impl std::fmt::Display for Child {
 }
 
 impl Supervisor<'_> {
-    /// The scheduler, or whatever else comes first.
+    /// What starts first: `mpirun` for several hosts, or else the scheduler, or else the members.
     pub(super) fn first_commands(&self) -> Result<Vec<(Child, Command)>, Failure> {
         if self.cluster.has_other_hosts() {
             Ok(vec![(Child::Mpirun, mpirun::of_hosts(self.cluster, &self.program("task", &[])?)?)])
         } else if self.cluster.launch.scheduler {
-            Ok(vec![(Child::Admitted(NodeId::SCHEDULER), self.daemon(Role::Scheduler, &[])?)])
+            Ok(vec![(Child::Node(NodeId::SCHEDULER), self.daemon(Role::Scheduler, &[])?)])
         } else {
             self.member_commands(&self.cluster.scheduler)
         }
     }
 
-    /// Those beside the scheduler get the first ranks, so that the model is written there.
+    /// Members on the scheduler's host get the first ranks, so that the model is written there.
     pub(super) fn member_commands(
         &self,
         scheduler: &str,
@@ -59,7 +59,7 @@ impl Supervisor<'_> {
             for rank in 0..launch.count(role) {
                 commands.push(match launch.scheduler {
                     true => (
-                        Child::Admitted(NodeId { role, rank }),
+                        Child::Node(NodeId { role, rank }),
                         self.daemon(role, &[&address, &format!("--rank={rank}")])?,
                     ),
                     false => (Child::Unranked(role), self.daemon(role, &[&address])?),
@@ -100,7 +100,7 @@ impl Supervisor<'_> {
     /// Where its stderr goes.
     pub(super) fn log_of(&self, child: Child) -> PathBuf {
         match child {
-            Child::Admitted(node) => logging::path_of(self.run, node),
+            Child::Node(node) => logging::path_of(self.run, node),
             Child::Unranked(_) => logging::provisional_path(self.run, "train"),
             Child::Mpirun => logging::path(self.run, "mpirun"),
         }

@@ -46,7 +46,7 @@ impl Supervisor<'_> {
     }
 
     pub fn run(self, epochs: u32) -> Result<(), Failure> {
-        let (children, most) = (Children::new(self.ending), self.cluster.max_restarts);
+        let (children, max_restarts) = (Children::new(self.ending), self.cluster.max_restarts);
         let (mut notes, mut restarts) = (HashSet::new(), 0);
         self.ending.on_signal(drop);
         if !self.cluster.launch.scheduler {
@@ -57,22 +57,23 @@ impl Supervisor<'_> {
             let Err(cause) = attempt.run(&mut JobView::new(epochs)) else { return Ok(()) };
             children.end_all();
             // Processes that are started elsewhere and never came will not come for a second try.
-            let may_mend = cause.kind == FailureKind::Peer
+            let can_restart = cause.kind == FailureKind::Peer
                 && (attempt.has_assembled || !self.cluster.is_partly_launched());
-            if let Some(signal) = self.ending.signal().filter(|_| may_mend) {
+            if let Some(signal) = self.ending.signal().filter(|_| can_restart) {
                 return Err(signal.stopped(format_args!(", with no new checkpoint, as {cause}")));
-            } else if !may_mend || most == 0 {
+            } else if !can_restart || max_restarts == 0 {
                 return Err(cause);
-            } else if restarts == most {
+            } else if restarts == max_restarts {
                 return Err(Failure::run(format!(
-                    "{cause}; the job has used up cluster.max_restarts, {most}, and --resume goes on with it"
+                    "{cause}; the job has used up cluster.max_restarts, {max_restarts}, and \
+                     --resume goes on with it"
                 )));
             }
             restarts += 1;
             console::warn(&cause);
-            console::note(format_args!("Restarting the job ({restarts} of {most})"));
+            console::note(format_args!("Restarting the job ({restarts} of {max_restarts})"));
             if self.cluster.launch.scheduler {
-                run_folder::tidy(self.run);
+                run_folder::remove_transient_files(self.run);
             }
         }
     }

@@ -11,10 +11,10 @@ use sparsemill_core::{Failure, machine};
 
 use crate::uplink;
 
-/// How the names begin of what tasks on other hosts need of this environment, besides the variables
-/// that lead to CUDA's libraries.
+/// Prefixes of the variables that tasks on other hosts need, besides those that lead to CUDA's
+/// libraries.
 const FORWARDED: [&str; 3] = ["SPARSEMILL_", "NCCL_", "DMLC_INTERFACE"];
-/// Likewise, of the variables from which `mpirun` learns a batch system's allocation.
+/// Prefixes of the variables from which `mpirun` learns a batch system's allocation.
 const ALLOCATION: [&str; 4] = ["SLURM_", "PBS_", "LSB_", "PE_HOSTFILE"];
 const GET_OPEN_MPI: &str = "install Open MPI, such as with `apt install openmpi-bin`";
 
@@ -55,7 +55,8 @@ pub fn check_can_run() -> Result<(), Failure> {
     OPEN_MPI.clone().map(drop)
 }
 
-/// The task that a signal ended, and that signal, if `mpirun`'s messages name one.
+/// The task that a signal ended, and that signal, if `mpirun`'s messages name one. A killed task
+/// reports nothing itself, and `mpirun` names it only in this sentence.
 /// Open MPI 5 wraps the sentence, at a place that depends on the host's name.
 pub fn killed_task(messages: &str) -> Option<(usize, String)> {
     let unwrapped = Vec::from_iter(messages.split_whitespace()).join(" ");
@@ -110,7 +111,7 @@ pub fn of_hosts(cluster: &ClusterSettings, program: &[OsString]) -> Result<Comma
     Ok(command)
 }
 
-/// Unbound, since mpirun would otherwise pin a worker and all its threads to one core.
+/// Tasks are not bound to cores, since mpirun would pin all of a worker's threads to one.
 fn start(cluster: &ClusterSettings) -> Result<Command, Failure> {
     let program = if cluster.mode.uses_mpi() { find()? } else { OPEN_MPI.clone()?.0 };
     let mut command = Command::new(program);
@@ -124,7 +125,7 @@ fn variables_starting_with(starts: &[&str]) -> impl Iterator<Item = OsString> {
     names.filter(|name| starts.iter().any(|start| name.to_string_lossy().starts_with(start)))
 }
 
-/// Sets the variables, but for those that the user has.
+/// Sets each of the variables that is not set in the environment already.
 pub fn prefer(command: &mut Command, variables: &[(&str, &str)]) {
     command.envs(variables.iter().copied().filter(|(name, _)| env::var_os(name).is_none()));
 }

@@ -26,7 +26,7 @@ pub struct KeyIndex {
 impl KeyIndex {
     /// What [`find_all`](Self::find_all) gives for a key that has no slot.
     pub const ABSENT: u32 = u32::MAX;
-    /// Of a large index that has just grown.
+    /// What a key takes in a large index that has just grown.
     pub const BYTES_PER_KEY: usize = size_of::<Bucket>() * 7 / 4;
 
     pub fn new() -> Result<Self, Failure> {

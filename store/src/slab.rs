@@ -15,7 +15,7 @@ impl Slab {
         Ok(Self { floats: Pages::zeros(slots.saturating_mul(stride))?, width, stride })
     }
 
-    /// Makes room for `slots` rows. It grows in strides, as room costs nothing until it is used.
+    /// Makes room for `slots` rows. It grows by at least a quarter, as unused pages cost nothing.
     pub fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
         let present = self.floats.len() / self.stride;
         if slots > present {

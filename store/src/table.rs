@@ -71,7 +71,7 @@ impl Table {
         piece.finish()
     }
 
-    /// At most, for a large table.
+    /// An upper bound, for a large table.
     pub fn bytes_per_row(spec: &TableSpec) -> usize {
         spec.stride() * size_of::<f32>() + KeyIndex::BYTES_PER_KEY
     }
@@ -102,33 +102,33 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(ProptestConfig { cases: 50, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { cases: 50, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-            #[test]
-            fn each_key_keeps_its_own_row_as_the_table_grows(
-                requests in prop::collection::vec(prop::collection::vec(key(), 0..300), 1..12)
-            ) {
-                let spec = TableSpec {
-                    name: "t".into(),
-                    width: 4,
-                    optimizer: Optimizer::Adagrad { eps: 1e-8 },
-                    weight_decay: 0.0,
-                    init: RowInit { seed: 5, std: 1.0, random_columns: 3, first_column: 0 },
-                };
-                let mut table = Table::new(spec.clone()).unwrap();
-                let mut touches = HashMap::<u64, f32>::new();
-                for keys in requests {
-                    let mut slots = Vec::new();
-                    table.find(&keys, &mut slots);
-    table.create_missing(&keys, &mut slots).unwrap();
-                    for (key, slot) in keys.into_iter().zip(slots) {
-                        let mut expected = [0.0; 8];
-                        spec.initializer()(key, &mut expected);
-                        expected[3] = *touches.entry(key).and_modify(|n| *n += 1.0).or_insert(1.0);
-                        table.rows_mut().with_state(slot)[3] += 1.0;
-                        prop_assert_eq!(table.rows().with_state(slot), expected);
-                    }
+        #[test]
+        fn each_key_keeps_its_own_row_as_the_table_grows(
+            requests in prop::collection::vec(prop::collection::vec(key(), 0..300), 1..12)
+        ) {
+            let spec = TableSpec {
+                name: "t".into(),
+                width: 4,
+                optimizer: Optimizer::Adagrad { eps: 1e-8 },
+                weight_decay: 0.0,
+                init: RowInit { seed: 5, std: 1.0, random_columns: 3, first_column: 0 },
+            };
+            let mut table = Table::new(spec.clone()).unwrap();
+            let mut touches = HashMap::<u64, f32>::new();
+            for keys in requests {
+                let mut slots = Vec::new();
+                table.find(&keys, &mut slots);
+                table.create_missing(&keys, &mut slots).unwrap();
+                for (key, slot) in keys.into_iter().zip(slots) {
+                    let mut expected = [0.0; 8];
+                    spec.initializer()(key, &mut expected);
+                    expected[3] = *touches.entry(key).and_modify(|n| *n += 1.0).or_insert(1.0);
+                    table.rows_mut().with_state(slot)[3] += 1.0;
+                    prop_assert_eq!(table.rows().with_state(slot), expected);
                 }
             }
         }
+    }
 }

@@ -33,7 +33,7 @@ impl Key {
         settings: &DataSettings,
     ) -> Result<Self, DataError> {
         // A file that cannot be read is reported just below.
-        files.iter().flat_map(fs::metadata).for_each(|meta| outwait_clock_tick(&meta));
+        files.iter().flat_map(fs::metadata).for_each(|meta| wait_for_clock_tick(&meta));
         let state = state_of(files)?;
         // Spelled out so that a new setting does not compile until it is placed.
         let DataSettings {
@@ -83,7 +83,7 @@ pub(super) fn is_digest(text: &str) -> bool {
 
 /// A file written twice in one tick has the same times after both writes. Once the tick is over,
 /// any further write shows in the key.
-fn outwait_clock_tick(meta: &Metadata) {
+fn wait_for_clock_tick(meta: &Metadata) {
     let changed = Duration::new(meta.ctime().unsigned_abs(), meta.ctime_nsec() as u32);
     if let Some(Ok(age)) = UNIX_EPOCH.checked_add(changed).map(|time| time.elapsed()) {
         std::thread::sleep(CLOCK_TICK.saturating_sub(age));

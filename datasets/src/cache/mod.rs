@@ -11,13 +11,13 @@ use std::time::{Duration, SystemTime};
 
 use sparsemill_core::settings::DataSettings;
 
-use crate::claim::Claim;
+use crate::lock::FileLock;
 use crate::{DataError, Dataset, Observer};
 use key::Key;
 pub(crate) use prune::{Bounds, prune};
 
 /// How long another process's parse is waited for, before parsing here as well.
-const PATIENCE: Duration = Duration::from_secs(300);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) struct Request<'a> {
     pub files: &'a [PathBuf],
@@ -53,7 +53,8 @@ impl Request<'_> {
         if let Some(cached) = load() {
             return Ok(cached);
         }
-        let claim = private.and_then(|()| Claim::take(folder, &key.source, PATIENCE, observer));
+        let lock =
+            private.and_then(|()| FileLock::acquire(folder, &key.source, LOCK_TIMEOUT, observer));
         if let Some(cached) = load() {
             return Ok(cached);
         }
@@ -63,8 +64,8 @@ impl Request<'_> {
             return Err(DataError::unusable(&self.settings.source, problem));
         }
         // It is not synced: an entry that a crash has torn fails its checksum and is rebuilt.
-        let stored = claim.and_then(|claim| {
-            claim.write_to(&path).private().write_with(|file| format::write(&parsed, &name, file))
+        let stored = lock.and_then(|lock| {
+            lock.write_to(&path).private().write_with(|file| format::write(&parsed, &name, file))
         });
         if let Err(cause) = stored {
             observer.note(&format!(

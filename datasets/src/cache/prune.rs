@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use super::{format, key};
-use crate::claim::Claim;
+use crate::lock::FileLock;
 
 const PRIVATE_FOLDER: u32 = 0o700;
 
@@ -41,7 +41,7 @@ pub(crate) fn prune(folder: &Path, bounds: Bounds) {
         let (path, name) = (entry.path(), entry.file_name());
         let (name, Ok(metadata)) = (name.to_string_lossy(), entry.metadata()) else { continue };
         if let Some(source) = name.strip_suffix(".lock").filter(|stem| key::is_digest(stem)) {
-            Claim::clear_if_free(folder, source);
+            FileLock::clear_if_free(folder, source);
         } else if let Some(state) = key::state_in_name(&name).filter(|_| metadata.is_file()) {
             match format::source_files(&path).and_then(|files| key::state_of(&files).ok()) {
                 Some(now) if now == state => {

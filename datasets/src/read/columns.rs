@@ -29,7 +29,7 @@ pub(super) struct Columns {
 }
 
 /// The roles given so far.
-struct Casting<'a> {
+struct RoleAssignment<'a> {
     names: &'a [String],
     width: usize,
     /// The first rows, where the format allows a look at them.
@@ -49,21 +49,21 @@ impl Columns {
         choices: &Choices,
     ) -> Result<Self, String> {
         let places = [None; 5];
-        let mut casting =
-            Casting { names, width, sample, choices, places, clock: None, warning: None };
-        casting.follow_settings()?;
-        if names.is_empty() { casting.follow_order() } else { casting.follow_names() }?;
-        let [user, item, rating, time, title] = casting.places;
+        let mut roles =
+            RoleAssignment { names, width, sample, choices, places, clock: None, warning: None };
+        roles.follow_settings()?;
+        if names.is_empty() { roles.follow_order() } else { roles.follow_names() }?;
+        let [user, item, rating, time, title] = roles.places;
         Ok(Self {
             names: names.to_vec(),
             width,
-            user: user.ok_or_else(|| casting.lacks(Role::User))?,
-            item: item.ok_or_else(|| casting.lacks(Role::Item))?,
+            user: user.ok_or_else(|| roles.lacks(Role::User))?,
+            item: item.ok_or_else(|| roles.lacks(Role::Item))?,
             rating,
             time,
-            clock: casting.clock,
+            clock: roles.clock,
             title,
-            warning: casting.warning,
+            warning: roles.warning,
         })
     }
 
@@ -121,7 +121,7 @@ fn called(names: &[String], wanted: &str) -> Vec<usize> {
     }
 }
 
-impl Casting<'_> {
+impl RoleAssignment<'_> {
     fn follow_settings(&mut self) -> Result<(), String> {
         for role in Role::ALL {
             let key = format!("data.columns.{}", role.name());
@@ -187,44 +187,45 @@ impl Casting<'_> {
             if !self.is_open(role) {
                 continue;
             }
-            let mut rivals = self.rivals(role);
+            let mut candidates = self.candidates(role);
             if role == Role::Time {
-                self.set_clock_aside(&mut rivals);
+                self.set_clock_aside(&mut candidates);
             }
             // A title changes no result, so the first will do.
-            if rivals.len() > 1 && role != Role::Title {
-                let names = Vec::from_iter(rivals.iter().map(|&column| self.names[column].clone()));
+            if candidates.len() > 1 && role != Role::Title {
+                let names =
+                    Vec::from_iter(candidates.iter().map(|&column| self.names[column].clone()));
                 let (role, names) = (role.name(), listed(&names));
                 return Err(format!(
                     "has several {role} columns ({names}); set data.columns.{role} to the right one"
                 ));
             }
-            self.places[role as usize] = rivals.first().copied();
+            self.places[role as usize] = candidates.first().copied();
         }
         self.warn_of_unused_time();
         Ok(())
     }
 
-    /// The free columns with the best claim to the role.
-    fn rivals(&self, role: Role) -> Vec<usize> {
-        let claim = |column: usize| Some((column, recognize(role, &self.names[column])?));
+    /// The free columns whose names match the role best.
+    fn candidates(&self, role: Role) -> Vec<usize> {
+        let matching = |column: usize| Some((column, recognize(role, &self.names[column])?));
         let free = (0..self.names.len()).filter(|&column| self.is_free(column));
-        let claims: Vec<(usize, Match)> = free.filter_map(claim).collect();
-        let Some((_, best)) = claims.iter().min_by_key(|(_, found)| found.rank) else {
+        let matches: Vec<(usize, Match)> = free.filter_map(matching).collect();
+        let Some((_, best)) = matches.iter().min_by_key(|(_, found)| found.rank) else {
             return Vec::new();
         };
         // Beside `product id`, `product` is its name; but `user` need not be `customer id`'s.
         let is_other_thing = |found: &Match| {
             found.rank == Rank::Plain && best.noun.is_some() && found.noun != best.noun
         };
-        let is_rival = |found: &Match| found.rank == best.rank || is_other_thing(found);
-        claims.iter().filter(|(_, found)| is_rival(found)).map(|&(column, _)| column).collect()
+        let is_candidate = |found: &Match| found.rank == best.rank || is_other_thing(found);
+        matches.iter().filter(|(_, found)| is_candidate(found)).map(|&(column, _)| column).collect()
     }
 
-    fn set_clock_aside(&mut self, rivals: &mut Vec<usize>) {
-        let clock = rivals.iter().position(|&column| self.mostly(column, dates::is_clock));
-        if let (Some(at), 2) = (clock, rivals.len()) {
-            self.clock = Some(rivals.remove(at));
+    fn set_clock_aside(&mut self, candidates: &mut Vec<usize>) {
+        let clock = candidates.iter().position(|&column| self.mostly(column, dates::is_clock));
+        if let (Some(at), 2) = (clock, candidates.len()) {
+            self.clock = Some(candidates.remove(at));
         }
     }
 

@@ -5,7 +5,7 @@ use super::records::Records;
 use super::rows::{Rows, Step};
 use super::text::Text;
 use crate::DataError;
-use crate::error::{Spot, shown};
+use crate::error::{Location, shown};
 
 pub(super) struct DelimitedRows<'a> {
     records: Records<'a>,
@@ -59,7 +59,7 @@ impl<'a> DelimitedRows<'a> {
         if self.records.fields().zip(names).all(|(field, name)| field.trim_ascii() == name) {
             return Ok(Step::Header);
         }
-        Err(self.spot().fault(
+        Err(self.location().fault(
             "a second header has other columns than the first; keep the tables as separate files \
              in one folder",
         ))
@@ -91,8 +91,8 @@ impl Rows for DelimitedRows<'_> {
         self.records.field(column)
     }
 
-    fn spot(&self) -> Spot {
-        self.records.spot()
+    fn location(&self) -> Location {
+        self.records.location()
     }
 
     fn is_exact(&self, column: usize) -> bool {

@@ -8,14 +8,14 @@ const MAX_EXPANSION: u64 = 200;
 /// Small input may expand as it likes.
 const FREE_BYTES: u64 = 64 << 20;
 
-/// One file's claim on the free bytes. Reading the file again adds nothing to it.
+/// One file's share of the free bytes. Reading the file again adds nothing to it.
 #[derive(Default)]
-pub(super) struct Allowance {
+pub(super) struct ExpansionBudget {
     taken_by_all: Rc<Cell<u64>>,
     taken: Cell<u64>,
 }
 
-impl Allowance {
+impl ExpansionBudget {
     /// For another file of the same table.
     pub fn sibling(&self) -> Self {
         Self { taken_by_all: Rc::clone(&self.taken_by_all), taken: Cell::new(0) }

@@ -61,7 +61,7 @@ fn read_test_pairs(
     let (mut rows, mut cases) = (DelimitedRows::new(text, &layout)?, Cases::new());
     loop {
         let step = rows.advance()?;
-        let fault = |problem| rows.spot().fault(format!("{problem}; correct the row"));
+        let fault = |problem| rows.location().fault(format!("{problem}; correct the row"));
         match step {
             Step::Row => {}
             Step::Header => continue,
@@ -73,7 +73,7 @@ fn read_test_pairs(
         if cases.insert(user, TestCase { item, negatives: Vec::new() }).is_some() {
             let user = all.users.name(user);
             return Err(rows
-                .spot()
+                .location()
                 .fault(format!("user {user:?} has a second test item; keep one")));
         }
     }
@@ -90,8 +90,9 @@ fn read_negatives(
         let mut rows = Records::new(text.into_lines(), "\t");
         while rows.advance()? {
             let (user, listed) = parse_list(&rows, all)
-                .map_err(|problem| rows.spot().fault(format!("{problem}; correct the row")))?;
-            let fault = |problem| rows.spot().fault(format!("{} {problem}", shown(rows.field(0))));
+                .map_err(|problem| rows.location().fault(format!("{problem}; correct the row")))?;
+            let fault =
+                |problem| rows.location().fault(format!("{} {problem}", shown(rows.field(0))));
             match cases.get_mut(&user).filter(|case| case.item == listed.item) {
                 Some(case) if case.negatives.is_empty() => *case = listed,
                 Some(_) => return Err(fault("has a second list; keep one".into())),

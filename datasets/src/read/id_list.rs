@@ -33,11 +33,11 @@ fn read(mut text: Text<'_>) -> Result<Vec<String>, DataError> {
         }
         if rows.is_misquoted() || rows.fields().skip(1).any(|field| !trimmed(field).is_empty()) {
             let problem = format!("expected one id, found {}; keep one column", shown(rows.raw()));
-            return Err(rows.spot().fault(problem));
+            return Err(rows.location().fault(problem));
         }
         let id = if rows.is_quoted(0) { rows.field(0) } else { trimmed(rows.field(0)) };
         parse_id("listed", id)
-            .map_err(|problem| rows.spot().fault(format!("{problem}; correct it")))?;
+            .map_err(|problem| rows.location().fault(format!("{problem}; correct it")))?;
         ids.push(String::from_utf8_lossy(id).into_owned());
     }
     let names_ids =

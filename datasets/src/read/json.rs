@@ -14,7 +14,7 @@ use super::lines::Lines;
 use super::rows::{Rows, Step};
 use super::text::Text;
 use crate::DataError;
-use crate::error::{Spot, shown};
+use crate::error::{Location, shown};
 
 const ONE_PER_LINE: &str = "is JSON, but not one object on each line; `jq -c '.[]'` makes that of \
                             an array of objects";
@@ -110,8 +110,8 @@ impl Rows for JsonRows<'_> {
         self.cells[column].as_bytes()
     }
 
-    fn spot(&self) -> Spot {
-        self.lines.spot()
+    fn location(&self) -> Location {
+        self.lines.location()
     }
 
     fn empty_rows(&self) -> u64 {

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 
 use super::part::damaged;
 use crate::DataError;
-use crate::error::Spot;
+use crate::error::Location;
 
 pub(super) const MAX_ROW_BYTES: usize = 1 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
@@ -64,7 +64,7 @@ impl<'a> Lines<'a> {
         while self.advance()? {
             if self.row.iter().any(u8::is_ascii_alphanumeric) {
                 return Err(self
-                    .spot()
+                    .location()
                     .fault("the first row is too far down; delete the empty ones"));
             }
         }
@@ -77,8 +77,8 @@ impl<'a> Lines<'a> {
     }
 
     /// Where the row starts.
-    pub fn spot(&self) -> Spot {
-        Spot { place: self.place.into(), unit: "line", number: self.first_line }
+    pub fn location(&self) -> Location {
+        Location { place: self.place.into(), unit: "line", number: self.first_line }
     }
 
     #[inline]
@@ -98,7 +98,7 @@ impl<'a> Lines<'a> {
             self.is_after_cr = end.is_some_and(|end| buffer[end] == b'\r');
             self.reader.consume(length + usize::from(end.is_some()));
             if self.row.len() > MAX_ROW_BYTES {
-                return Err(self.spot().fault(format!(
+                return Err(self.location().fault(format!(
                     "the row is longer than {MAX_ROW_BYTES} bytes; look for a missing line end or \
                      closing quote"
                 )));

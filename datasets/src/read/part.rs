@@ -11,7 +11,7 @@ use flate2::read::MultiGzDecoder;
 use sparsemill_core::text::escape_controls;
 use zip::ZipArchive;
 
-use super::expansion::{Allowance, excess_bytes};
+use super::expansion::{ExpansionBudget, excess_bytes};
 use super::locate::{TableFiles, file_name};
 use super::selection::Selection;
 use crate::DataError;
@@ -26,12 +26,12 @@ pub(super) struct Part {
     /// Its short name, for the summary.
     pub name: String,
     /// For a format that packs its own content.
-    pub decoded: Allowance,
+    pub decoded: ExpansionBudget,
     origin: Origin,
 }
 
 enum Origin {
-    File(PathBuf, Rc<Allowance>),
+    File(PathBuf, Rc<ExpansionBudget>),
     Entry { zip: ZipArchive<MeteredFile>, index: usize, meter: Rc<Meter> },
 }
 
@@ -45,13 +45,13 @@ pub(super) struct Parts {
 
 impl Parts {
     pub fn of(files: &TableFiles) -> Result<Self, DataError> {
-        let (mut parts, all) = (Self::default(), Allowance::default());
+        let (mut parts, all) = (Self::default(), ExpansionBudget::default());
         parts.titles = files.titles.as_deref().map(Part::file);
         parts.passed_over.clone_from(&files.passed_over);
         for (name, path) in &files.parts {
-            let allowance = Rc::new(all.sibling());
-            let file = MeteredFile::open(path, &allowance)?;
-            let part = Part { name: escape_controls(name), ..Part::file_within(path, allowance) };
+            let budget = Rc::new(all.sibling());
+            let file = MeteredFile::open(path, &budget)?;
+            let part = Part { name: escape_controls(name), ..Part::file_within(path, budget) };
             let (magic, _) = peek(file.clone(), MAGIC_BYTES, &part.place)?;
             if ZIP_MAGICS.iter().any(|zip| magic.starts_with(zip)) {
                 parts.add_zip(file, &part.place)?;
@@ -73,7 +73,7 @@ impl Parts {
         let (meter, packed_bytes) = (Rc::clone(&file.meter), file.length);
         let zip = ZipArchive::new(file).map_err(|cause| bad_zip(place, cause))?;
         let declared = u64::try_from(zip.decompressed_size().unwrap_or(0)).unwrap_or(u64::MAX);
-        meter.allowance.check(packed_bytes, declared).map_err(|cause| damaged(place, &cause))?;
+        meter.budget.check(packed_bytes, declared).map_err(|cause| damaged(place, &cause))?;
         let names: Result<Vec<String>, _> =
             zip.file_names().map(|name| name.map(|name| name.replace('\\', "/"))).collect();
         let names = names.map_err(|cause| bad_zip(place, cause))?;
@@ -81,7 +81,7 @@ impl Parts {
         let entry = |index: usize| Part {
             place: escape_controls(&format!("{} in {place}", names[index])),
             name: escape_controls(&names[index]),
-            decoded: meter.allowance.sibling(),
+            decoded: meter.budget.sibling(),
             origin: Origin::Entry { zip: zip.clone(), index, meter: Rc::clone(&meter) },
         };
         self.tables.extend(chosen.parts.into_iter().map(entry));
@@ -96,15 +96,10 @@ impl Part {
         Self::file_within(path, Rc::default())
     }
 
-    fn file_within(path: &Path, allowance: Rc<Allowance>) -> Self {
+    fn file_within(path: &Path, budget: Rc<ExpansionBudget>) -> Self {
         let [place, name] =
             [path.display().to_string(), file_name(path)].map(|n| escape_controls(&n));
-        Self {
-            place,
-            name,
-            decoded: allowance.sibling(),
-            origin: Origin::File(path.into(), allowance),
-        }
+        Self { place, name, decoded: budget.sibling(), origin: Origin::File(path.into(), budget) }
     }
 
     /// Takes a closure because a zip's entry borrows from the open zip.
@@ -121,8 +116,8 @@ impl Part {
             }
         };
         match &self.origin {
-            Origin::File(path, allowance) => {
-                let file = MeteredFile::open(path, allowance)?;
+            Origin::File(path, budget) => {
+                let file = MeteredFile::open(path, budget)?;
                 unpack(&mut file.clone(), &file.meter)
             }
             Origin::Entry { zip, index, meter } => {
@@ -184,7 +179,7 @@ fn bad_zip(place: &str, cause: zip::result::ZipError) -> DataError {
 struct Meter {
     packed_bytes: Cell<u64>,
     unpacked_bytes: Cell<u64>,
-    allowance: Rc<Allowance>,
+    budget: Rc<ExpansionBudget>,
 }
 
 /// Each clone has a position of its own, so two entries of a zip can be open at once.
@@ -197,11 +192,11 @@ struct MeteredFile {
 }
 
 impl MeteredFile {
-    fn open(path: &Path, allowance: &Rc<Allowance>) -> Result<Self, DataError> {
+    fn open(path: &Path, budget: &Rc<ExpansionBudget>) -> Result<Self, DataError> {
         let unreadable = |cause| DataError::unreadable(path, &cause);
         let file = File::open(path).map_err(unreadable)?;
         let length = file.metadata().map_err(unreadable)?.len();
-        let meter = Meter { allowance: Rc::clone(allowance), ..Meter::default() };
+        let meter = Meter { budget: Rc::clone(budget), ..Meter::default() };
         Ok(Self { file: file.into(), length, position: 0, meter: meter.into() })
     }
 
@@ -243,8 +238,8 @@ impl<R: Read> Read for Bounded<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.unpacked.read(buffer)?;
         self.meter.unpacked_bytes.update(|bytes| bytes + count as u64);
-        let Meter { packed_bytes, unpacked_bytes, allowance } = self.meter;
-        allowance.check(packed_bytes.get(), unpacked_bytes.get())?;
+        let Meter { packed_bytes, unpacked_bytes, budget } = self.meter;
+        budget.check(packed_bytes.get(), unpacked_bytes.get())?;
         Ok(count)
     }
 }

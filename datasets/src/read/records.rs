@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::lines::Lines;
 use crate::DataError;
-use crate::error::Spot;
+use crate::error::Location;
 
 /// As a separator, any run of spaces and tabs.
 pub(super) const BLANKS: &str = " ";
@@ -105,8 +105,8 @@ impl<'a> Records<'a> {
         self.lines.row()
     }
 
-    pub fn spot(&self) -> Spot {
-        self.lines.spot()
+    pub fn location(&self) -> Location {
+        self.lines.location()
     }
 
     /// The fast path, which gives up at the first quote.
@@ -142,7 +142,7 @@ impl<'a> Records<'a> {
             // Not a row to skip: there is no telling how many rows the quote has swallowed.
             if !more || self.misquoted {
                 return Err(self
-                    .spot()
+                    .location()
                     .fault("a quote is opened and not closed; close or remove it"));
             }
         }

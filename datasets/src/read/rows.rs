@@ -1,7 +1,7 @@
 //! What the formats have in common: a cursor over rows of cells.
 
 use crate::DataError;
-use crate::error::{Spot, shown};
+use crate::error::{Location, shown};
 use crate::ids::Id;
 
 use super::names::Role;
@@ -21,7 +21,7 @@ pub(super) trait Rows {
 
     fn cell(&self, column: usize) -> &[u8];
 
-    fn spot(&self) -> Spot;
+    fn location(&self) -> Location;
 
     /// Whether spaces around the cell's text are part of it.
     fn is_exact(&self, _column: usize) -> bool {

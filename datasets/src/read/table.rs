@@ -172,7 +172,7 @@ impl<'a> Table<'a> {
         self.summary.ids_trimmed += u64::from(user_was_padded) + u64::from(item_was_padded);
         let row = Row { user: self.all.users.code(user), item: self.all.items.code(item), time };
         if let Some(column) = columns.title {
-            self.all.titles.offer(row.item, time, rows.cell(column));
+            self.all.titles.insert(row.item, time, rows.cell(column));
         }
         self.all.rows.push(row);
         Ok(())
@@ -190,17 +190,17 @@ impl<'a> Table<'a> {
     #[cold]
     fn reject(&mut self, part: &Part, rows: &impl Rows, fault: Fault) -> Result<(), DataError> {
         let problem = match fault {
-            Fault::Column(problem) => return Err(rows.spot().fault(problem)),
+            Fault::Column(problem) => return Err(rows.location().fault(problem)),
             Fault::Row(problem) if self.settings.on_bad_row == OnBadRow::Error => {
-                return Err(DataError::BadRow { spot: rows.spot(), problem });
+                return Err(DataError::BadRow { location: rows.location(), problem });
             }
             Fault::Row(problem) => problem,
         };
         self.summary.rows_skipped += 1;
         self.summary.first_skipped.get_or_insert_with(|| {
-            let (spot, name) = (rows.spot(), &part.name);
+            let (location, name) = (rows.location(), &part.name);
             let of_part = if self.has_parts { format!(" of {name}") } else { String::new() };
-            format!("{} {}{of_part}: {problem}", spot.unit, spot.number)
+            format!("{} {}{of_part}: {problem}", location.unit, location.number)
         });
         Ok(())
     }

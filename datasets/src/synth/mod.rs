@@ -1,7 +1,7 @@
 //! Writes a ratings file with the shape of a real dataset, for measuring speed and memory. It has
 //! no tastes in it, so it says nothing about quality.
 
-mod deal;
+mod assign;
 mod new_file;
 mod shape;
 
@@ -39,13 +39,13 @@ fn write_file(shape: &Shape, out: &Path) -> io::Result<u64> {
 fn write_rows(shape: &Shape, mut out: impl Write) -> io::Result<u64> {
     let stream = Stream::new(0, "synthetic ratings");
     let [users, items] = [&shape.users, &shape.items].map(|spread| spread.counts(shape.ratings));
-    let hands = deal::deal(&users, &items, stream.fork_text("deal"));
+    let items_by_user = assign::items_to_users(&users, &items, stream.fork_text("deal"));
     let item_ids = item_ids(shape, stream.fork_text("items"));
     let (mut rows, mut digits) = (0, itoa::Buffer::new());
     out.write_all(b"userId,movieId,rating,timestamp\n")?;
-    for (user, hand) in (1..).zip(shuffled(shape.users.count, stream.fork_text("users"))) {
+    for (user, index) in (1..).zip(shuffled(shape.users.count, stream.fork_text("users"))) {
         let mut ids: Vec<u64> =
-            hands[hand as usize].iter().map(|&i| item_ids[i as usize]).collect();
+            items_by_user[index as usize].iter().map(|&i| item_ids[i as usize]).collect();
         ids.sort_unstable();
         let (prefix, draws) = (format!("{user},"), stream.fork(user));
         for id in ids {

@@ -7,7 +7,7 @@ use sparsemill_core::settings::{Holdout, OnBadRow};
 
 use super::*;
 use crate::cache::{Bounds, prune};
-use crate::claim::Claim;
+use crate::lock::FileLock;
 
 const TEXT: &str = "ann,1,4,1\nann,2,4,2\nbob,2,4,1\n";
 const EXPECTED: [&str; 2] = ["ann: 1 | 2", "bob: 2"];
@@ -119,9 +119,9 @@ fn without_a_usable_cache_the_data_stays_in_memory() {
 }
 
 #[test]
-fn a_claim_is_waited_for_only_until_the_deadline() {
+fn a_lock_is_waited_for_only_until_the_deadline() {
     let sandbox = Sandbox::new();
-    let take = |patience| Claim::take(&sandbox.path("cache"), "x", patience, &sandbox.log);
+    let take = |timeout| FileLock::acquire(&sandbox.path("cache"), "x", timeout, &sandbox.log);
     let held = take(Duration::ZERO).unwrap();
     assert_eq!(take(Duration::from_millis(50)).err().unwrap().kind(), ErrorKind::TimedOut);
     drop(held);

@@ -1,4 +1,4 @@
-//! Tests through the crate's front door, on small files of their own making.
+//! Tests through the crate's public interface, on small files of their own making.
 
 mod bad_input;
 mod cache;

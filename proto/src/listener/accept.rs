@@ -61,7 +61,7 @@ impl Acceptor {
             self.anonymous.add(&connection);
             let task = self.tasks.spawn(serve(stream, Arc::clone(&connection)));
             connection.task.get_or_init(|| task);
-            // The newcomer gets to speak, and one that was closed to give up its descriptor.
+            // Yielding lets the new connection be read, and a closed one free its descriptor.
             tokio::task::yield_now().await;
         }
     }

@@ -70,7 +70,7 @@ impl Piece {
     }
 }
 
-/// Where a stream of gRPC messages stands.
+/// Tracks the boundaries of gRPC messages in a stream of bytes.
 #[derive(Default)]
 struct Framing {
     prefix: [u8; PREFIX_BYTES],

@@ -1,8 +1,9 @@
-//! The bytes that a listener's requests and replies may take, and whose turn it is to transfer.
+//! The bytes that a listener's requests and replies may take, and the leases that bound how many
+//! large transfers run at once.
 //!
-//! There are two rules, so that no wait can be part of a deadlock. Memory is reserved or refused,
-//! and never waited for: a request that is held at a barrier keeps only memory. A turn to transfer
-//! is waited for, but it is held only while bytes move, and a caller that stalls loses it.
+//! Two rules keep every wait out of a deadlock. Memory is reserved or refused, and never waited
+//! for, since a request keeps its memory while it is held at a barrier. A lease is waited for, but
+//! it is held only while bytes move, and a caller that stalls loses it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -11,10 +12,10 @@ use std::time::Duration;
 use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
-/// A transfer of up to this size needs no turn, so it never waits behind large ones.
+/// A transfer of up to this size needs no lease, so it never waits behind large ones.
 pub const SMALL_BYTES: usize = 1 << 20;
 const MAX_SHARED_BYTES: usize = 512 << 20;
-const TURN_DEADLINE: Duration = Duration::from_secs(60);
+const LEASE_DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct Budget {
     max_bytes: usize,
@@ -22,7 +23,7 @@ pub struct Budget {
     shared_bytes: usize,
     /// A permit for each of `shared_bytes`, for the transfers that run side by side.
     shared: Arc<Semaphore>,
-    /// One permit, for a transfer of any size. Its holder needs no other, so it can always finish.
+    /// Lets one transfer of any size run. That needs no shared permits, so it can always finish.
     oversize: Arc<Semaphore>,
     /// Each transfer that is waiting holds a clone.
     waiting: Arc<()>,
@@ -30,9 +31,9 @@ pub struct Budget {
     has_lacked_memory: AtomicBool,
 }
 
-/// The right to transfer one request or reply.
+/// Permission to transfer one request or reply.
 #[derive(Default)]
-pub enum Turn {
+pub enum Lease {
     #[default]
     Small,
     Shared(OwnedSemaphorePermit),
@@ -61,7 +62,7 @@ impl Budget {
         self.has_refused.swap(false, Relaxed) || Arc::strong_count(&self.waiting) > 1
     }
 
-    /// Whether memory, and not only a turn, has been refused since this was last asked.
+    /// Whether memory, and not only a lease, has been refused since this was last asked.
     pub fn take_lack_of_memory(&self) -> bool {
         self.has_lacked_memory.swap(false, Relaxed)
     }
@@ -72,42 +73,42 @@ impl Budget {
         if bytes > limit { Err(exhausted(bytes, limit)) } else { Ok(()) }
     }
 
-    /// Extends `turn` to a transfer of `bytes` in all, if that takes no waiting.
-    pub fn try_extend(&self, turn: &mut Turn, bytes: usize) -> bool {
-        if bytes <= SMALL_BYTES || matches!(turn, Turn::Oversize { .. }) {
+    /// Extends `lease` to a transfer of `bytes` in all, if that takes no waiting.
+    pub fn try_extend(&self, lease: &mut Lease, bytes: usize) -> bool {
+        if bytes <= SMALL_BYTES || matches!(lease, Lease::Oversize { .. }) {
             return true;
         }
-        let (lacking, quarter) = (turn.lacking_permits(bytes), self.shared_bytes / 4);
+        let (lacking, quarter) = (lease.lacking_permits(bytes), self.shared_bytes / 4);
         let take_shared = || Arc::clone(&self.shared).try_acquire_many_owned(lacking).ok();
         // A larger transfer leaves a quarter of the shared bytes to those that belong there.
         let has_spare = || lacking as usize + quarter <= self.shared.available_permits();
         if let Some(permits) = self.is_shared_size(bytes).then(take_shared).flatten() {
-            turn.add(permits);
+            lease.add(permits);
         } else if let Ok(_permit) = Arc::clone(&self.oversize).try_acquire_owned() {
-            *turn = Turn::Oversize { _permit };
+            *lease = Lease::Oversize { _permit };
         } else if let Some(permits) = has_spare().then(take_shared).flatten() {
-            turn.add(permits);
+            lease.add(permits);
         } else {
             return false;
         }
         true
     }
 
-    /// Waits until `turn` can be extended to a transfer of `bytes` in all.
-    pub async fn extend(&self, mut turn: Turn, bytes: usize) -> Result<Turn, Status> {
+    /// Waits until `lease` can be extended to a transfer of `bytes` in all.
+    pub async fn extend(&self, mut lease: Lease, bytes: usize) -> Result<Lease, Status> {
         self.check_size(bytes)?;
         let _waiting = Arc::clone(&self.waiting);
-        let shared = Arc::clone(&self.shared).acquire_many_owned(turn.lacking_permits(bytes));
+        let shared = Arc::clone(&self.shared).acquire_many_owned(lease.lacking_permits(bytes));
         let closed = |_: AcquireError| Status::unavailable("the listener is stopping");
         tokio::select! {
             biased;
-            permits = shared, if self.is_shared_size(bytes) => turn.add(permits.map_err(closed)?),
+            permits = shared, if self.is_shared_size(bytes) => lease.add(permits.map_err(closed)?),
             permit = Arc::clone(&self.oversize).acquire_owned() => {
-                turn = Turn::Oversize { _permit: permit.map_err(closed)? };
+                lease = Lease::Oversize { _permit: permit.map_err(closed)? };
             }
-            () = tokio::time::sleep(TURN_DEADLINE) => return Err(self.busy()),
+            () = tokio::time::sleep(LEASE_DEADLINE) => return Err(self.busy()),
         }
-        Ok(turn)
+        Ok(lease)
     }
 
     pub fn busy(&self) -> Status {
@@ -120,16 +121,16 @@ impl Budget {
     }
 
     /// Each kind of transfer leaves room for the smaller kinds.
-    fn limit_for(&self, turn: &Turn) -> usize {
-        match turn {
-            Turn::Small => self.max_bytes,
-            Turn::Shared(_) => self.max_bytes - self.shared_bytes,
-            Turn::Oversize { .. } => self.max_bytes - 2 * self.shared_bytes,
+    fn limit_for(&self, lease: &Lease) -> usize {
+        match lease {
+            Lease::Small => self.max_bytes,
+            Lease::Shared(_) => self.max_bytes - self.shared_bytes,
+            Lease::Oversize { .. } => self.max_bytes - 2 * self.shared_bytes,
         }
     }
 }
 
-impl Turn {
+impl Lease {
     fn lacking_permits(&self, bytes: usize) -> u32 {
         let held = if let Self::Shared(permits) = self { permits.num_permits() } else { 0 };
         bytes.saturating_sub(held).try_into().unwrap_or(u32::MAX)
@@ -161,7 +162,7 @@ impl Reservation {
         Self { budget: Arc::clone(budget), bytes: 0 }
     }
 
-    /// For bytes that exist already, and so cannot be refused.
+    /// Counts bytes that have been allocated already, and so cannot be refused.
     pub(super) fn of_existing(budget: &Arc<Budget>, bytes: usize) -> Self {
         budget.used_bytes.fetch_add(bytes, Relaxed);
         Self { budget: Arc::clone(budget), bytes }
@@ -171,8 +172,8 @@ impl Reservation {
         self.bytes
     }
 
-    pub(super) fn grow(&mut self, bytes: usize, turn: &Turn) -> Result<(), Status> {
-        let (budget, limit) = (&self.budget, self.budget.limit_for(turn));
+    pub(super) fn grow(&mut self, bytes: usize, lease: &Lease) -> Result<(), Status> {
+        let (budget, limit) = (&self.budget, self.budget.limit_for(lease));
         let add = |used: usize| Some(used + bytes).filter(|&sum| sum <= limit);
         budget.used_bytes.fetch_update(Relaxed, Relaxed, add).map_err(|used| {
             budget.has_refused.store(true, Relaxed);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 use tonic::Status;
 
-use super::budget::{Budget, Reservation, SMALL_BYTES, Turn};
+use super::budget::{Budget, Lease, Reservation, SMALL_BYTES};
 use super::connection::Connection;
 
 /// How long a caller may stall: while others lack room, with a large transfer, and with any.
@@ -30,11 +30,11 @@ struct State {
     buffer: Reservation,
     /// What the service holds: a gathered request, and then its reply.
     held: Reservation,
-    turn: Turn,
+    lease: Lease,
     is_gathering: bool,
     /// The announced size of the unfinished request, if there is one.
     incoming_bytes: Option<usize>,
-    is_awaiting_turn: bool,
+    is_awaiting_lease: bool,
     /// Of replies, not yet written to the socket.
     outgoing_bytes: usize,
     bytes_since_progress: usize,
@@ -48,10 +48,10 @@ impl Call {
         let state = State {
             buffer: Reservation::empty(budget),
             held: Reservation::empty(budget),
-            turn: Turn::Small,
+            lease: Lease::Small,
             is_gathering: false,
             incoming_bytes: None,
-            is_awaiting_turn: false,
+            is_awaiting_lease: false,
             outgoing_bytes: 0,
             bytes_since_progress: 0,
             stalled_seconds: 0,
@@ -64,10 +64,10 @@ impl Call {
     pub fn begin_request(&self) {
         let mut state = self.state();
         state.held.clear();
-        (state.turn, state.is_gathering, state.idle_seconds) = (Turn::Small, true, Some(0));
+        (state.lease, state.is_gathering, state.idle_seconds) = (Lease::Small, true, Some(0));
     }
 
-    /// The request's bytes stay reserved, but it may now wait for as long as it likes.
+    /// Releases the lease and ends the stall deadline. The request's bytes stay reserved.
     pub fn end_request(&self) {
         self.stop_receiving(&mut self.state());
     }
@@ -77,24 +77,24 @@ impl Call {
         self.state().held.split_off(bytes)
     }
 
-    /// Refuses a reply that could never fit, which a service does well to ask before it acts.
+    /// Refuses a reply that could never fit. A service asks this before it applies the request.
     pub fn check_reply(&self, bytes: usize) -> Result<(), Status> {
         self.budget.check_size(bytes)
     }
 
     /// Waits until a reply of `bytes` may be built. They stay reserved until the next request.
-    /// The request may have had its effect by now, so a lack of room is no reason to call it faulty.
+    /// The request may have been applied by now, so a lack of room gives `Unavailable`.
     pub async fn reserve_reply(&self, bytes: usize) -> Result<(), Status> {
-        if !self.budget.try_extend(&mut self.state().turn, bytes) {
-            Box::pin(self.await_turn(bytes)).await?;
+        if !self.budget.try_extend(&mut self.state().lease, bytes) {
+            Box::pin(self.await_lease(bytes)).await?;
         }
-        let State { held, turn, .. } = &mut *self.state();
-        held.grow(bytes, turn).map_err(|_| self.budget.busy())
+        let State { held, lease, .. } = &mut *self.state();
+        held.grow(bytes, lease).map_err(|_| self.budget.busy())
     }
 
     /// Waits until a message of `bytes` may be read.
     pub(super) async fn begin_message(&self, bytes: usize) -> Result<(), Status> {
-        let (total, has_turn) = {
+        let (total, has_lease) = {
             let mut state = self.state();
             state.idle_seconds = None;
             let before = state.incoming_bytes.unwrap_or(0);
@@ -102,21 +102,21 @@ impl Call {
             if before <= SMALL_BYTES && total > SMALL_BYTES {
                 self.connection.large_requests.fetch_add(1, Relaxed);
             }
-            (total, self.budget.try_extend(&mut state.turn, total))
+            (total, self.budget.try_extend(&mut state.lease, total))
         };
-        if !has_turn {
+        if !has_lease {
             // The unread bytes of a request that waits fill its connection's window, which would
-            // stop another on that connection from finishing and giving up its turn.
+            // stop another on that connection from finishing and giving up its lease.
             if self.connection.large_requests.load(Relaxed) > 1 {
                 return Err(self.budget.busy());
             }
-            Box::pin(self.await_turn(total)).await?;
+            Box::pin(self.await_lease(total)).await?;
         }
-        let State { buffer, held, turn, is_gathering, .. } = &mut *self.state();
+        let State { buffer, held, lease, is_gathering, .. } = &mut *self.state();
         if bytes > buffer.bytes() {
-            buffer.grow(bytes - buffer.bytes(), turn)?;
+            buffer.grow(bytes - buffer.bytes(), lease)?;
         }
-        if *is_gathering { held.grow(bytes, turn) } else { Ok(()) }
+        if *is_gathering { held.grow(bytes, lease) } else { Ok(()) }
     }
 
     pub(super) fn note_received(&self, bytes: usize, ends_message: bool) {
@@ -141,7 +141,7 @@ impl Call {
     /// for which this process was suspended. Returns whether the caller has stalled for too long.
     pub(super) fn tick(&self, is_under_pressure: bool) -> bool {
         let mut state = self.state();
-        let incoming = state.incoming_bytes.filter(|_| !state.is_awaiting_turn);
+        let incoming = state.incoming_bytes.filter(|_| !state.is_awaiting_lease);
         if incoming.is_none() && state.outgoing_bytes == 0 {
             state.stalled_seconds = 0;
             state.idle_seconds = state.idle_seconds.map(|seconds| seconds.saturating_add(1));
@@ -167,23 +167,23 @@ impl Call {
         &self.connection
     }
 
-    async fn await_turn(&self, bytes: usize) -> Result<(), Status> {
-        let turn = {
+    async fn await_lease(&self, bytes: usize) -> Result<(), Status> {
+        let lease = {
             let mut state = self.state();
-            state.is_awaiting_turn = true;
-            std::mem::take(&mut state.turn)
+            state.is_awaiting_lease = true;
+            std::mem::take(&mut state.lease)
         };
-        let extended = self.budget.extend(turn, bytes).await;
+        let extended = self.budget.extend(lease, bytes).await;
         let mut state = self.state();
-        state.is_awaiting_turn = false;
-        extended.map(|turn| state.turn = turn)
+        state.is_awaiting_lease = false;
+        extended.map(|lease| state.lease = lease)
     }
 
     fn stop_receiving(&self, state: &mut State) {
         if state.incoming_bytes.take().is_some_and(|bytes| bytes > SMALL_BYTES) {
             self.connection.large_requests.fetch_sub(1, Relaxed);
         }
-        (state.turn, state.stalled_seconds) = (Turn::Small, 0);
+        (state.lease, state.stalled_seconds) = (Lease::Small, 0);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

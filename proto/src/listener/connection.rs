@@ -19,17 +19,17 @@ const ANONYMOUS_DEADLINE: Duration = Duration::from_secs(10);
 /// Enough for a TLS handshake and the headers of a call.
 const ANONYMOUS_BYTES: usize = 128 << 10;
 const ANONYMOUS_CALLS: usize = 8;
-/// No connection makes way for another before it has had this long to show the token.
+/// No connection is closed to make room before it has had this long to show the token.
 const GRACE: Duration = Duration::from_millis(100);
 const GRACE_POLL: Duration = Duration::from_millis(5);
 
 pub struct Connection {
     pub peer: SocketAddr,
     pub task: OnceLock<AbortHandle>,
-    /// How many requests that need a turn are arriving.
+    /// How many requests that need a lease are arriving.
     pub large_requests: AtomicUsize,
     accepted_at: Instant,
-    has_spoken: AtomicBool,
+    has_sent: AtomicBool,
     is_authenticated: AtomicBool,
     anonymous_calls: Arc<Semaphore>,
 }
@@ -41,7 +41,7 @@ impl Connection {
             task: OnceLock::new(),
             large_requests: AtomicUsize::new(0),
             accepted_at: Instant::now(),
-            has_spoken: AtomicBool::new(false),
+            has_sent: AtomicBool::new(false),
             is_authenticated: AtomicBool::new(false),
             anonymous_calls: Arc::new(Semaphore::new(ANONYMOUS_CALLS)),
         }
@@ -51,7 +51,7 @@ impl Connection {
     pub async fn first_byte(&self, stream: &TcpStream) -> io::Result<u8> {
         let mut first = [0];
         stream.peek(&mut first).await?;
-        self.has_spoken.store(true, Relaxed);
+        self.has_sent.store(true, Relaxed);
         Ok(first[0])
     }
 
@@ -59,12 +59,12 @@ impl Connection {
         self.is_authenticated.store(true, Relaxed);
     }
 
-    /// A place for one more call without the token, if there is one.
+    /// A permit for one more call without the token, if any is left.
     pub fn begin_anonymous_call(&self) -> Option<OwnedSemaphorePermit> {
         Arc::clone(&self.anonymous_calls).try_acquire_owned().ok()
     }
 
-    /// Ends if the token is not shown in time, and otherwise never.
+    /// Returns if the token is not shown in time, and otherwise never.
     pub async fn expire(&self) {
         tokio::time::sleep(ANONYMOUS_DEADLINE).await;
         if !self.is_anonymous() {
@@ -72,7 +72,7 @@ impl Connection {
         }
     }
 
-    /// Its calls end with it. Returns whether it was open.
+    /// Closes the connection, which ends its calls. Returns whether it was open.
     pub fn close(&self) -> bool {
         self.task.get().filter(|task| !task.is_finished()).inspect(|task| task.abort()).is_some()
     }
@@ -121,7 +121,7 @@ impl Anonymous {
     fn oldest_of_largest_group(&self) -> Option<Arc<Connection>> {
         let mut groups = HashMap::new();
         for connection in self.connections.iter().filter_map(Weak::upgrade) {
-            let group = (connection.peer.ip(), connection.has_spoken.load(Relaxed));
+            let group = (connection.peer.ip(), connection.has_sent.load(Relaxed));
             groups.entry(group).or_insert((0, connection)).0 += 1;
         }
         let rank =

@@ -41,13 +41,13 @@ use crate::tls::Socket;
 pub(crate) const WINDOW_BYTES: u32 = 16 << 20;
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 /// A connection is dropped once its other end has not answered a ping for this long.
-const DEAD_CALLER: Duration = Duration::from_secs(600);
+const PING_TIMEOUT: Duration = Duration::from_secs(600);
 const STREAMS_PER_CONNECTION: u32 = 256;
 
 /// What a listener serves.
 pub struct Service {
     pub routes: Routes,
-    /// How the paths begin that need no token. Their handlers must take only small requests.
+    /// Prefixes of the paths that need no token. Their handlers must take only small requests.
     pub open_paths: &'static [&'static str],
     pub takes_http1: bool,
     /// The most of the process's open files that its connections may take.
@@ -78,8 +78,8 @@ fn http_settings(takes_http1: bool) -> auto::Builder<TokioExecutor> {
     http.http1().timer(TokioTimer::new());
     http.http2()
         .timer(TokioTimer::new())
-        .keep_alive_interval(DEAD_CALLER)
-        .keep_alive_timeout(DEAD_CALLER)
+        .keep_alive_interval(PING_TIMEOUT)
+        .keep_alive_timeout(PING_TIMEOUT)
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
@@ -100,15 +100,15 @@ type Answer = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
 impl Listener {
     async fn serve_connection(self: Arc<Self>, stream: TcpStream, connection: Arc<Connection>) {
-        // A connection's failure is its caller's to report.
+        // A failed connection is not logged here, since its caller reports the failure.
         tokio::select! {
             biased;
-            _ = self.converse(stream, &connection) => {}
+            _ = self.serve_http(stream, &connection) => {}
             () = connection.expire() => {}
         }
     }
 
-    async fn converse(&self, stream: TcpStream, connection: &Arc<Connection>) -> Option<()> {
+    async fn serve_http(&self, stream: TcpStream, connection: &Arc<Connection>) -> Option<()> {
         stream.set_nodelay(true).ok()?;
         let first_byte = connection.first_byte(&stream).await.ok()?;
         let stream = Limited::wrap(stream, Arc::clone(connection));
@@ -136,7 +136,7 @@ impl Listener {
         if let Err(status) = self.access.admit(header(header::AUTHORIZATION), caller) {
             return match self.open_paths.iter().any(|start| request.uri().path().starts_with(start))
             {
-                true => self.answer_openly(request, connection, is_grpc),
+                true => self.answer_anonymous(request, connection, is_grpc),
                 false => refuse(status, is_grpc),
             };
         }
@@ -150,19 +150,19 @@ impl Listener {
         self.route(request, move |data| call.track_outgoing(data))
     }
 
-    fn answer_openly(
+    fn answer_anonymous(
         &self,
         request: Request<Incoming>,
         connection: &Connection,
         is_grpc: bool,
     ) -> Answer {
-        let Some(place) = connection.begin_anonymous_call() else {
+        let Some(permit) = connection.begin_anonymous_call() else {
             let status = Status::resource_exhausted("too many calls without the token are open");
             return refuse(status, is_grpc);
         };
-        // The reply's body keeps the place until it has been sent.
+        // The reply's body keeps the permit until it has been sent.
         self.route(request.map(Body::new), move |data| {
-            let _ = &place;
+            let _ = &permit;
             data
         })
     }

@@ -1,4 +1,4 @@
-//! TLS with the user's own certificates.
+//! TLS with the certificates that `cluster.tls` names.
 
 use std::error::Error;
 use std::io;

@@ -106,7 +106,7 @@ impl<'a> Daemon<'a> {
 
     /// Every process of one `mpirun` starts MPI if any does, and the workers split off.
     fn run(mut self, role: Role, uses_mpi: bool) -> Result<(), Failure> {
-        // Only now, so that bad usage leaves no run folder behind.
+        // The folder is created only now, so that bad usage leaves none behind.
         if !self.args.supervised {
             run_folder::create_for_daemon(&self.args.out)?;
         }
@@ -117,8 +117,9 @@ impl<'a> Daemon<'a> {
         if self.args.supervised && !self.cluster.launch.scheduler {
             uplink::send_heartbeats(self.cluster.timeout)?;
         }
-        let is_settled = self.cluster.access.allow_no_token || token::from_env()?.is_some();
-        if !is_settled && self.is_on_loopback(role) {
+        let needs_no_token_file =
+            self.cluster.access.allow_no_token || token::from_env()?.is_some();
+        if !needs_no_token_file && self.is_on_loopback(role) {
             let token = token::find_or_make(&self.args.out)?;
             self.access = Access::new(Some(token), &self.cluster.access)?;
         }
@@ -141,8 +142,8 @@ impl<'a> Daemon<'a> {
         Ok(())
     }
 
-    /// Only there is a token made, since other hosts need not share the run folder. A worker listens
-    /// for nothing but health checks.
+    /// A token is made only on loopback, since other hosts need not share the run folder. A worker's
+    /// own address does not count, as it listens only for health checks.
     fn is_on_loopback(&self, role: Role) -> bool {
         let listen = self.args.listen.iter().filter(|_| role != Role::Worker);
         let mut addresses = listen.chain([&self.cluster.scheduler]);
@@ -192,7 +193,7 @@ impl<'a> Daemon<'a> {
         }
     }
 
-    /// Any member may have rows to save, and worker 0 has the model.
+    /// Worker 0 needs the run folder for the model, and every member needs it for checkpoints.
     fn check_shared(&self, node: NodeId) -> Result<(), Failure> {
         let writes_model = node == NodeId { role: Role::Worker, rank: 0 };
         match writes_model || self.settings.checkpoint.every != Interval::Never {
@@ -201,7 +202,7 @@ impl<'a> Daemon<'a> {
         }
     }
 
-    /// Under `train`, a process that has stderr to itself has it as its log.
+    /// Returns whether it opened `file`. Under `train`, a process's own stderr is its log already.
     fn start_log(&self, file: &Path) -> Result<bool, Failure> {
         let needs_file = !self.args.supervised || self.shares_stderr;
         logging::start(

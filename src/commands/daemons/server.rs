@@ -34,13 +34,13 @@ pub fn run(daemon: &Daemon) -> Result<(), Failure> {
         (transport::runtime("server", threads as usize)?, daemon.ending.clone());
     let serving = sparsemill_server::serve(listener, Arc::clone(&server), daemon.access.clone());
     runtime.spawn(async move { serving.await.map_err(|failure| ending.fail(failure)) });
-    let end = obey(daemon, &member, &server);
+    let end = follow_orders(daemon, &member, &server);
     // Waiting for requests in progress would only delay the exit.
     runtime.shutdown_background();
     end.map_err(|failure| member.fail(failure))
 }
 
-fn obey(daemon: &Daemon, member: &Member, server: &Arc<Server>) -> Result<(), Failure> {
+fn follow_orders(daemon: &Daemon, member: &Member, server: &Arc<Server>) -> Result<(), Failure> {
     let measured = Arc::clone(server);
     let _metrics = daemon.expose(member.node, move || measured.gauges())?;
     daemon.check_shared(member.node)?;

@@ -27,9 +27,9 @@ pub fn check() -> Check {
 /// process does, so its deadline is theirs too.
 fn run_ranks(folder: &Path) -> Result<(), Failure> {
     let ranks = Driver::start()?.gpus;
-    let (tell, ends) = mpsc::sync_channel(ranks as usize);
+    let (sender, ends) = mpsc::sync_channel(ranks as usize);
     for rank in 0..ranks {
-        let (task, tell) = (Task::NcclRank { rank, folder: folder.into() }, tell.clone());
+        let (task, sender) = (Task::NcclRank { rank, folder: folder.into() }, sender.clone());
         let watch = move || {
             let relay = |line| {
                 if let Line::Output(line) = line {
@@ -37,7 +37,7 @@ fn run_ranks(folder: &Path) -> Result<(), Failure> {
                 }
             };
             let ended = subprocess::run(&task, Duration::MAX, || false, relay);
-            tell.send(
+            sender.send(
                 ended.flatten().map_err(|cause| Failure::run(format!("rank {rank}: {cause}"))),
             )
         };

@@ -91,12 +91,13 @@ fn start(task: &Task) -> io::Result<(Child, Receiver<String>)> {
         // As in a job on one machine, NCCL stays on loopback. Its log shows where a hang began.
         mpirun::prefer(&mut command, &[("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_DEBUG", "INFO")]);
     }
-    let (task, (tell, lines)) = (serde_json::to_string(task)?, mpsc::sync_channel(QUEUED_LINES));
+    let (task, (sender, lines)) = (serde_json::to_string(task)?, mpsc::sync_channel(QUEUED_LINES));
     // In a group of its own, it does not get the terminal's Ctrl-C, and can be killed with its children.
     let (child, output) = spawn_with_output(
         command.args(["doctor", "--task"]).stdin(Stdio::piped()).process_group(0),
     )?;
-    thread::Builder::new().spawn(move || lines_of(output).try_for_each(|line| tell.send(line)))?;
+    thread::Builder::new()
+        .spawn(move || lines_of(output).try_for_each(|line| sender.send(line)))?;
     child.stdin.iter().try_for_each(|mut stdin| writeln!(stdin, "{task}"))?;
     Ok((child, lines))
 }
@@ -115,13 +116,13 @@ pub fn lines_of(output: PipeReader) -> impl Iterator<Item = String> {
     lines.map(|line| String::from_utf8_lossy(&line).into())
 }
 
-fn kill(child: &mut Child, patience: Duration) -> Option<ExitStatus> {
+fn kill(child: &mut Child, timeout: Duration) -> Option<ExitStatus> {
     // This fails only if all of the group are gone already.
     let _ = kill_process_group(Pid::from_child(child), Signal::KILL);
     let start = Instant::now();
     loop {
         match child.try_wait().ok()? {
-            None if start.elapsed() < patience => thread::sleep(Duration::from_millis(2)),
+            None if start.elapsed() < timeout => thread::sleep(Duration::from_millis(2)),
             status => return status,
         }
     }

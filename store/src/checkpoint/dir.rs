@@ -106,7 +106,7 @@ impl CheckpointDir {
     }
 
     /// Makes a draft the newest checkpoint, and returns its name. Only then does it remove all but
-    /// the newest `keep`, the best epochs that those name, and any to which a user has added a file.
+    /// the newest `keep`, the best epochs that those name, and any with a file that was added.
     pub fn commit(&self, draft: &str, manifest: &Manifest, keep: u32) -> Result<String, Failure> {
         let draft = child(&self.folder, draft)?;
         for piece in &manifest.pieces {
@@ -140,14 +140,14 @@ impl CheckpointDir {
         let (kept, older) = committed.split_at(keep.min(committed.len()));
         let best_of =
             |name| Manifest::read(&self.folder.join(name)).ok()?.position.best?.checkpoint;
-        let is_spare = |&old: &&String| {
+        let is_removable = |&old: &&String| {
             kept.iter().all(|name| best_of(name).as_ref() != Some(old))
                 && CHECKPOINT_FILES.are_all_of(&self.folder.join(old))
         };
         // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
-        for old in older.iter().filter(is_spare) {
-            let (old, doomed) = (self.folder.join(old), format!("{DRAFT_PREFIX}{old}"));
-            fs::rename(&old, self.folder.join(doomed))
+        for old in older.iter().filter(is_removable) {
+            let (old, renamed) = (self.folder.join(old), format!("{DRAFT_PREFIX}{old}"));
+            fs::rename(&old, self.folder.join(renamed))
                 .map_err(|cause| Failure::writing(&old, cause))?;
         }
         self.remove_drafts();
@@ -159,9 +159,9 @@ impl CheckpointDir {
         for name in self.names().iter().flatten().filter(|name| name.starts_with(DRAFT_PREFIX)) {
             // Renamed first, since a commit on another thread must get all of a draft or none.
             let draft = self.folder.join(name);
-            let doomed = draft.with_extension("removed");
-            if CHECKPOINT_FILES.are_all_of(&draft) && fs::rename(draft, &doomed).is_ok() {
-                CHECKPOINT_FILES.remove_from(&doomed);
+            let renamed = draft.with_extension("removed");
+            if CHECKPOINT_FILES.are_all_of(&draft) && fs::rename(draft, &renamed).is_ok() {
+                CHECKPOINT_FILES.remove_from(&renamed);
             }
         }
     }

@@ -12,7 +12,7 @@ use super::columns::{Choices, Columns};
 use super::part::{Part, damaged};
 use super::rows::{Rows, Step};
 use crate::DataError;
-use crate::error::{Spot, shown};
+use crate::error::{Location, shown};
 use cells::{Cells, Kind};
 
 const BATCH_ROWS: usize = 4096;
@@ -129,8 +129,8 @@ impl Rows for ParquetRows<'_> {
         self.cells[column].as_ref()?.moment(self.rows_taken - 1)
     }
 
-    fn spot(&self) -> Spot {
-        Spot { place: self.place.into(), unit: "row", number: self.row_number }
+    fn location(&self) -> Location {
+        Location { place: self.place.into(), unit: "row", number: self.row_number }
     }
 
     fn empty_rows(&self) -> u64 {

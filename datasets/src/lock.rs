@@ -1,4 +1,4 @@
-//! The sole right, among processes, to produce a file in a shared folder.
+//! A lock among processes, so that only one of them produces a file in a shared folder.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -15,47 +15,47 @@ const POLL: Duration = Duration::from_millis(20);
 const QUIET_WAIT: Duration = Duration::from_secs(2);
 
 /// Held until it is dropped or its process dies.
-pub(crate) struct Claim {
-    _lock: File,
+pub(crate) struct FileLock {
+    _file: File,
     partial: PathBuf,
 }
 
-impl Claim {
-    pub fn take(
+impl FileLock {
+    pub fn acquire(
         folder: &Path,
         name: &str,
-        patience: Duration,
+        timeout: Duration,
         observer: &dyn Observer,
     ) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let start = Instant::now();
-        if let Some(claim) = Self::take_by(folder, name, start + patience.min(QUIET_WAIT))? {
-            return Ok(claim);
+        if let Some(lock) = Self::acquire_by(folder, name, start + timeout.min(QUIET_WAIT))? {
+            return Ok(lock);
         }
         observer.note("Waiting for another process that is preparing the same data.");
-        Self::take_by(folder, name, start + patience)?.ok_or_else(|| {
+        Self::acquire_by(folder, name, start + timeout)?.ok_or_else(|| {
             let lock = lock_path(folder, name);
-            let cause = format!("another process has held {} for {patience:?}", lock.display());
+            let cause = format!("another process has held {} for {timeout:?}", lock.display());
             io::Error::new(io::ErrorKind::TimedOut, cause)
         })
     }
 
-    /// Unless a process holds the claim, removes its lock and any partial file that has been left.
+    /// Unless a process holds the lock, removes its file and any partial file that has been left.
     pub fn clear_if_free(folder: &Path, name: &str) {
-        if let Ok(Some(claim)) = Self::take_by(folder, name, Instant::now()) {
-            let _ = (fs::remove_file(&claim.partial), fs::remove_file(lock_path(folder, name)));
+        if let Ok(Some(lock)) = Self::acquire_by(folder, name, Instant::now()) {
+            let _ = (fs::remove_file(&lock.partial), fs::remove_file(lock_path(folder, name)));
         }
     }
 
-    fn take_by(folder: &Path, name: &str, deadline: Instant) -> io::Result<Option<Self>> {
+    fn acquire_by(folder: &Path, name: &str, deadline: Instant) -> io::Result<Option<Self>> {
         let (path, partial) = (lock_path(folder, name), folder.join(format!("{name}.partial")));
         loop {
-            let lock = File::options().create(true).append(true).open(&path)?;
-            let inode = lock.metadata()?.ino();
-            match lock.try_lock() {
+            let file = File::options().create(true).append(true).open(&path)?;
+            let inode = file.metadata()?.ino();
+            match file.try_lock() {
                 // A lock on a file that has since been cleared keeps nobody out.
                 Ok(()) if fs::metadata(&path).is_ok_and(|now| now.ino() == inode) => {
-                    return Ok(Some(Self { _lock: lock, partial }));
+                    return Ok(Some(Self { _file: file, partial }));
                 }
                 Err(TryLockError::Error(cause)) => return Err(cause),
                 _ if Instant::now() >= deadline => return Ok(None),
