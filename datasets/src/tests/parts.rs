@@ -24,11 +24,9 @@ fn a_folder_or_a_zip_of_parts_is_one_table() {
     for name in ["out", "out.zip"] {
         let data = sandbox.open(name).unwrap();
         assert_eq!(listing(&data), ["1: 10 | 20", "2: 10 | 30"]);
-        let summary = data.summary().to_string();
-        assert!(
-            summary.contains("Read 3 parts") && summary.ends_with("old/part-0.csv\""),
-            "{summary}"
-        );
+        let summary = data.summary();
+        assert!(summary.to_string().contains("Read 3 parts"), "{summary}");
+        assert!(summary.warnings.last().unwrap().ends_with("old/part-0.csv\""), "{summary:?}");
     }
     sandbox.write("out/day=3/part-0.csv", "user,item,time\n3,10,01/13/2024\n");
     assert_eq!(sandbox.open("out").unwrap().users(), 3);
