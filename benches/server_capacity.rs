@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use sparsemill_core::random::{Stream, mix};
 use sparsemill_proto::Access;
-use sparsemill_proto::transport::{self, Line};
+use sparsemill_proto::transport::{self, AuthChannel};
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
 use sparsemill_proto::wire::{CreateTableRequest, ExchangeRequest, Pull, Push, Step};
 
@@ -25,7 +25,7 @@ const ROUNDS: u64 = 7;
 
 struct Server {
     process: Child,
-    client: ParameterServerClient<Line>,
+    client: ParameterServerClient<AuthChannel>,
     rows: u32,
 }
 

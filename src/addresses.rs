@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::Failure;
 use sparsemill_core::settings::{ClusterSettings, check_address, is_unspecified, join_address};
+use sparsemill_core::{Failure, Result};
 use sparsemill_proto::{Access, transport};
 
 use crate::cli::DaemonArgs;
@@ -12,7 +12,7 @@ use crate::{console, variable};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-pub struct Door {
+pub struct BoundListener {
     pub listener: TcpListener,
     /// Never `0.0.0.0` or `[::]`.
     pub advertised: String,
@@ -22,7 +22,7 @@ pub fn of_scheduler(
     args: &DaemonArgs,
     cluster: &ClusterSettings,
     access: &Access,
-) -> Result<Door, Failure> {
+) -> Result<BoundListener> {
     let listener = match &args.listen {
         Some(address) => transport::listen(address, "--listen", access)?,
         None => transport::listen(&cluster.scheduler, "cluster.scheduler", access)?,
@@ -48,7 +48,7 @@ pub fn of_server(
     args: &DaemonArgs,
     cluster: &ClusterSettings,
     access: &Access,
-) -> Result<Door, Failure> {
+) -> Result<BoundListener> {
     let node = variable("DMLC_NODE_HOST").map(|host| join_address(&host, 0));
     let invalid =
         |fix| Failure::input(format!("DMLC_NODE_HOST must be a host of this machine; {fix}"));
@@ -70,8 +70,8 @@ pub fn of_server(
 fn open(
     listener: TcpListener,
     advertise: Option<String>,
-    own_host: impl FnOnce() -> Result<String, Failure>,
-) -> Result<Door, Failure> {
+    own_host: impl FnOnce() -> Result<String>,
+) -> Result<BoundListener> {
     let bound = listener.local_addr().map_err(Failure::run)?;
     let advertised = match advertise {
         Some(address) => address
@@ -92,11 +92,11 @@ fn open(
             "nobody can connect to {advertised}; advertise a name or address of this host, or nothing"
         )));
     }
-    Ok(Door { listener, advertised })
+    Ok(BoundListener { listener, advertised })
 }
 
 /// Keeps trying, since the name of a host that is starting may not be known yet.
-pub fn resolve(address: &str, timeout: Duration) -> Result<Vec<SocketAddr>, Failure> {
+pub fn resolve(address: &str, timeout: Duration) -> Result<Vec<SocketAddr>> {
     let deadline = Instant::now() + timeout;
     loop {
         match address.to_socket_addrs() {
@@ -112,7 +112,7 @@ pub fn resolve(address: &str, timeout: Duration) -> Result<Vec<SocketAddr>, Fail
 }
 
 /// Connecting a UDP socket picks a route, and sends nothing.
-fn towards_scheduler(cluster: &ClusterSettings) -> Result<String, Failure> {
+fn towards_scheduler(cluster: &ClusterSettings) -> Result<String> {
     let route = |to: &SocketAddr| {
         let any = if to.is_ipv4() {
             IpAddr::from(Ipv4Addr::UNSPECIFIED)
@@ -132,7 +132,7 @@ fn towards_scheduler(cluster: &ClusterSettings) -> Result<String, Failure> {
 }
 
 /// IPv4 if the interface has both kinds.
-fn of_interface(name: &str) -> Result<String, Failure> {
+fn of_interface(name: &str) -> Result<String> {
     let all = if_addrs::get_if_addrs().map_err(Failure::run)?;
     let own = all.iter().filter(|interface| interface.name == name).map(|interface| interface.ip());
     own.min().map(|ip| ip.to_string()).ok_or_else(|| {

@@ -2,14 +2,15 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use sparsemill_core::Failure;
 use sparsemill_core::settings::{HetuFlags, RawSettings, check_address};
+use sparsemill_core::{Failure, Result};
 
-use crate::commands::doctor::DoctorArgs;
+use crate::families;
 use crate::run_folder::CONFIG_FILE;
 
 /// Trains recommendation models, in one process or on a parameter-server cluster.
@@ -80,13 +81,13 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    pub fn apply(&self, raw: &mut RawSettings) -> Result<(), Failure> {
+    pub fn apply(&self, raw: &mut RawSettings) -> Result<()> {
         self.assignments.iter().try_for_each(|assignment| raw.set(assignment))
     }
 
     /// Also takes in the `--data` flag.
-    pub fn apply_with(&self, source: Option<&str>, raw: &mut RawSettings) -> Result<(), Failure> {
-        let mut own = RawSettings::default();
+    pub fn apply_with(&self, source: Option<&str>, raw: &mut RawSettings) -> Result<()> {
+        let mut own = families::blank_settings();
         self.apply(&mut own)?;
         if source.is_some() && own.is_set("data.source") {
             return Err(Failure::input(
@@ -137,8 +138,8 @@ const HETU: &str = "Hetu's flags";
 impl JobArgs {
     /// The environment, then the file, then the flags. A run that is resumed with no word of what
     /// job it is starts from its own settings.
-    pub fn read(&self, run: Option<&Path>) -> Result<RawSettings, Failure> {
-        let (mut raw, mut flags) = (RawSettings::default(), RawSettings::default());
+    pub fn read(&self, run: Option<&Path>) -> Result<RawSettings> {
+        let (mut raw, mut flags) = (families::blank_settings(), families::blank_settings());
         self.overrides.apply_with(self.data.as_deref(), &mut flags)?;
         if self.resume && self.config.is_none() && !flags.is_set("data.source") {
             let saved = run.map(|run| run.join(CONFIG_FILE)).filter(|saved| saved.is_file());
@@ -311,4 +312,26 @@ pub struct DaemonArgs {
     /// Started by `train`: report to it on stdout, and exit when it closes stdin
     #[arg(long, hide = true)]
     pub supervised: bool,
+}
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    /// Also check every kernel of the first GPU against the CPU, and time training on it
+    #[arg(long)]
+    pub gpu: bool,
+    /// Also check whole jobs against the CPU, and NCCL among all the GPUs
+    #[arg(long, requires = "gpu")]
+    pub full: bool,
+    /// Write all that was found to this file, as JSON
+    #[arg(long, value_name = "REPORT.json", requires = "gpu")]
+    pub out: Option<PathBuf>,
+    /// Run only the checks whose names begin like this, such as jobs/ps; may be repeated
+    #[arg(long, value_name = "NAME", requires = "gpu")]
+    pub only: Vec<String>,
+    /// The time that the checks' deadlines add up to
+    #[arg(long, value_name = "TIME", requires = "gpu", default_value = "7m30s", value_parser = humantime::parse_duration)]
+    pub time_limit: Duration,
+    /// Started by another sparsemill: take a task from stdin, and exit when that closes
+    #[arg(long, hide = true, exclusive = true)]
+    pub task: bool,
 }

@@ -7,16 +7,15 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
-use sparsemill_core::job::Evaluation;
-use sparsemill_core::settings::ALL_NEGATIVES;
 use sparsemill_core::text::{escape_controls, escape_json_controls};
-use sparsemill_core::{Failure, Notice};
+use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::Observer;
 use sparsemill_scheduler::{EpochSummary, Event};
 
+use crate::figures::Figures;
 use crate::logging::{self, SHOWN};
 
 /// Between lines of progress where there is no terminal for a bar.
@@ -33,23 +32,23 @@ pub fn parse_arguments<T: clap::Parser>(words: Vec<OsString>) -> T {
     })
 }
 
-pub fn result(line: impl Display) -> Result<(), Failure> {
+pub fn result(line: impl Display) -> Result<()> {
     let line = escape_controls(&line.to_string());
     tracing::info!(target: SHOWN, "{line}");
     print(&(line + "\n")).map(drop)
 }
 
 /// For text whose line breaks are all the program's own.
-pub fn result_lines(text: impl Display) -> Result<(), Failure> {
+pub fn result_lines(text: impl Display) -> Result<()> {
     text.to_string().split('\n').try_for_each(result)
 }
 
-pub fn json(value: &impl serde::Serialize) -> Result<(), Failure> {
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
     result(escape_json_controls(&serde_json::to_string(value).map_err(Failure::run)?))
 }
 
 /// Writes `text` to stdout as it is. Returns whether anyone is still reading.
-pub fn print(text: &str) -> Result<bool, Failure> {
+pub fn print(text: &str) -> Result<bool> {
     match io::stdout().write_all(text.as_bytes()) {
         Ok(()) => Ok(true),
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe || is_hangup(&cause) => Ok(false),
@@ -96,32 +95,6 @@ fn to_stderr(level: &str, prefix: &str, text: &str) {
         true => writeln!(io::stderr(), "{erase}{}", logging::json_line(level, text)),
         false => writeln!(io::stderr(), "{erase}{prefix}{text}"),
     };
-}
-
-pub fn describe_negatives(count: u32) -> String {
-    if count == ALL_NEGATIVES { "all".into() } else { count.to_string() }
-}
-
-/// With MRR and coverage, each beside the baseline's.
-pub fn describe_evaluation(evaluation: &Evaluation) -> String {
-    let Evaluation { k, model, popularity, .. } = evaluation;
-    let mut more = format!("MRR@{k} {:.4} (popularity {:.4})", model.mrr(), popularity.mrr());
-    if let Some([model, popularity]) = evaluation.coverage() {
-        more += &format!("  coverage@{k} {model:.4} (popularity {popularity:.4})");
-    }
-    format!("{}\n{more}", describe_hits(evaluation))
-}
-
-fn describe_hits(Evaluation { k, negatives, model, popularity, .. }: &Evaluation) -> String {
-    format!(
-        "HR@{k} {:.4}  NDCG@{k} {:.4}  (popularity {:.4} / {:.4}; {} negatives, {} users)",
-        model.hit_rate(),
-        model.ndcg(),
-        popularity.hit_rate(),
-        popularity.ndcg(),
-        describe_negatives(*negatives),
-        HumanCount(model.users)
-    )
 }
 
 /// A bar on a terminal, and an occasional line elsewhere.
@@ -181,15 +154,16 @@ impl Observer for LoadingView {
 /// Shows a job's events.
 pub struct JobView {
     epochs: u32,
+    figures: Figures,
     meter: Option<Meter>,
 }
 
 impl JobView {
-    pub fn new(epochs: u32) -> Self {
-        Self { epochs, meter: None }
+    pub fn new(epochs: u32, figures: Figures) -> Self {
+        Self { epochs, figures, meter: None }
     }
 
-    pub fn show(&mut self, event: &Event) -> Result<(), Failure> {
+    pub fn show(&mut self, event: &Event) -> Result<()> {
         match event {
             Event::Assembled(_) | Event::Idle => {}
             Event::Note(notice) => show(notice),
@@ -208,15 +182,12 @@ impl JobView {
     }
 
     fn describe(&self, summary: &EpochSummary) -> String {
-        let test = summary.evaluation.iter().map(|found| describe_hits(found) + "  ");
-        let validation = (summary.validation.iter())
-            .map(|found| format!("validation NDCG@{} {:.4}  ", found.k, found.model.ndcg()));
         format!(
             "epoch {:>width$}/{}  loss {:.4}  {}{:.2} M samples/s",
             summary.epoch,
             self.epochs,
             summary.loss(),
-            String::from_iter(test.chain(validation)),
+            self.figures.of_epoch(&summary.metrics),
             summary.samples_per_second() / 1e6,
             width = self.epochs.to_string().len()
         )

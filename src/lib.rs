@@ -6,8 +6,8 @@ mod addresses;
 mod cli;
 mod commands;
 mod console;
-mod device;
-mod ending;
+mod families;
+mod figures;
 mod logging;
 mod memory;
 mod plan;
@@ -15,11 +15,12 @@ mod profile;
 mod relay;
 mod report;
 mod run_folder;
+mod shutdown;
 mod supervisor;
+mod supervisor_link;
 mod token;
-mod uplink;
 
-use sparsemill_core::job::Role;
+use sparsemill_core::node::Role;
 
 use crate::cli::{Cli, Command};
 use crate::commands::daemons;
@@ -28,19 +29,21 @@ use crate::commands::daemons;
 pub fn main(subcommand: Option<&str>) -> ! {
     let command = Cli::read(subcommand);
     let is_supervised = command.is_supervised();
-    ending::run(is_supervised, move |ending| match logging::check_format().map(|()| command)? {
-        Command::Train(args) => commands::train::run(&args, ending),
-        Command::Eval(args) => commands::eval::run(&args, ending),
-        Command::Recommend(args) => commands::recommend::run(&args, ending),
-        Command::Status(args) => commands::status::run(&args),
-        Command::Completions { shell } => console::print(&Cli::completions(shell)).map(drop),
-        Command::Data(command) => commands::data::run(&command, ending),
-        Command::Doctor(args) => commands::doctor::run(&args, ending),
-        Command::Serve(args) => commands::serve::run(&args, ending),
-        Command::Scheduler(args) => daemons::run_as(Role::Scheduler, &args, ending),
-        Command::Server(args) => daemons::run_as(Role::Server, &args, ending),
-        Command::Worker(args) => daemons::run_as(Role::Worker, &args, ending),
-        Command::Task(args) => daemons::run_task(&args, ending),
+    shutdown::run(is_supervised, move |shutdown| {
+        match logging::check_format().map(|()| command)? {
+            Command::Train(args) => commands::train::run(&args, shutdown),
+            Command::Eval(args) => commands::eval::run(&args, shutdown),
+            Command::Recommend(args) => commands::recommend::run(&args, shutdown),
+            Command::Status(args) => commands::status::run(&args),
+            Command::Completions { shell } => console::print(&Cli::completions(shell)).map(drop),
+            Command::Data(command) => commands::data::run(&command, shutdown),
+            Command::Doctor(args) => commands::doctor::run(&args, shutdown),
+            Command::Serve(args) => commands::serve::run(&args, shutdown),
+            Command::Scheduler(args) => daemons::run_as(Role::Scheduler, &args, shutdown),
+            Command::Server(args) => daemons::run_as(Role::Server, &args, shutdown),
+            Command::Worker(args) => daemons::run_as(Role::Worker, &args, shutdown),
+            Command::Task(args) => daemons::run_task(&args, shutdown),
+        }
     })
 }
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::text::{escape_controls, escape_json_controls};
+use sparsemill_core::{Failure, Result};
 use tracing::Level;
 use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::fmt::{MakeWriter, layer};
@@ -26,7 +26,7 @@ pub fn is_json() -> bool {
     crate::variable(FORMAT_VARIABLE).is_some_and(|format| format == "json")
 }
 
-pub fn check_format() -> Result<(), Failure> {
+pub fn check_format() -> Result<()> {
     match crate::variable(FORMAT_VARIABLE).filter(|format| format != "text" && !is_json()) {
         Some(other) => Err(Failure::input(format!(
             "{FORMAT_VARIABLE} is {other}, but it must be text or json"
@@ -67,7 +67,7 @@ pub fn is_name_of_member(name: &str) -> bool {
 }
 
 /// Renames the log of an earlier attempt in this folder, if there is one.
-pub fn set_aside(path: &Path) -> Result<(), Failure> {
+pub fn set_aside(path: &Path) -> Result<()> {
     let mut names = (1..).map(|count| path.with_extension(format!("earlier-{count}.log")));
     match fs::rename(path, names.find(|name| !name.exists()).unwrap_or_default()) {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Failure::writing(path, cause)),
@@ -75,7 +75,7 @@ pub fn set_aside(path: &Path) -> Result<(), Failure> {
     }
 }
 
-pub fn open(path: &Path) -> Result<File, Failure> {
+pub fn open(path: &Path) -> Result<File> {
     let opened = path.parent().map_or(Ok(()), fs::create_dir_all);
     let opened = opened.and_then(|()| File::options().create(true).append(true).open(path));
     opened.map_err(|cause| {

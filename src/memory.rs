@@ -8,7 +8,7 @@ use indicatif::HumanBytes;
 use sparsemill_core::Failure;
 use sparsemill_kernels::Allocator;
 
-use crate::ending::Ending;
+use crate::shutdown::Shutdown;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator::without_handler();
@@ -19,13 +19,14 @@ const EXIT_TIME: Duration = Duration::from_secs(20);
 const RESERVE_BYTES: usize = 1 << 20;
 
 /// A server does not call this, since it refuses a request for which there is no memory and goes on.
-pub fn end_when_exhausted(ending: &Ending) {
+pub fn end_when_exhausted(shutdown: &Shutdown) {
     thread_local!(static IS_REPORTING: Cell<bool> = const { Cell::new(false) });
-    let (ending, reserve) = (ending.clone(), Mutex::new(Vec::<u8>::with_capacity(RESERVE_BYTES)));
+    let (shutdown, reserve) =
+        (shutdown.clone(), Mutex::new(Vec::<u8>::with_capacity(RESERVE_BYTES)));
     ALLOCATOR.on_failure(move |bytes| {
         if !IS_REPORTING.replace(true) {
             drop(reserve.lock().map(|mut reserve| std::mem::take(&mut *reserve)));
-            ending.fail(Failure::run(format!(
+            shutdown.fail(Failure::run(format!(
                 "the job does not fit in memory: a further {} was refused; use a narrower model or \
                  less data, or raise this process's limit (`ulimit -v` or `-d`)",
                 HumanBytes(bytes as u64)

@@ -4,13 +4,13 @@
 use std::fmt;
 
 use indicatif::{HumanBytes, HumanCount};
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::settings::{Mode, Settings};
-use sparsemill_core::{Failure, machine};
-use sparsemill_datasets::Dataset;
-use sparsemill_model::{table_rows, table_specs};
+use sparsemill_core::{Failure, Result, machine};
+use sparsemill_family::Workload;
+use sparsemill_kernels::SimdLevel;
 use sparsemill_store::Table;
-use sparsemill_worker::{Layout, Placement};
+use sparsemill_worker::{Assignment, Layout, Placement};
 
 /// The program, its threads and its network buffers.
 const DAEMON_BYTES: u64 = 16 << 20;
@@ -25,7 +25,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(settings: &Settings, data: &Dataset) -> Self {
+    pub fn new(model: &dyn Workload, level: SimdLevel) -> Result<Self> {
+        let settings = model.settings();
         let is_spread = settings
             .cluster
             .as_ref()
@@ -34,17 +35,18 @@ impl Plan {
             Self { tables: Vec::new(), memory: Vec::new(), is_on_one_machine: !is_spread };
         let workers = settings.workers();
         let layouts = Vec::from_iter((0..workers).map(|rank| {
-            Layout::new(settings, data, rank, if is_spread { 1 } else { workers as usize })
+            let workers_here = if is_spread { 1 } else { workers as usize };
+            Layout::of(Assignment { model, level, rank, workers_here })
         }));
         let mut server_bytes =
             vec![DAEMON_BYTES; settings.cluster.as_ref().map_or(0, |c| c.servers as usize)];
-        for (index, (spec, rows)) in
-            table_specs(settings).iter().zip(table_rows(settings, data)).enumerate()
+        for (index, &sparsemill_worker::Table { ref spec, rows, .. }) in
+            model.tables().iter().enumerate()
         {
             plan.tables.push(format!(
                 "{}: {} rows × {} columns",
                 spec.name,
-                HumanCount(rows.into()),
+                HumanCount(rows),
                 spec.width
             ));
             let is_on_servers = !layouts[0].placements[index].is_among_ranks();
@@ -58,8 +60,8 @@ impl Plan {
             let step_rows: u64 = exchanging.map(|layout| layout.step_rows[index]).sum();
             for shard in &table.shards {
                 let (server, columns, groups) = (shard.server, &shard.columns, table.row_groups);
-                let bytes = u64::from(rows).div_ceil(groups as u64)
-                    * Table::bytes_per_row(&spec.part(columns)) as u64;
+                let bytes =
+                    rows.div_ceil(groups as u64) * Table::bytes_per_row(&spec.part(columns)) as u64;
                 let rows = if groups == 1 {
                     "all rows".into()
                 } else {
@@ -89,28 +91,18 @@ impl Plan {
         for (rank, layout) in (0..).zip(layouts) {
             plan.memory.push((
                 NodeId { role: Role::Worker, rank }.to_string(),
-                layout.memory_bytes,
+                layout.memory_bytes(),
                 layout.to_string(),
             ));
         }
         for stage in settings.stages() {
-            let (shape, feeders) =
-                (&settings.model.shape, workers.div_ceil(stage.processes) as usize);
-            let widest =
-                shape.layers.iter().map(|layer| layer.inputs).fold(shape.row_width(), usize::max);
-            // The dense weights in each layout and with their state; and a batch of each worker, with
-            // its gradients, as floats and as messages.
-            let floats = (5 + 4 * settings.training_threads(1)) * shape.dense_len()
-                + 4 * feeders * settings.train.batch_size as usize * widest;
+            let bytes = DAEMON_BYTES + sparsemill_ncf::pipeline::host_bytes(settings, stage)?;
             let nodes =
                 (0..stage.processes).map(|rank| NodeId { role: Role::Stage(stage.number), rank });
-            plan.memory.extend(nodes.map(|node| {
-                (node.label(), DAEMON_BYTES + (floats * size_of::<f32>()) as u64, String::new())
-            }));
+            plan.memory.extend(nodes.map(|node| (node.label(), bytes, String::new())));
         }
-        let data_bytes = size_of_val(data.train_items()) + size_of_val(data.train_offsets());
-        plan.memory.push(("data".into(), data_bytes as u64, "mapped once for all workers".into()));
-        plan
+        plan.memory.push(("data".into(), model.data_bytes(), "mapped once for all workers".into()));
+        Ok(plan)
     }
 
     fn total_bytes(&self) -> u64 {
@@ -118,7 +110,7 @@ impl Plan {
     }
 
     /// Other machines are not known, so a job that uses them is left to its workers to check.
-    pub fn check_fits(&self) -> Result<(), Failure> {
+    pub fn check_fits(&self) -> Result<()> {
         if !self.is_on_one_machine {
             return Ok(());
         }

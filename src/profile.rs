@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use sparsemill_core::Failure;
-use sparsemill_core::job::Role;
+use sparsemill_core::node::Role;
 use sparsemill_core::profile::{FOLDER, PHASE_NAMES, Phase, Profile};
 use sparsemill_core::settings::Settings;
+use sparsemill_core::{Failure, Result};
 use sparsemill_store::checkpoint::OwnFiles;
 
 use crate::console;
@@ -30,11 +30,11 @@ pub fn forget(run: &Path) {
 }
 
 /// Shows what has been recorded, however the job has ended, and passes that `end` on.
-pub fn conclude(run: &Path, settings: &Settings, end: Result<(), Failure>) -> Result<(), Failure> {
+pub fn conclude(run: &Path, settings: &Settings, end: Result<()>) -> Result<()> {
     let files =
         fs::read_dir(run.join(FOLDER)).into_iter().flatten().flatten().map(|entry| entry.path());
     let files = files.filter(|file| {
-        settings.debug.profile && file.extension().is_some_and(|ending| ending == "json")
+        settings.debug.profile && file.extension().is_some_and(|extension| extension == "json")
     });
     let mut profiles: Vec<Profile> =
         files.filter_map(|file| serde_json::from_slice(&fs::read(file).ok()?).ok()).collect();

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_scheduler::Event;
 
 /// Epochs beyond these go unshown. `metrics.jsonl` still has them.
@@ -12,9 +12,9 @@ const QUEUED_EVENTS: usize = 4096;
 
 /// Runs `job`, passing the events that it reports to `show`.
 pub fn run(
-    mut show: impl FnMut(Event) -> Result<(), Failure> + Send,
-    job: impl FnOnce(&dyn Fn(Event)) -> Result<(), Failure>,
-) -> Result<(), Failure> {
+    mut show: impl FnMut(Event) -> Result<()> + Send,
+    job: impl FnOnce(&dyn Fn(Event)) -> Result<()>,
+) -> Result<()> {
     let (queue, queued) = mpsc::sync_channel(QUEUED_EVENTS);
     let waiting = &AtomicUsize::new(0);
     std::thread::scope(|scope| {

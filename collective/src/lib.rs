@@ -9,8 +9,8 @@ mod world;
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::Traffic;
+use sparsemill_core::traffic::Traffic;
+use sparsemill_core::{Failure, Result};
 
 pub use self::launcher::{check_starts_ranks, open_mpi_version};
 use self::watchdog::Watchdog;
@@ -21,7 +21,7 @@ use self::world::{Group, World};
 const TIMEOUTS_PER_CALL: u32 = 4;
 
 /// Fails in a build that has no MPI.
-pub fn check_built() -> Result<(), Failure> {
+pub fn check_built() -> Result<()> {
     if cfg!(feature = "mpi") { Ok(()) } else { World::start().map(drop) }
 }
 
@@ -37,7 +37,7 @@ impl Session {
     pub fn start(
         timeout: Duration,
         on_stall: impl FnOnce(Failure) + Send + 'static,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         let watchdog = Watchdog::start(timeout * TIMEOUTS_PER_CALL, on_stall)?;
         Ok(Self { world: watchdog.watch(World::start)?, watchdog })
     }
@@ -75,27 +75,27 @@ impl Ranks {
         self.watchdog.timeout
     }
 
-    pub fn all_reduce(&self, own: &[f32], sums: &mut [f32]) -> Result<(), Failure> {
+    pub fn all_reduce(&self, own: &[f32], sums: &mut [f32]) -> Result<()> {
         self.exchange([own.len(), sums.len()], || self.group.all_reduce(own, sums))
     }
 
     /// `all` gets each rank's `own`, in rank order.
-    pub fn all_gather(&self, own: &[f32], all: &mut [f32]) -> Result<(), Failure> {
+    pub fn all_gather(&self, own: &[f32], all: &mut [f32]) -> Result<()> {
         self.exchange([own.len(), all.len()], || self.group.all_gather(own, all))
     }
 
     /// `own` gets this rank's equal part of the sum of each rank's `all`.
-    pub fn reduce_scatter(&self, all: &[f32], own: &mut [f32]) -> Result<(), Failure> {
+    pub fn reduce_scatter(&self, all: &[f32], own: &mut [f32]) -> Result<()> {
         self.exchange([all.len(), own.len()], || self.group.reduce_scatter(all, own))
     }
 
-    pub fn all_gather_words(&self, own: &[u32], all: &mut Vec<u32>) -> Result<(), Failure> {
+    pub fn all_gather_words(&self, own: &[u32], all: &mut Vec<u32>) -> Result<()> {
         all.resize(own.len() * self.count(), 0);
         self.exchange([own.len(), all.len()], || self.group.all_gather(own, all))
     }
 
     /// Whether `holds` is true on each rank.
-    pub fn poll(&self, holds: bool) -> Result<Vec<bool>, Failure> {
+    pub fn poll(&self, holds: bool) -> Result<Vec<bool>> {
         let mut all = Vec::new();
         self.all_gather_words(&[holds.into()], &mut all)?;
         Ok(all.into_iter().map(|word| word != 0).collect())
@@ -103,7 +103,7 @@ impl Ranks {
 
     /// Runs a collective, of MPI's or of another library's, under the deadline. It hands over and
     /// gets back these many 4-byte words.
-    pub fn exchange<T>(&self, words: [usize; 2], call: impl FnOnce() -> T) -> Result<T, Failure> {
+    pub fn exchange<T>(&self, words: [usize; 2], call: impl FnOnce() -> T) -> Result<T> {
         if words.iter().any(|&len| len > i32::MAX as usize) {
             return Err(Failure::input(
                 "a step exchanges more than 2^31 floats; lower train.batch_size",

@@ -1,11 +1,12 @@
 //! A deadline for calls that have none.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 /// Counting rounds, and not the clock, leaves out time that the process spent suspended.
 const ROUNDS: u32 = 20;
@@ -21,7 +22,7 @@ impl Watchdog {
     pub fn start(
         timeout: Duration,
         on_stall: impl FnOnce(Failure) + Send + 'static,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         let calls = Arc::new(AtomicU64::new(0));
         let watched = Arc::downgrade(&calls);
         let watch = move || {

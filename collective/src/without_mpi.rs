@@ -1,6 +1,6 @@
 //! Takes the place of `world.rs` in a build with no MPI. No value of these types can exist.
 
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 pub enum World {}
 
@@ -9,7 +9,7 @@ impl World {
         None
     }
 
-    pub fn start() -> Result<Self, Failure> {
+    pub fn start() -> Result<Self> {
         Err(Failure::input(
             "the hybrid and allreduce modes need MPI, which this build lacks; install Open MPI and \
              libclang (`apt install libopenmpi-dev openmpi-bin libclang-dev`), and build with \

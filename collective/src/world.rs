@@ -7,7 +7,7 @@ use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 pub struct World(ManuallyDrop<Universe>);
 
@@ -17,7 +17,7 @@ impl World {
         mpi::environment::library_version().ok()
     }
 
-    pub fn start() -> Result<Self, Failure> {
+    pub fn start() -> Result<Self> {
         let started = mpi::initialize_with_threading(Threading::Funneled);
         let (universe, _) = started.ok_or_else(|| Failure::run("MPI has been started already"))?;
         Ok(Self(ManuallyDrop::new(universe)))

@@ -2,7 +2,7 @@
 //!
 //! It samples ahead, and others may be waiting on its next step, so it cannot stop where it is.
 //! Instead it claims steps before it commits itself to them, and a pause never takes a claim back.
-//! An evaluation claims its runs of users in the same way.
+//! An evaluation claims the parts of its work in the same way.
 
 use crate::orders::Order;
 

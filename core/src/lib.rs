@@ -4,18 +4,19 @@
 mod failure;
 pub mod files;
 pub mod gate;
-pub mod job;
 pub mod machine;
+pub mod metrics;
+pub mod node;
 mod notice;
 pub mod orders;
 pub mod profile;
 pub mod random;
 pub mod schedule;
 pub mod settings;
-pub mod shape;
 pub mod sharding;
 pub mod tasks;
 pub mod text;
+pub mod traffic;
 
-pub use failure::{Failure, FailureKind, Signal};
+pub use failure::{Failure, FailureKind, Result, Signal};
 pub use notice::Notice;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 
-use crate::Failure;
+use crate::{Failure, Result};
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
@@ -36,7 +36,7 @@ pub fn shared_memory_bytes() -> Option<u64> {
 }
 
 /// Refuses `what` if it needs more memory than one process can have. `fix` says how to need less.
-pub fn check_fits(what: &str, bytes: u64, fix: &str) -> Result<(), Failure> {
+pub fn check_fits(what: &str, bytes: u64, fix: &str) -> Result<()> {
     match memory_bytes().filter(|&limit| bytes > limit) {
         Some(limit) => Err(Failure::input(format!(
             "{what} does not fit in memory: it needs about {}, and a process here may have {}; {fix}",

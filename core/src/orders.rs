@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Evaluation, Traffic};
+use crate::metrics::Counts;
+use crate::traffic::Traffic;
 
 /// Folders are named within the run's `checkpoints/`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,10 +84,10 @@ pub enum Report {
     },
     /// Every update of the step range has been applied.
     Trained(EpochStats),
-    /// A line for the user, if anything is to be printed.
+    /// The line to print, if one is due.
     Inspected(Option<String>),
-    /// On the test items, and on the validation ones. `Done` instead means that it was cut short.
-    Evaluated(Box<[Evaluation; 2]>),
+    /// A worker whose evaluation was cut short answers `Done` instead.
+    Evaluated(Counts),
     Saved(Vec<Piece>),
     Done,
 }
@@ -100,11 +101,6 @@ pub struct DataIdentity {
 }
 
 impl DataIdentity {
-    pub fn new(fingerprint: String, [users, items, interactions]: [u64; 3]) -> Self {
-        let size = format!("{users} users, {items} items and {interactions} interactions");
-        Self { fingerprint, size }
-    }
-
     pub fn difference_from(&self, other: &Self) -> Option<String> {
         let size = &self.size;
         (self.fingerprint != other.fingerprint).then(|| match *size == other.size {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::NodeId;
+use crate::node::NodeId;
 
 /// Within the run folder, with a file for each process.
 pub const FOLDER: &str = "profile";

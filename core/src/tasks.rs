@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::Failure;
-use crate::job::NodeId;
+use crate::node::NodeId;
 use crate::settings::{ClusterSettings, Host, Launch};
+use crate::{Failure, Result};
 
 /// The variables for a task's number and for the number of tasks. An MPI launcher comes before
 /// Slurm, since under both Slurm numbers only the launcher's own daemons.
@@ -35,7 +35,7 @@ pub fn nodes(cluster: &ClusterSettings) -> Vec<NodeId> {
 pub fn own_node(
     cluster: &ClusterSettings,
     lookup: impl Fn(&str) -> Option<String>,
-) -> Result<NodeId, Failure> {
+) -> Result<NodeId> {
     let number = |name: &str| lookup(name)?.trim().parse::<usize>().ok();
     let found =
         LAUNCHERS.into_iter().find_map(|[task, tasks]| Some((number(task)?, number(tasks))));
@@ -71,13 +71,11 @@ pub fn span_hosts(lookup: impl Fn(&str) -> Option<String>) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::Role;
-    use crate::settings::RawSettings;
+    use crate::node::Role;
+    use crate::settings::for_tests;
 
     fn cluster(setting: &str) -> ClusterSettings {
-        let mut raw = RawSettings::default();
-        raw.set(setting).unwrap();
-        raw.resolve().unwrap().cluster.unwrap()
+        for_tests(&[setting]).unwrap().cluster.unwrap()
     }
 
     #[test]

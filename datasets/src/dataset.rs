@@ -114,7 +114,15 @@ impl Dataset {
 
     pub fn identity(&self) -> DataIdentity {
         let counts = [self.users().into(), self.items().into(), self.summary.interactions];
-        DataIdentity::new(format!("{:016x}", self.fingerprint), counts)
+        Self::identity_of(format!("{:016x}", self.fingerprint), counts)
+    }
+
+    pub fn identity_of(
+        fingerprint: String,
+        [users, items, interactions]: [u64; 3],
+    ) -> DataIdentity {
+        let size = format!("{users} users, {items} items and {interactions} interactions");
+        DataIdentity { fingerprint, size }
     }
 
     #[inline]

@@ -13,7 +13,7 @@ const ITEMS_PER_GENRE: u32 = 125;
 const FEWEST_PER_USER: u32 = 30;
 const MOST_PER_USER: u32 = 70;
 
-pub(crate) fn generate(settings: &DataSettings) -> Result<Dataset, DataError> {
+pub fn generate(settings: &DataSettings) -> Result<Dataset, DataError> {
     if settings.min_rating.is_some() {
         return Err(DataError::unusable("demo", "has no ratings; remove data.min_rating"));
     }

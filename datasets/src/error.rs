@@ -120,3 +120,9 @@ pub(crate) fn shown(bytes: &[u8]) -> String {
     let ellipsis = if bytes.len() > MAX_BYTES { "..." } else { "" };
     format!("{:?}{ellipsis}", String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]))
 }
+
+impl From<DataError> for sparsemill_core::Failure {
+    fn from(error: DataError) -> Self {
+        if error.is_bad_input() { Self::input(error) } else { Self::run(error) }
+    }
+}

@@ -1,4 +1,4 @@
-//! Files to batches: fetch, parse, split and sample interactions.
+//! Fetches, parses, splits and caches interactions. Knows no models.
 #![doc(hidden)]
 
 mod archive;
@@ -14,7 +14,6 @@ mod lock;
 mod numbers;
 mod observer;
 mod read;
-pub mod sample;
 mod split;
 mod summary;
 mod synth;
@@ -24,6 +23,7 @@ mod titles;
 mod warnings;
 
 pub use dataset::Dataset;
+pub use demo::generate as generate_demo;
 pub use error::DataError;
 pub use loader::DatasetLoader;
 pub use observer::Observer;

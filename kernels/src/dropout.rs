@@ -41,15 +41,15 @@ impl Dropout {
         })
     }
 
-    /// For the user's half of the first layer's input. A group shares it, as it shares the row.
+    /// For an input that all the samples of group `serial` share.
     #[inline(always)]
-    pub(crate) fn of_user(&self, serial: u64) -> Mask {
+    pub fn of_group(&self, serial: u64) -> Mask {
         self.mask(serial, u64::MAX)
     }
 
-    /// For the input of `layer`; in layer 0, for the item's half.
+    /// For one sample's own input to `layer`.
     #[inline(always)]
-    pub(crate) fn of_sample(&self, serial: u64, member: usize, layer: usize) -> Mask {
+    pub fn of_sample(&self, serial: u64, member: usize, layer: usize) -> Mask {
         self.mask(serial, (member as u64) << 32 | layer as u64)
     }
 

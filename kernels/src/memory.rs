@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
 use memmap2::MmapMut;
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -64,7 +64,7 @@ pub struct Pages<T> {
 }
 
 impl<T: Pod> Pages<T> {
-    pub fn zeros(len: usize) -> Result<Self, Failure> {
+    pub fn zeros(len: usize) -> Result<Self> {
         let map = Self::mapped_bytes(len).and_then(MmapMut::map_anon);
         let map = map.map_err(|cause| Self::out_of_memory(len, &cause))?;
         advise_huge(&map);
@@ -72,7 +72,7 @@ impl<T: Pod> Pages<T> {
     }
 
     /// Lengthens the array to at least `len`, with zeros.
-    pub fn grow(&mut self, len: usize) -> Result<(), Failure> {
+    pub fn grow(&mut self, len: usize) -> Result<()> {
         if len > self.len {
             Self::mapped_bytes(len)
                 .and_then(|bytes| remap(&mut self.map, bytes))

@@ -207,6 +207,35 @@ impl Formula<3> for Adam {
     }
 }
 
+/// What a weight loses for each unit of learning rate, in float64, for checking the kernels.
+pub fn reference_direction(
+    optimizer: Optimizer,
+    step: u64,
+    gradient: f64,
+    state: [&mut f64; 2],
+) -> f64 {
+    let [first, second] = state;
+    match optimizer {
+        Optimizer::Sgd => gradient,
+        Optimizer::Momentum { momentum } => {
+            *first = momentum * *first + gradient;
+            *first
+        }
+        Optimizer::Adagrad { eps } => {
+            *first += gradient * gradient;
+            gradient / (first.sqrt() + eps)
+        }
+        Optimizer::Adam { betas, eps } | Optimizer::SparseAdam { betas, eps } => {
+            *first = betas[0] * *first + (1.0 - betas[0]) * gradient;
+            *second = betas[1] * *second + (1.0 - betas[1]) * gradient * gradient;
+            let corrections = betas.map(|beta| 1.0 - beta.powf(step as f64));
+            let is_sparse = matches!(optimizer, Optimizer::SparseAdam { .. });
+            let eps = if is_sparse { eps / corrections[1].sqrt() } else { eps };
+            *first / corrections[0] / ((*second / corrections[1]).sqrt() + eps)
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

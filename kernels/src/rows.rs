@@ -46,7 +46,7 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn prefetch_for_later(&self, slot: u32) {
+    pub fn prefetch_for_later(&self, slot: u32) {
         each_line(self.address(slot), self.width * size_of::<f32>(), prefetch_for_later);
     }
 

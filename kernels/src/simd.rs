@@ -3,9 +3,9 @@
 use std::fmt;
 
 use fearless_simd::{Level, f32x8, prelude::*};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
-use crate::matmul::Avx512F;
+use crate::lanes::Avx512F;
 
 /// Row-wise loops move this many floats at a time, and matrices are padded to a multiple of it.
 pub const LANES: usize = 8;
@@ -16,9 +16,9 @@ pub type Vector<S> = f32x8<S>;
 #[derive(Clone, Copy, Debug)]
 pub struct SimdLevel {
     name: &'static str,
-    pub(crate) level: Level,
+    pub level: Level,
     /// For matrix products, which need less of AVX-512 than `level` would.
-    pub(crate) avx512: Option<Avx512F>,
+    pub avx512: Option<Avx512F>,
 }
 
 impl SimdLevel {
@@ -47,7 +47,7 @@ impl SimdLevel {
     }
 
     /// The level that `SPARSEMILL_SIMD` names, or else the best.
-    pub fn from_env() -> Result<Self, Failure> {
+    pub fn from_env() -> Result<Self> {
         let Some(name) = std::env::var_os("SPARSEMILL_SIMD").filter(|name| !name.is_empty()) else {
             return Ok(Self::best());
         };
@@ -71,6 +71,7 @@ impl fmt::Display for SimdLevel {
 
 /// Runs `$body` compiled for `$level`, with denormals flushed to zero. It names only the levels
 /// that [`SimdLevel`] offers, since each one is another copy of the kernels to build.
+#[macro_export]
 macro_rules! with_simd {
     ($level:expr, $simd:ident => $body:expr) => {{
         let _flush = $crate::simd::FlushDenormals::begin();
@@ -89,7 +90,7 @@ macro_rules! with_simd {
         }
     }};
 }
-pub(crate) use with_simd;
+pub use with_simd;
 
 /// Decaying optimizer state drifts into denormals, which cost x86 CPUs up to a hundred cycles
 /// each. Other architectures take them at full speed.

@@ -16,7 +16,7 @@ use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::{Failure, machine};
+use sparsemill_core::{Failure, Result, machine};
 
 const SPINS: u32 = 64;
 const YIELD_TIME: Duration = Duration::from_micros(300);
@@ -74,7 +74,7 @@ pub struct Team {
 }
 
 impl Team {
-    pub fn new(threads: usize) -> Result<Self, Failure> {
+    pub fn new(threads: usize) -> Result<Self> {
         Self::on_os_threads(threads, Self::os_threads_for(threads))
     }
 
@@ -85,7 +85,7 @@ impl Team {
         threads.clamp(1, *CORES)
     }
 
-    pub fn on_os_threads(threads: usize, os_threads: usize) -> Result<Self, Failure> {
+    pub fn on_os_threads(threads: usize, os_threads: usize) -> Result<Self> {
         let shared = Arc::new(Shared {
             phase: UnsafeCell::new(None),
             phases_begun: AtomicUsize::new(0),

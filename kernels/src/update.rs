@@ -52,15 +52,9 @@ struct Share {
 impl Share {
     /// A row goes to a thread that computed a gradient for it, and so has both in its cache. Among
     /// several, it goes to the first from a starting point that depends on the slot.
-    fn work_out<const N: usize>(
-        &mut self,
-        (thread, threads): (usize, usize),
-        sources: &[[Gradients; N]],
-        table: usize,
-    ) {
-        let sources_of = |thread| {
-            share_of(thread, threads, sources.len()).map(|at| (at, sources[at][table].slots))
-        };
+    fn work_out(&mut self, (thread, threads): (usize, usize), sources: &[Gradients]) {
+        let sources_of =
+            |thread| share_of(thread, threads, sources.len()).map(|at| (at, sources[at].slots));
         self.slots.reset(sources_of(thread).map(|(_, slots)| slots.len()).sum());
         self.common.resize(sources.len(), Vec::new());
         self.common.iter_mut().for_each(Vec::clear);
@@ -107,24 +101,26 @@ impl Updater {
         self.share = share;
     }
 
-    /// Does what [`Self::apply`] would for each table, on a team. Each of the system's threads
-    /// has an updater, and the sources that it computed. A lone source must not name a slot twice.
-    pub fn apply_together<const N: usize>(
+    /// Does what [`Self::apply`] would for each table, on a team. `sources` has one from each of the
+    /// team's threads, table after table. Each of the system's threads has an updater, and takes the
+    /// sources that it computed. A lone source must not name a slot twice.
+    pub fn apply_together(
         team: &mut Team,
         updaters: &mut [Self],
-        (tables, rules): ([RowsMut; N], [Rule; N]),
-        sources: &[[Gradients; N]],
+        tables: &mut [(RowsMut, Rule)],
+        sources: &[Gradients],
     ) {
-        assert_eq!(sources.len(), team.threads());
+        assert_eq!(sources.len(), tables.len() * team.threads());
+        let (tables, sources) = (&*tables, sources.chunks(team.threads()));
         let threads = team.os_threads();
         team.each_os_thread(updaters, |thread, updater| {
-            for (table, (rows, rule)) in tables.iter().zip(&rules).enumerate() {
+            for ((rows, rule), sources) in tables.iter().zip(sources.clone()) {
                 // SAFETY: each thread works out its share from the same sources, and so each slot
                 // goes to one thread.
                 let rows = &mut unsafe { rows.alias() };
                 match sources {
-                    [only] => updater.apply_alone(rows, rule, only[table]),
-                    _ => updater.apply_share(rows, rule, (thread, threads), sources, table),
+                    [only] => updater.apply_alone(rows, rule, *only),
+                    _ => updater.apply_share(rows, rule, (thread, threads), sources),
                 }
             }
         });
@@ -136,20 +132,19 @@ impl Updater {
         self.update(source.slots, rows, rule);
     }
 
-    fn apply_share<const N: usize>(
+    fn apply_share(
         &mut self,
         rows: &mut RowsMut,
         rule: &Rule,
         thread_among: (usize, usize),
-        sources: &[[Gradients; N]],
-        table: usize,
+        sources: &[Gradients],
     ) {
         let mut share = std::mem::take(&mut self.share);
-        share.work_out(thread_among, sources, table);
+        share.work_out(thread_among, sources);
         self.begin(share.is_ceded.len());
         let is_kept = |&(_, place): &(u32, u32)| !share.is_ceded[place as usize];
         for (source, common) in sources.iter().zip(&share.common) {
-            self.collect(rows.width(), source[table], common.iter().copied().filter(is_kept));
+            self.collect(rows.width(), *source, common.iter().copied().filter(is_kept));
         }
         self.update(share.slots.values(), rows, rule);
         self.share = share;

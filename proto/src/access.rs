@@ -3,8 +3,8 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Once};
 
-use sparsemill_core::Failure;
 use sparsemill_core::settings::AccessSettings;
+use sparsemill_core::{Failure, Result};
 use tonic::Status;
 
 use crate::tls::{Encryption, is_loopback};
@@ -30,13 +30,13 @@ pub(crate) struct Caller {
 }
 
 impl Access {
-    pub fn new(token: Option<Token>, settings: &AccessSettings) -> Result<Self, Failure> {
+    pub fn new(token: Option<Token>, settings: &AccessSettings) -> Result<Self> {
         let tls = Encryption::new(&settings.tls, token.as_ref())?;
         Ok(Self { token, allow_no_token: settings.allow_no_token, tls, ..Self::default() })
     }
 
     /// Prometheus cannot derive a key, so it gets a token of its own that may cross in the clear.
-    pub(crate) fn for_metrics(&self) -> Result<Self, Failure> {
+    pub(crate) fn for_metrics(&self) -> Result<Self> {
         let metrics_token = self.token.as_ref().map(Token::for_metrics).transpose()?;
         let mut access = Self { metrics_token, ..self.clone() };
         if let Encryption::Derived(_) = self.tls {
@@ -47,7 +47,7 @@ impl Access {
     }
 
     /// Fails if listening at `address` would let strangers in, or TLS lacks a certificate.
-    pub fn check_listener(&self, address: &str) -> Result<(), Failure> {
+    pub fn check_listener(&self, address: &str) -> Result<()> {
         if !self.tls.can_listen() {
             return Err(Failure::input(
                 "with TLS, the scheduler and the servers need cluster.tls.cert and cluster.tls.key",

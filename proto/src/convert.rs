@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sparsemill_core::settings::Optimizer;
-use sparsemill_core::{Failure, FailureKind, Signal};
+use sparsemill_core::{Failure, FailureKind, Result, Signal};
 use sparsemill_store::{RowInit, TableSpec};
 
 use crate::wire::{self, failure, optimizer, push};
@@ -43,7 +43,7 @@ impl wire::Numbered {
         Self { number, json: serde_json::to_vec(content).unwrap_or_default().into() }
     }
 
-    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.json).map_err(|cause| {
             Failure::run(format!(
                 "a message cannot be read ({cause}); run the same release everywhere"

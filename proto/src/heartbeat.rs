@@ -9,7 +9,7 @@ const MAX_SILENCE_BEFORE_WARNING: Duration = Duration::from_secs(5);
 
 /// How long a member waits on a silent connection before it reconnects. The scheduler allows half
 /// of `timeout` after a connection has closed, so a quarter leaves time for that.
-pub fn patience_with_a_connection(timeout: Duration) -> Duration {
+pub fn reconnect_timeout(timeout: Duration) -> Duration {
     timeout / 4
 }
 
@@ -41,7 +41,7 @@ impl HeartbeatTimer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outage {
     /// The peer has been silent long enough for a warning. This is given once for each silence.
-    Worrying,
+    Suspected,
     /// The connection closed, and no other has come. That suggests a death more than silence does,
     /// so it is given after half of the timeout.
     Closed,
@@ -69,7 +69,7 @@ impl Liveness {
     }
 
     /// Starts the deadlines anew, after a [`Wakeup::Late`].
-    pub fn excuse(&mut self, now: Instant) {
+    pub fn restart(&mut self, now: Instant) {
         (self.heard_at, self.closed_at) = (now, self.closed_at.map(|_| now));
     }
 
@@ -82,7 +82,7 @@ impl Liveness {
         } else {
             let is_suspect = silence > MAX_SILENCE_BEFORE_WARNING.min(timeout / 2);
             (is_suspect && !std::mem::replace(&mut self.has_warned, true))
-                .then_some(Outage::Worrying)
+                .then_some(Outage::Suspected)
         }
     }
 }

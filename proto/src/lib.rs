@@ -15,7 +15,7 @@ mod token;
 pub mod transport;
 
 pub use access::{Access, is_beyond_loopback};
-pub use heartbeat::{HeartbeatTimer, Liveness, Outage, Wakeup, patience_with_a_connection};
+pub use heartbeat::{HeartbeatTimer, Liveness, Outage, Wakeup, reconnect_timeout};
 pub use member::Member;
 pub use membership::{JoinRequest, Membership};
 pub use token::Token;
@@ -29,4 +29,4 @@ pub mod wire {
 /// The version of the server's calls, which other programs make too.
 pub const PROTOCOL_VERSION: u32 = 1;
 /// The version of the protocol among a job's own processes, which must all have the same.
-pub const JOB_PROTOCOL_VERSION: u32 = 2;
+pub const JOB_PROTOCOL_VERSION: u32 = 3;

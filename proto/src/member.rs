@@ -4,18 +4,18 @@
 use std::time::{Duration, Instant};
 
 use futures_util::stream;
-use sparsemill_core::job::NodeId;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::{Order, Report};
-use sparsemill_core::{Failure, FailureKind, Signal};
+use sparsemill_core::{Failure, FailureKind, Result, Signal};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::prometheus::Metric;
-use crate::transport::{self, Backoff, Setback};
+use crate::transport::{self, Backoff, CallError};
 use crate::wire::scheduler_client::SchedulerClient;
 use crate::wire::{self, MemberMessage};
-use crate::{Access, HeartbeatTimer, JoinRequest, Membership, patience_with_a_connection};
+use crate::{Access, HeartbeatTimer, JoinRequest, Membership, reconnect_timeout};
 
 /// How long a failing member waits for the scheduler to stop the job.
 const STOP_WAIT: Duration = Duration::from_millis(500);
@@ -31,7 +31,7 @@ pub struct Member {
 
 impl Member {
     /// Returns once the whole job has joined.
-    pub fn join(request: JoinRequest, access: &Access) -> Result<Self, Failure> {
+    pub fn join(request: JoinRequest, access: &Access) -> Result<Self> {
         let (runtime, role, cluster) =
             (transport::runtime("membership", 1)?, request.role, request.cluster);
         let state = Shared::new(Membership::new(request, Instant::now()));
@@ -50,7 +50,7 @@ impl Member {
         self.state.send_modify(|state| state.report(report));
     }
 
-    pub fn next_order(&self) -> Result<Order, Failure> {
+    pub fn next_order(&self) -> Result<Order> {
         self.runtime.block_on(wait_for(&self.state, |state| match &state.end {
             Some(end) => end.is_ok().then_some(Order::Exit),
             None => state.order.take(),
@@ -59,7 +59,7 @@ impl Member {
 
     /// As [`Gate::claim`](sparsemill_core::gate::Gate::claim), but it waits for the answer.
     /// `samples` is for the next heartbeat.
-    pub fn claim(&self, steps: u64, samples: u64) -> Result<u64, Failure> {
+    pub fn claim(&self, steps: u64, samples: u64) -> Result<u64> {
         let claim = |state: &mut Membership| {
             state.samples = samples;
             state.gate.claim(steps).filter(|_| state.end.is_none())
@@ -106,7 +106,7 @@ impl Member {
     /// A function that asks the job to save and stop.
     pub fn stopper(&self) -> impl Fn(Signal) + Send + use<> {
         let state = self.state.clone();
-        move |signal| state.send_modify(|state| state.pass_on(signal))
+        move |signal| state.send_modify(|state| state.forward_signal(signal))
     }
 
     /// Tells the scheduler why this member stops. A lost peer is only a symptom, so for that the
@@ -130,7 +130,7 @@ impl Member {
 fn poll<T>(
     state: &Shared,
     mut pick: impl FnMut(&mut Membership) -> Option<T>,
-) -> Option<Result<T, Failure>> {
+) -> Option<Result<T>> {
     let too_soon = || Failure::peer("the job ended before this process had finished");
     let mut found = None;
     state.send_if_modified(|state| {
@@ -144,7 +144,7 @@ fn poll<T>(
 async fn wait_for<T>(
     state: &Shared,
     mut pick: impl FnMut(&mut Membership) -> Option<T>,
-) -> Result<T, Failure> {
+) -> Result<T> {
     let mut changes = state.subscribe();
     loop {
         if let Some(found) = poll(state, &mut pick) {
@@ -184,10 +184,10 @@ impl Link {
         loop {
             match self.run_connection().await {
                 Ok(()) => {}
-                Err(Setback::Refused(failure)) => {
+                Err(CallError::Refused(failure)) => {
                     return self.state.send_modify(|state| state.finish(Err(failure)));
                 }
-                Err(Setback::Lost(cause)) => {
+                Err(CallError::Lost(cause)) => {
                     if last_cause.replace(cause.clone()).as_ref() != Some(&cause) {
                         tracing::info!("waiting for the scheduler at {}: {cause}", self.address);
                     }
@@ -199,23 +199,23 @@ impl Link {
     }
 
     /// Returns `Ok` if the connection has been silent for too long.
-    async fn run_connection(&self) -> Result<(), Setback> {
+    async fn run_connection(&self) -> Result<(), CallError> {
         let peer = format!("the scheduler at {}", self.address);
-        let limit = patience_with_a_connection(self.timeout);
+        let limit = reconnect_timeout(self.timeout);
         let call = async {
             let channel = transport::dial(&peer, &self.address, self.timeout, &self.access).await?;
             self.state.send_modify(Membership::begin_connection);
             let attempt = self.state.borrow().attempt();
             let outgoing = stream::unfold((self.state.clone(), attempt), next_message);
             let called = SchedulerClient::new(channel).attend(outgoing).await;
-            called.map_err(|status| Setback::of_call(&peer, &status))
+            called.map_err(|status| CallError::of_call(&peer, &status))
         };
         let Ok(called) = timeout(limit, call).await else { return Ok(()) };
         let mut incoming = called?.into_inner();
         while let Ok(message) = timeout(limit, incoming.message()).await {
-            let message = message.map_err(|status| Setback::of_call(&peer, &status))?;
-            if let Some(body) = message.ok_or_else(Setback::hung_up)?.body {
-                self.state.send_modify(|state| state.hear(body, Instant::now()));
+            let message = message.map_err(|status| CallError::of_call(&peer, &status))?;
+            if let Some(body) = message.ok_or_else(CallError::closed)?.body {
+                self.state.send_modify(|state| state.receive(body, Instant::now()));
             }
         }
         Ok(())

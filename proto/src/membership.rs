@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use sparsemill_core::gate::Gate;
-use sparsemill_core::job::Role;
+use sparsemill_core::node::Role;
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_core::settings::{ClusterSettings, Settings};
-use sparsemill_core::{Failure, FailureKind, Signal};
+use sparsemill_core::{Failure, FailureKind, Result, Signal};
 
 use crate::JOB_PROTOCOL_VERSION;
 use crate::heartbeat::{Liveness, Outage, Wakeup};
@@ -41,7 +41,7 @@ pub struct Membership {
     pub gate: Gate,
     /// For the next heartbeat.
     pub samples: u64,
-    pub end: Option<Result<(), Failure>>,
+    pub end: Option<Result<()>>,
     /// To be sent on the current connection.
     pub outbox: VecDeque<Body>,
     join: wire::Join,
@@ -112,7 +112,7 @@ impl Membership {
         }
     }
 
-    pub fn hear(&mut self, body: scheduler_message::Body, now: Instant) {
+    pub fn receive(&mut self, body: scheduler_message::Body, now: Instant) {
         // This process has been started again sooner than its scheduler, and waits for the next one.
         if let scheduler_message::Body::Stop(wire::Stop { failure: Some(failure) }) = &body
             && Failure::from(failure.clone()).kind == FailureKind::Peer
@@ -160,7 +160,7 @@ impl Membership {
 
     pub fn tick(&mut self, wakeup: Wakeup, now: Instant) {
         if wakeup == Wakeup::Late {
-            self.liveness.excuse(now);
+            self.liveness.restart(now);
         }
         let (scheduler, cause) = (&self.scheduler, &self.cause);
         let timeout = humantime::format_duration(self.timeout);
@@ -172,7 +172,7 @@ impl Membership {
                 }
                 return;
             }
-            Some(Outage::Worrying) => {
+            Some(Outage::Suspected) => {
                 return tracing::info!("waiting for the scheduler at {scheduler}, which is silent");
             }
             Some(_) if !self.has_been_heard && self.earlier_failure.is_some() => format!(
@@ -198,7 +198,7 @@ impl Membership {
     }
 
     /// Asks the job to save and stop.
-    pub fn pass_on(&mut self, signal: Signal) {
+    pub fn forward_signal(&mut self, signal: Signal) {
         let body = Body::Failure((&signal.stopped("")).into());
         self.outbox.push_back(self.resend.signal.insert(body).clone());
     }
@@ -213,7 +213,7 @@ impl Membership {
     }
 
     /// Only the first end counts.
-    pub fn finish(&mut self, end: Result<(), Failure>) {
+    pub fn finish(&mut self, end: Result<()>) {
         self.end.get_or_insert(end);
     }
 }

@@ -8,7 +8,7 @@ use axum::http::{StatusCode, header};
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{Counter, Gauge, Opts, TEXT_FORMAT, TextEncoder};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 use tokio::runtime::Runtime;
 use tonic::service::Routes;
 
@@ -47,7 +47,7 @@ pub fn expose(
     listener: TcpListener,
     access: &Access,
     measure: impl Fn() -> Vec<Metric> + Send + Sync + 'static,
-) -> Result<Runtime, Failure> {
+) -> Result<Runtime> {
     let address = listener.local_addr().map_err(Failure::run)?;
     let (runtime, measure) = (transport::runtime("metrics", 1)?, Arc::new(measure));
     let answer = move || {

@@ -1,7 +1,7 @@
 //! The secret that a job's processes share, and the header that carries it.
 
 use ring::digest::{SHA256, digest};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 use subtle::ConstantTimeEq;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -17,7 +17,7 @@ pub struct Token(AsciiMetadataValue);
 
 impl Token {
     /// `origin` names where `text` is from.
-    pub fn new(text: &str, origin: impl std::fmt::Display) -> Result<Self, Failure> {
+    pub fn new(text: &str, origin: impl std::fmt::Display) -> Result<Self> {
         let is_valid = (1..=MAX_TOKEN_BYTES).contains(&text.len())
             && text.bytes().all(|b| b.is_ascii_graphic());
         let value =
@@ -41,7 +41,7 @@ impl Token {
     }
 
     /// A token that opens only the metrics, and does not give this one away.
-    pub(crate) fn for_metrics(&self) -> Result<Self, Failure> {
+    pub(crate) fn for_metrics(&self) -> Result<Self> {
         let hash = digest(&SHA256, &[b"metrics:", self.secret()].concat());
         let text = String::from_iter(hash.as_ref().iter().map(|byte| format!("{byte:02x}")));
         Self::new(&text, "the metrics token")

@@ -9,7 +9,7 @@ use hyper::Uri;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioIo;
 use socket2::SockRef;
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 use tokio::runtime::{Builder, Runtime};
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -30,9 +30,9 @@ const BACKLOG: i32 = 4096;
 const HEALTH_MESSAGE_BYTES: usize = 1024;
 
 /// A connection on which every call carries the token.
-pub type Line = InterceptedService<Channel, Bearer>;
+pub type AuthChannel = InterceptedService<Channel, Bearer>;
 
-pub fn runtime(name: &str, threads: usize) -> Result<Runtime, Failure> {
+pub fn runtime(name: &str, threads: usize) -> Result<Runtime> {
     let runtime =
         Builder::new_multi_thread().worker_threads(threads).thread_name(name).enable_all().build();
     runtime.map_err(|cause| Failure::run(format!("cannot start the {name} threads: {cause}")))
@@ -40,11 +40,11 @@ pub fn runtime(name: &str, threads: usize) -> Result<Runtime, Failure> {
 
 /// Listens, unless that would let strangers in. `setting` names what chose the address, for the
 /// message if it cannot be used.
-pub fn listen(address: &str, setting: &str, access: &Access) -> Result<TcpListener, Failure> {
+pub fn listen(address: &str, setting: &str, access: &Access) -> Result<TcpListener> {
     access.check_listener(address).and_then(|()| bind(address, setting))
 }
 
-fn bind(address: &str, setting: &str) -> Result<TcpListener, Failure> {
+fn bind(address: &str, setting: &str) -> Result<TcpListener> {
     let lengthen = |bound: TcpListener| SockRef::from(&bound).listen(BACKLOG).map(|()| bound);
     TcpListener::bind(address).and_then(lengthen).map_err(|cause| {
         let fix = match cause.kind() {
@@ -64,7 +64,7 @@ pub async fn serve(
     name: &str,
     routes: Routes,
     access: Access,
-) -> Result<(), Failure> {
+) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_service_status(name, ServingStatus::Serving).await;
     let reflection = || {
@@ -91,7 +91,7 @@ pub async fn serve(
 }
 
 /// For a process that serves nothing else: answers gRPC health checks until the result is dropped.
-pub fn answer_probes(address: &str, access: &Access) -> Result<Runtime, Failure> {
+pub fn answer_probes(address: &str, access: &Access) -> Result<Runtime> {
     let (listener, runtime) = (bind(address, "--listen")?, runtime("probes", 1)?);
     let health = tonic_health::pb::health_server::SERVICE_NAME;
     runtime.spawn(serve(listener, health, Routes::default(), access.clone()));
@@ -104,9 +104,9 @@ pub async fn dial(
     address: &str,
     timeout: Duration,
     access: &Access,
-) -> Result<Line, Setback> {
+) -> Result<AuthChannel, CallError> {
     let refused = |cause: &(dyn Error + 'static)| {
-        Setback::Refused(Failure::input(format!("cannot call {peer}: {}", root_cause(cause))))
+        CallError::Refused(Failure::input(format!("cannot call {peer}: {}", root_cause(cause))))
     };
     let endpoint = Endpoint::from_shared(format!("http://{address}"))
         .map_err(|cause| refused(&cause))?
@@ -119,7 +119,7 @@ pub async fn dial(
     let tls = access.tls.clone();
     let connector = tower::service_fn(move |uri| connect(uri, timeout, tls.clone()));
     let channel = endpoint.connect_with_connector(connector).await;
-    let channel = channel.map_err(|cause| Setback::of_transport(peer, &cause))?;
+    let channel = channel.map_err(|cause| CallError::of_transport(peer, &cause))?;
     Ok(InterceptedService::new(channel, access.bearer()))
 }
 
@@ -138,15 +138,15 @@ async fn connect(
 
 /// Why a connection or a call failed.
 #[derive(Debug)]
-pub enum Setback {
+pub enum CallError {
     /// The connection was lost for this cause, and a new one may succeed.
     Lost(String),
     /// The peer refused, so trying again would not help.
     Refused(Failure),
 }
 
-impl Setback {
-    pub fn hung_up() -> Self {
+impl CallError {
+    pub fn closed() -> Self {
         Self::Lost("it hung up".into())
     }
 

@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use sparsemill_core::Notice;
-use sparsemill_core::job::{Evaluation, NodeId, Traffic};
+use sparsemill_core::metrics::Metrics;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::EpochStats;
+use sparsemill_core::traffic::Traffic;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -36,9 +38,8 @@ pub struct EpochSummary {
     pub epoch: u32,
     pub workers: Vec<EpochStats>,
     pub train_seconds: f64,
-    /// On the test items.
-    pub evaluation: Option<Evaluation>,
-    pub validation: Option<Evaluation>,
+    /// Empty if the epoch was not evaluated.
+    pub metrics: Metrics,
     pub eval_seconds: f64,
     /// Since the epoch before was recorded.
     pub checkpoint_seconds: f64,

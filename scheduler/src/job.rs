@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::metrics::MetricSet;
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::orders::Order;
 use sparsemill_core::settings::{ClusterSettings, Settings};
-use sparsemill_core::{Failure, FailureKind, Notice, Signal};
+use sparsemill_core::{Failure, FailureKind, Notice, Result, Signal};
 use sparsemill_proto::wire::{self, member_message, scheduler_message};
 use sparsemill_proto::{Liveness, Outage, Wakeup};
 
@@ -24,7 +25,7 @@ pub enum Input {
     Closed(Connection),
     /// Due every heartbeat interval.
     Tick(Wakeup),
-    TaskResult(Result<TaskResult, Failure>),
+    TaskResult(Result<TaskResult>),
     Signal(Signal),
     /// Something outside the job ends it.
     Abort(Failure),
@@ -49,13 +50,13 @@ pub struct Job<'a> {
     /// `None` until everyone has joined.
     round: Option<Round>,
     /// Once it is set, whoever joins is told of it.
-    pub end: Option<Result<(), Failure>>,
+    pub end: Option<Result<()>>,
     pub actions: Vec<Action>,
 }
 
 impl<'a> Job<'a> {
     pub fn new(
-        settings: &'a Settings,
+        (settings, metric_set): (&'a Settings, &'a MetricSet),
         cluster: &'a ClusterSettings,
         incarnation: u64,
         now: Instant,
@@ -63,7 +64,7 @@ impl<'a> Job<'a> {
         Self {
             cluster,
             members: MemberList::new(settings, cluster, incarnation),
-            job_progress: JobProgress::new(settings, incarnation, now),
+            job_progress: JobProgress::new(settings, metric_set, incarnation, now),
             join_deadline: now + cluster.timeout,
             most_joined: 0,
             reminder_due: now + QUIET_WAIT,
@@ -76,7 +77,7 @@ impl<'a> Job<'a> {
     pub fn handle(&mut self, input: Input, now: Instant) {
         if let Some(end) = &self.end {
             if let Input::Message(connection, _, member_message::Body::Join(_)) = input {
-                self.actions.push(Action::Send(connection, farewell(end)));
+                self.actions.push(Action::Send(connection, stop_message(end)));
             }
             return;
         }
@@ -90,17 +91,17 @@ impl<'a> Job<'a> {
             self.send_round();
         }
         self.actions.extend(self.job_progress.events.drain(..).map(Action::Announce));
-        if let Some(farewell) = self.end.as_ref().map(farewell) {
-            self.send_to_all(&farewell);
+        if let Some(stop_message) = self.end.as_ref().map(stop_message) {
+            self.send_to_all(&stop_message);
         }
     }
 
-    fn decide(&mut self, input: Input, now: Instant) -> Result<(), Failure> {
+    fn decide(&mut self, input: Input, now: Instant) -> Result<()> {
         match input {
             Input::Message(connection, origin, member_message::Body::Join(join)) => {
                 self.join((connection, origin), join, now)
             }
-            Input::Message(connection, _, body) => self.hear(connection, body, now),
+            Input::Message(connection, _, body) => self.receive(connection, body, now),
             Input::Closed(connection) => {
                 self.members.close(connection, now);
                 Ok(())
@@ -121,7 +122,7 @@ impl<'a> Job<'a> {
         from @ (connection, origin): (Connection, SocketAddr),
         join: wire::Join,
         now: Instant,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         match self.members.admit(from, join, now) {
             Admission::Ignored => {}
             Admission::Refused(refusal) => {
@@ -129,13 +130,12 @@ impl<'a> Job<'a> {
                 self.actions.push(Action::Send(connection, stop(Some(&refusal))));
             }
             Admission::Replacement(death) => {
-                self.actions.push(Action::Send(connection, farewell(&Err(death.clone()))));
+                self.actions.push(Action::Send(connection, stop_message(&Err(death.clone()))));
                 return Err(death);
             }
             Admission::Returned(node, welcome) => {
-                let standing = self.round.iter().flat_map(|round| round.messages_for(node));
-                let bodies =
-                    [scheduler_message::Body::Welcome(welcome)].into_iter().chain(standing);
+                let current = self.round.iter().flat_map(|round| round.messages_for(node));
+                let bodies = [scheduler_message::Body::Welcome(welcome)].into_iter().chain(current);
                 self.actions.extend(bodies.map(|body| Action::Send(connection, body)));
             }
             Admission::Admitted => match self.members.missing() {
@@ -143,7 +143,7 @@ impl<'a> Job<'a> {
                     tracing::info!("waiting for {missing}");
                     self.reminder_due = self.reminder_due.min(now + QUIET_WAIT);
                     // One that keeps coming and going must not put the deadline off for ever.
-                    let count = self.members.members().count();
+                    let count = self.members.iter().count();
                     if count > self.most_joined {
                         (self.most_joined, self.join_deadline) =
                             (count, now + self.cluster.timeout);
@@ -155,10 +155,10 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn welcome(&mut self, now: Instant) -> Result<(), Failure> {
+    fn welcome(&mut self, now: Instant) -> Result<()> {
         self.actions.push(Action::Announce(Event::Assembled(self.members.assemble())));
         self.members.check_reachable()?;
-        for member in self.members.members() {
+        for member in self.members.iter() {
             let welcome = scheduler_message::Body::Welcome(self.members.welcome(member));
             self.actions.push(Action::Send(member.connection, welcome));
         }
@@ -167,15 +167,15 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn hear(
+    fn receive(
         &mut self,
         connection: Connection,
         body: member_message::Body,
         now: Instant,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let Some(member) = self.members.on_connection(connection) else { return Ok(()) };
         member.liveness = Liveness::new(now);
-        let has_news = match (body, &mut self.round) {
+        let has_changed = match (body, &mut self.round) {
             (member_message::Body::Failure(failure), _) => {
                 let Failure { kind, message } = failure.into();
                 return match kind {
@@ -202,7 +202,7 @@ impl<'a> Job<'a> {
         if let Some(reports) = self.round.as_mut().and_then(Round::take_reports_if_all) {
             let next = self.job_progress.take_reports(reports, now)?;
             self.begin(next, now);
-        } else if has_news {
+        } else if has_changed {
             self.send_round();
         }
         Ok(())
@@ -226,17 +226,18 @@ impl<'a> Job<'a> {
         self.send_round();
     }
 
-    fn tick(&mut self, wakeup: Wakeup, now: Instant) -> Result<(), Failure> {
+    fn tick(&mut self, wakeup: Wakeup, now: Instant) -> Result<()> {
         let timeout = humantime::format_duration(self.cluster.timeout);
         if wakeup == Wakeup::Late {
-            self.members.members_mut().for_each(|member| member.liveness.excuse(now));
+            self.members.iter_mut().for_each(|member| member.liveness.restart(now));
             self.join_deadline = now + self.cluster.timeout;
         }
-        let mut notes = Vec::from_iter(self.round.as_mut().and_then(|round| round.remark(now)));
-        for member in self.members.members_mut() {
+        let mut notes =
+            Vec::from_iter(self.round.as_mut().and_then(|round| round.waiting_note(now)));
+        for member in self.members.iter_mut() {
             let symptom = match member.liveness.outage(self.cluster.timeout, now) {
                 None => continue,
-                Some(Outage::Worrying) => {
+                Some(Outage::Suspected) => {
                     notes.push(format!("waiting for {}, which is silent", member.name()));
                     continue;
                 }
@@ -256,7 +257,7 @@ impl<'a> Job<'a> {
             notes.push(format!("waiting for {missing} to join the scheduler at {address}"));
         }
         self.send_to_all(&scheduler_message::Body::Heartbeat(wire::Heartbeat::default()));
-        let samples = self.members.members().fold(0, |sum: u64, m| sum.saturating_add(m.samples));
+        let samples = self.members.iter().fold(0, |sum: u64, m| sum.saturating_add(m.samples));
         let events = notes.into_iter().map(Notice::Info).map(Event::Note);
         let events = events.chain([self.job_progress.progress(samples).unwrap_or(Event::Idle)]);
         self.actions.extend(events.map(Action::Announce));
@@ -265,14 +266,14 @@ impl<'a> Job<'a> {
 
     fn send_round(&mut self) {
         let Some(round) = &self.round else { return };
-        for member in self.members.members() {
+        for member in self.members.iter() {
             let bodies = round.messages_for(member.node()).into_iter();
             self.actions.extend(bodies.map(|body| Action::Send(member.connection, body)));
         }
     }
 
     fn send_to_all(&mut self, body: &scheduler_message::Body) {
-        let members = self.members.members();
+        let members = self.members.iter();
         self.actions.extend(members.map(|member| Action::Send(member.connection, body.clone())));
     }
 }
@@ -286,8 +287,8 @@ fn stop(failure: Option<&Failure>) -> scheduler_message::Body {
 }
 
 /// How the job ended, as members are told.
-fn farewell(end: &Result<(), Failure>) -> scheduler_message::Body {
-    let retold = end.as_ref().err().map(|cause| {
+fn stop_message(end: &Result<()>) -> scheduler_message::Body {
+    let failure = end.as_ref().err().map(|cause| {
         let kind = match cause.kind {
             FailureKind::Stopped(_) | FailureKind::Dismissed => return cause.clone(),
             FailureKind::Peer => FailureKind::Peer,
@@ -295,5 +296,5 @@ fn farewell(end: &Result<(), Failure>) -> scheduler_message::Body {
         };
         Failure { kind, message: format!("the job failed: {cause}") }
     });
-    stop(retold.as_ref())
+    stop(failure.as_ref())
 }

@@ -3,12 +3,16 @@
 
 use std::time::Instant;
 
+use sparsemill_core::metrics::MetricSet;
 use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report, StepRange};
-use sparsemill_core::settings::{Interval, Settings};
-use sparsemill_core::{Failure, Notice, Signal};
-use sparsemill_store::checkpoint::{Best, Manifest, Position, draft_name};
+use sparsemill_core::settings::Settings;
+use sparsemill_core::{Notice, Result, Signal};
+use sparsemill_store::checkpoint::{Manifest, Position, draft_name};
 
-use crate::{EpochSummary, Event, FolderTask, TaskResult, reports, resume};
+use crate::event::{EpochSummary, Event};
+use crate::save_timer::SaveTimer;
+use crate::task::{FolderTask, TaskResult};
+use crate::{early_stopping, reports, resume};
 
 #[derive(Debug, PartialEq)]
 pub enum Next {
@@ -22,7 +26,7 @@ pub enum Next {
 enum Phase {
     Ready,
     Opening,
-    Loading,
+    Loading { has_checkpoint: bool },
     Inspecting,
     Training,
     Evaluating,
@@ -38,6 +42,7 @@ enum Phase {
 
 pub struct JobProgress<'a> {
     settings: &'a Settings,
+    metric_set: &'a MetricSet,
     incarnation: u64,
     phase: Phase,
     phase_start: Instant,
@@ -46,10 +51,7 @@ pub struct JobProgress<'a> {
     samples_per_epoch: u64,
     steps_per_epoch: u64,
     position: Position,
-    /// Whether the job has moved on since its last checkpoint; and that one's time and step.
-    is_unsaved: bool,
-    saved_at: (Instant, u64),
-    has_checkpoint: bool,
+    save_timer: SaveTimer,
     /// Since the last epoch was recorded.
     checkpoint_seconds: f64,
     /// The latest step at which values were printed or dumped.
@@ -61,9 +63,15 @@ pub struct JobProgress<'a> {
 }
 
 impl<'a> JobProgress<'a> {
-    pub fn new(settings: &'a Settings, incarnation: u64, now: Instant) -> Self {
+    pub fn new(
+        settings: &'a Settings,
+        metric_set: &'a MetricSet,
+        incarnation: u64,
+        now: Instant,
+    ) -> Self {
         Self {
             settings,
+            metric_set,
             incarnation,
             phase: Phase::Ready,
             phase_start: now,
@@ -71,9 +79,7 @@ impl<'a> JobProgress<'a> {
             samples_per_epoch: 0,
             steps_per_epoch: 0,
             position: Position::default(),
-            is_unsaved: false,
-            saved_at: (now, 0),
-            has_checkpoint: false,
+            save_timer: SaveTimer::new(settings.checkpoint.every, now),
             checkpoint_seconds: 0.0,
             inspected: 0,
             drafts: 0,
@@ -89,11 +95,11 @@ impl<'a> JobProgress<'a> {
     }
 
     /// Has the job save and stop. It fails at once if there is nothing to save.
-    pub fn stop(&mut self, signal: Signal) -> Result<(), Failure> {
+    pub fn stop(&mut self, signal: Signal) -> Result<()> {
         if self.signal.is_some() {
             return Ok(());
         }
-        if matches!(self.phase, Phase::Ready | Phase::Opening | Phase::Loading) {
+        if matches!(self.phase, Phase::Ready | Phase::Opening | Phase::Loading { .. }) {
             return Err(signal.stopped(" before the first step"));
         }
         self.signal = Some(signal);
@@ -105,14 +111,14 @@ impl<'a> JobProgress<'a> {
     /// Whether the workers should end their training or evaluation early.
     pub fn wants_pause(&self, now: Instant) -> bool {
         match self.phase {
-            Phase::Training => self.signal.is_some() || self.is_time_to_save(now),
+            Phase::Training => self.signal.is_some() || self.save_timer.is_time_up(now),
             Phase::Evaluating => self.signal.is_some(),
             _ => false,
         }
     }
 
     /// Takes the answers to the last orders: the servers', if any, and then the workers'.
-    pub fn take_reports(&mut self, reports: Vec<Report>, now: Instant) -> Result<Next, Failure> {
+    pub fn take_reports(&mut self, reports: Vec<Report>, now: Instant) -> Result<Next> {
         let seconds = (now - self.phase_start).as_secs_f64();
         let (phase, next) = match &self.phase {
             Phase::Ready => {
@@ -127,7 +133,7 @@ impl<'a> JobProgress<'a> {
                     &worker_stats,
                     self.position.epochs_done + 1,
                 )?;
-                self.is_unsaved |= worker_stats
+                self.save_timer.is_unsaved |= worker_stats
                     .iter()
                     .zip(self.worker_stats())
                     .any(|(now, before)| now.steps != before.steps);
@@ -144,13 +150,8 @@ impl<'a> JobProgress<'a> {
                 return self.go_on(now);
             }
             Phase::Evaluating => {
-                let [evaluation, validation] = reports::evaluations(reports)?;
-                Self::record(EpochSummary {
-                    evaluation,
-                    validation,
-                    eval_seconds: seconds,
-                    ..self.summary()
-                })
+                let metrics = (self.metric_set.compute)(&reports::counts(reports)?);
+                Self::record(EpochSummary { metrics, eval_seconds: seconds, ..self.summary() })
             }
             Phase::FlushingState => {
                 self.drafts += 1;
@@ -172,8 +173,8 @@ impl<'a> JobProgress<'a> {
                     Next::FolderTask(FolderTask::Commit { draft, manifest, is_stopping }),
                 )
             }
-            Phase::Loading => {
-                self.saved_at = (now, self.least_steps());
+            &Phase::Loading { has_checkpoint } => {
+                self.save_timer.restart(&self.position, has_checkpoint, now);
                 return self.go_on(now);
             }
             Phase::LoadingBest => (Phase::PushingHeldRows, self.to_all(Order::PushHeldRows)),
@@ -193,8 +194,8 @@ impl<'a> JobProgress<'a> {
     }
 
     /// Takes the result of the last task.
-    pub fn take_result(&mut self, result: TaskResult, now: Instant) -> Result<Next, Failure> {
-        match (std::mem::replace(&mut self.phase, Phase::Loading), result) {
+    pub fn take_result(&mut self, result: TaskResult, now: Instant) -> Result<Next> {
+        match (std::mem::replace(&mut self.phase, Phase::Closing), result) {
             (Phase::Opening, TaskResult::Finished(note)) => {
                 self.events.push(Event::Note(Notice::Info(note)));
                 Ok(Next::Finished)
@@ -204,7 +205,7 @@ impl<'a> JobProgress<'a> {
                     self.position = resume::position(*manifest, self.settings, &mut notes);
                     name
                 });
-                self.has_checkpoint = checkpoint.is_some();
+                self.phase = Phase::Loading { has_checkpoint: checkpoint.is_some() };
                 self.events.extend(notes.into_iter().map(Event::Note));
                 let load = |stats: EpochStats| Order::Load {
                     checkpoint: checkpoint.clone(),
@@ -216,11 +217,16 @@ impl<'a> JobProgress<'a> {
                 self.position = Position {
                     epochs_done: summary.epoch,
                     steps_before: self.position.steps_before + self.steps_per_epoch,
-                    best: best_after(self.position.best.take(), &summary),
+                    best: early_stopping::best_after(
+                        self.position.best.take(),
+                        &summary,
+                        self.metric_set,
+                    ),
                     ..Position::default()
                 };
-                (self.is_unsaved, self.checkpoint_seconds) = (true, 0.0);
-                let doubt = self.doubt_about(&summary).filter(|_| self.is_trained());
+                (self.save_timer.is_unsaved, self.checkpoint_seconds) = (true, 0.0);
+                let doubt = (self.metric_set.doubt)(&summary.metrics, self.position.steps_before)
+                    .filter(|_| self.is_trained() && self.position.best.is_none());
                 self.events.push(Event::Epoch(summary));
                 self.events.extend(doubt.map(Notice::Warning).map(Event::Note));
                 self.go_on(now)
@@ -229,31 +235,30 @@ impl<'a> JobProgress<'a> {
                 let seconds = (now - self.phase_start).as_secs_f64();
                 tracing::info!("saved a checkpoint at {} in {seconds:.3} s", self.position);
                 self.checkpoint_seconds += seconds;
-                self.has_checkpoint = true;
                 self.position
                     .best
                     .iter_mut()
                     .for_each(|best| _ = best.checkpoint.get_or_insert(name.clone()));
-                (self.is_unsaved, self.saved_at) = (false, (now, self.least_steps()));
+                self.save_timer.restart(&self.position, true, now);
                 self.go_on(now)
             }
-            (Phase::Closing, TaskResult::Done) => {
-                self.phase = Phase::Closing;
-                Ok(Next::Finished)
-            }
+            (Phase::Closing, TaskResult::Done) => Ok(Next::Finished),
             _ => Err(reports::out_of_step()),
         }
     }
 
     /// Decides, while all stand still.
-    fn go_on(&mut self, now: Instant) -> Result<Next, Failure> {
+    fn go_on(&mut self, now: Instant) -> Result<Next> {
         let epoch = self.position.epochs_done + 1;
         let is_epoch_trained = self.worker_stats().iter().all(|t| t.steps == self.steps_per_epoch);
         let (phase, next) = if is_epoch_trained && !self.settings.evaluates_after(epoch) {
             Self::record(self.summary())
         } else if is_epoch_trained && self.signal.is_none() {
             (Phase::Evaluating, self.to_all(Order::Evaluate))
-        } else if self.is_unsaved && (self.signal.is_some() || self.is_save_due(now)) {
+        } else if self.save_timer.is_unsaved
+            && (self.signal.is_some()
+                || self.save_timer.is_due(&self.position, self.is_trained(), now))
+        {
             (Phase::FlushingState, self.to_all(Order::FlushState))
         } else if let Some(signal) = self.signal {
             return Err(match self.position.steps_before + self.position.most_steps() {
@@ -265,7 +270,7 @@ impl<'a> JobProgress<'a> {
             });
         } else if self.is_trained() {
             self.conclude()
-        } else if self.step_to_inspect() == self.least_steps() + 1 {
+        } else if self.step_to_inspect() == self.position.least_steps() + 1 {
             let step = self.step_to_inspect();
             self.inspected = step;
             (Phase::Inspecting, self.ranges(epoch, |range| Order::Inspect { range, step }))
@@ -277,50 +282,24 @@ impl<'a> JobProgress<'a> {
     }
 
     fn is_trained(&self) -> bool {
-        let since_best = self.position.best.as_ref().map(|best| best.evaluations_since);
-        self.position.epochs_done >= self.settings.train.epochs
-            || self.settings.eval.patience.is_some_and(|patience| since_best >= Some(patience))
-    }
-
-    /// The default settings suit some hundred thousand interactions or more.
-    fn doubt_about(&self, summary: &EpochSummary) -> Option<String> {
-        const FEW_STEPS: u64 = 2000;
-        let (found, steps) = (summary.evaluation.as_ref()?, self.position.steps_before);
-        let advice = match steps < FEW_STEPS {
-            true => format!(
-                "it has had only {steps} steps, so try --set train.epochs=40 --set train.lr=0.005"
-            ),
-            false => {
-                "with data.validation last, try other values of train.lr and train.embedding_l2"
-                    .into()
-            }
-        };
-        (self.position.best.is_none() && found.model.ndcg() <= 1.05 * found.popularity.ndcg())
-            .then(|| format!("the model ranks no better than popularity does; {advice}"))
+        early_stopping::is_trained(&self.position, self.settings)
     }
 
     /// Goes back to the best epoch, if that is not the last.
     fn conclude(&mut self) -> (Phase, Next) {
-        let Some(Best { epoch, ndcg, checkpoint, evaluations_since }) = self.position.best.clone()
-        else {
+        let Position { best: Some(best), epochs_done, .. } = &self.position else {
             return (Phase::PushingHeldRows, self.to_all(Order::PushHeldRows));
         };
-        let early = match self.position.epochs_done < self.settings.train.epochs {
-            true => format!(
-                "Stopping early, after {evaluations_since} evaluations that were no better. "
-            ),
-            false => String::new(),
-        };
-        let k = self.settings.eval.k;
-        self.events.push(Event::Note(Notice::Info(format!(
-            "{early}The model is that of epoch {epoch}, the best on validation (NDCG@{k} {ndcg:.4})"
-        ))));
-        (Phase::LoadingBest, self.to_all(Order::Load { checkpoint, steps: self.least_steps() }))
+        let choice =
+            early_stopping::describe_choice(best, *epochs_done, self.settings, self.metric_set);
+        self.events.push(Event::Note(Notice::Info(choice)));
+        let (checkpoint, steps) = (best.checkpoint.clone(), self.position.least_steps());
+        (Phase::LoadingBest, self.to_all(Order::Load { checkpoint, steps }))
     }
 
     fn ranges(&self, epoch: u32, order: impl Fn(Box<StepRange>) -> Order) -> Next {
         let steps_before = self.position.steps_before;
-        let halt = self.step_to_save_at().min(self.step_to_inspect() - 1);
+        let halt = self.save_timer.due_step().min(self.step_to_inspect() - 1);
         let until = halt.saturating_sub(steps_before).min(self.steps_per_epoch);
         let range = |from: EpochStats| StepRange {
             epoch,
@@ -331,42 +310,11 @@ impl<'a> JobProgress<'a> {
         Next::Orders(self.worker_stats().into_iter().map(range).map(Box::new).map(order).collect())
     }
 
-    fn is_save_due(&self, now: Instant) -> bool {
-        let Position { epochs_done, ref worker_stats, .. } = self.position;
-        match self.settings.checkpoint.every {
-            _ if self.position.best.as_ref().is_some_and(|best| best.checkpoint.is_none()) => true,
-            // Continuing the run must not go back to a checkpoint that is older than its model.
-            Interval::Never => self.has_checkpoint && self.is_trained(),
-            _ if self.is_trained() => true,
-            Interval::Epochs(epochs) => {
-                worker_stats.is_empty() && epochs_done.is_multiple_of(epochs)
-            }
-            _ => self.least_steps() >= self.step_to_save_at() || self.is_time_to_save(now),
-        }
-    }
-
-    fn is_time_to_save(&self, now: Instant) -> bool {
-        matches!(self.settings.checkpoint.every, Interval::Time(time) if now - self.saved_at.0 >= time)
-    }
-
-    fn step_to_save_at(&self) -> u64 {
-        match self.settings.checkpoint.every {
-            Interval::Steps(steps) => (self.saved_at.1 + 1).next_multiple_of(steps),
-            _ => u64::MAX,
-        }
-    }
-
     fn step_to_inspect(&self) -> u64 {
         self.settings
             .debug
-            .next_look_after(self.least_steps().max(self.inspected))
+            .next_look_after(self.position.least_steps().max(self.inspected))
             .unwrap_or(u64::MAX)
-    }
-
-    /// The optimizer's steps that every worker has taken.
-    fn least_steps(&self) -> u64 {
-        let in_epoch = self.position.worker_stats.iter().map(|stats| stats.steps).min();
-        self.position.steps_before + in_epoch.unwrap_or(0)
     }
 
     fn worker_stats(&self) -> Vec<EpochStats> {
@@ -393,17 +341,4 @@ impl<'a> JobProgress<'a> {
     fn to_all(&self, order: Order) -> Next {
         Next::Orders(vec![order; self.settings.workers() as usize])
     }
-}
-
-/// It looks at the figure on validation alone. On a tie the earlier epoch stays.
-fn best_after(best: Option<Best>, summary: &EpochSummary) -> Option<Best> {
-    let Some(ndcg) = summary.validation.as_ref().map(|found| found.model.ndcg()) else {
-        return best;
-    };
-    Some(match best {
-        Some(best) if best.ndcg >= ndcg => {
-            Best { evaluations_since: best.evaluations_since + 1, ..best }
-        }
-        _ => Best { epoch: summary.epoch, ndcg, checkpoint: None, evaluations_since: 0 },
-    })
 }

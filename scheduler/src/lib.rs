@@ -1,9 +1,10 @@
-//! Membership, the course of a job, and its figures. Knows no tensors.
+//! Membership, the course of a job, and its metrics. Knows no tensors and no models.
 //!
 //! All decisions are made by code that does no I/O and is given the time; `service` connects it
 //! to sockets and a clock.
 #![doc(hidden)]
 
+mod early_stopping;
 mod event;
 mod job;
 mod job_progress;
@@ -11,6 +12,7 @@ mod members;
 mod reports;
 mod resume;
 mod round;
+mod save_timer;
 mod service;
 mod task;
 #[cfg(test)]

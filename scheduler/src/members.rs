@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::settings::{ClusterSettings, Settings, differences};
+use sparsemill_core::{Failure, Result};
 use sparsemill_proto::{JOB_PROTOCOL_VERSION, Liveness, wire};
 
 use crate::Process;
@@ -74,11 +74,11 @@ impl MemberList {
         }
     }
 
-    pub fn members(&self) -> impl Iterator<Item = &Member> {
+    pub fn iter(&self) -> impl Iterator<Item = &Member> {
         self.by_connection.values()
     }
 
-    pub fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Member> {
         self.by_connection.values_mut()
     }
 
@@ -102,7 +102,7 @@ impl MemberList {
         mut join: wire::Join,
         now: Instant,
     ) -> Admission {
-        let known = self.members().find(|member| member.join.identity == join.identity);
+        let known = self.iter().find(|member| member.join.identity == join.identity);
         let is_stale = known.is_some_and(|member| member.join.attempt >= join.attempt);
         if is_stale || self.by_connection.contains_key(&connection) {
             return Admission::Ignored;
@@ -194,12 +194,11 @@ impl MemberList {
 
     pub fn welcome(&self, member: &Member) -> wire::Welcome {
         let addresses = |is_wanted: fn(Role) -> bool| {
-            let mut listeners =
-                Vec::from_iter(self.members().filter(|other| is_wanted(other.role)));
+            let mut listeners = Vec::from_iter(self.iter().filter(|other| is_wanted(other.role)));
             listeners.sort_by_key(|other| other.node());
             listeners.into_iter().map(|other| other.join.address.clone()).collect()
         };
-        let neighbours = || self.members().filter(|other| other.origin.ip() == member.origin.ip());
+        let neighbours = || self.iter().filter(|other| other.origin.ip() == member.origin.ip());
         let servers_on_host =
             neighbours().filter(|other| other.role == Role::Server).count() as u32;
         let is_stage = |role| matches!(role, Role::Stage(_));
@@ -218,12 +217,12 @@ impl MemberList {
     }
 
     /// A worker on another host cannot reach a server's or a stage's loopback address.
-    pub fn check_reachable(&self) -> Result<(), Failure> {
-        for server in self.members().filter(|member| member.role != Role::Worker) {
+    pub fn check_reachable(&self) -> Result<()> {
+        for server in self.iter().filter(|member| member.role != Role::Worker) {
             let address = server.join.address.parse::<SocketAddr>();
             let is_loopback = address.is_ok_and(|address| address.ip().is_loopback());
             if (is_loopback || server.join.address.starts_with("localhost:"))
-                && let Some(worker) = (self.members()).find(|other| {
+                && let Some(worker) = (self.iter()).find(|other| {
                     other.role != Role::Server && other.origin.ip() != server.origin.ip()
                 })
             {

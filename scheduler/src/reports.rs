@@ -1,14 +1,14 @@
 //! Puts together the answers to one order.
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::Evaluation;
+use sparsemill_core::metrics::Counts;
 use sparsemill_core::orders::{DataIdentity, EpochStats, Piece, Report};
+use sparsemill_core::{Failure, Result};
 
 /// Guessing gives 0.69. Weights that give this much are finite, but lost.
 const DIVERGED_LOSS: f64 = 1000.0;
 
 /// The data that all workers have, and an epoch's samples and steps.
-pub fn readiness(reports: Vec<Report>) -> Result<(DataIdentity, u64, u64), Failure> {
+pub fn readiness(reports: Vec<Report>) -> Result<(DataIdentity, u64, u64)> {
     let mut total = None;
     for (rank, report) in reports.into_iter().enumerate() {
         let Report::Ready { data, samples, steps_per_epoch } = report else {
@@ -25,7 +25,7 @@ pub fn readiness(reports: Vec<Report>) -> Result<(DataIdentity, u64, u64), Failu
     total.ok_or_else(out_of_step)
 }
 
-pub fn training(reports: Vec<Report>) -> Result<Vec<EpochStats>, Failure> {
+pub fn training(reports: Vec<Report>) -> Result<Vec<EpochStats>> {
     let stats =
         |report| if let Report::Trained(stats) = report { Ok(stats) } else { Err(out_of_step()) };
     reports.into_iter().map(stats).collect()
@@ -38,7 +38,7 @@ pub fn inspections(reports: Vec<Report>) -> impl Iterator<Item = String> {
 }
 
 /// Of the steps between two sets of statistics.
-pub fn check_loss(before: &[EpochStats], after: &[EpochStats], epoch: u32) -> Result<(), Failure> {
+pub fn check_loss(before: &[EpochStats], after: &[EpochStats], epoch: u32) -> Result<()> {
     let gain = |of: fn(&EpochStats) -> f64| {
         after.iter().map(of).sum::<f64>() - before.iter().map(of).sum::<f64>()
     };
@@ -50,17 +50,15 @@ pub fn check_loss(before: &[EpochStats], after: &[EpochStats], epoch: u32) -> Re
     }
 }
 
-/// On the test items and on the validation ones, each if any user has one.
-pub fn evaluations(reports: Vec<Report>) -> Result<[Option<Evaluation>; 2], Failure> {
-    let mut totals = <[Evaluation; 2]>::default();
-    for report in reports {
-        let Report::Evaluated(both) = report else { return Err(out_of_step()) };
-        totals.iter_mut().zip(&*both).for_each(|(total, own)| total.absorb(own));
-    }
-    Ok(totals.map(|total| (total.model.users > 0).then_some(total)))
+pub fn counts(reports: Vec<Report>) -> Result<Counts> {
+    reports.into_iter().try_fold(Counts::default(), |mut total, report| {
+        let Report::Evaluated(counts) = report else { return Err(out_of_step()) };
+        total.absorb(&counts);
+        Ok(total)
+    })
 }
 
-pub fn pieces(reports: Vec<Report>) -> Result<Vec<Piece>, Failure> {
+pub fn pieces(reports: Vec<Report>) -> Result<Vec<Piece>> {
     let mut all = Vec::new();
     for report in reports {
         let Report::Saved(pieces) = report else { return Err(out_of_step()) };

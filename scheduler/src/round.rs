@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::orders::{Order, Report};
-use sparsemill_proto::wire::{self, scheduler_message::Body};
+use sparsemill_proto::wire;
+use sparsemill_proto::wire::scheduler_message::Body;
 
 /// The time between two notes that say whom a round waits for.
 const NOTE_INTERVAL: Duration = Duration::from_secs(10);
@@ -87,7 +88,7 @@ impl Round {
     }
 
     /// Says at intervals whom the job is waiting for. It says nothing while all the workers train.
-    pub fn remark(&mut self, now: Instant) -> Option<String> {
+    pub fn waiting_note(&mut self, now: Instant) -> Option<String> {
         let first = self.awaited.iter().next();
         let is_all_training = self.reports.is_empty()
             && self.pause.is_none()

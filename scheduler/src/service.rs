@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::Failure;
+use sparsemill_core::metrics::MetricSet;
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{ClusterSettings, Settings};
+use sparsemill_core::{Failure, Result};
 use sparsemill_proto::wire::scheduler_server::{SERVICE_NAME, Scheduler, SchedulerServer};
 use sparsemill_proto::wire::{MemberMessage, SchedulerMessage};
 use sparsemill_proto::{Access, HeartbeatTimer, transport};
@@ -29,7 +30,7 @@ const OUTBOX_MESSAGES: usize = 64;
 const STOP_WAIT: Duration = Duration::from_secs(1);
 
 type Outbox = mpsc::Sender<Result<SchedulerMessage, Status>>;
-type Announce<'a> = &'a mut dyn FnMut(Event) -> Result<(), Failure>;
+type Announce<'a> = &'a mut dyn FnMut(Event) -> Result<()>;
 
 enum InboxItem {
     Opened(Connection, Outbox),
@@ -42,7 +43,7 @@ pub struct Handle(mpsc::Sender<InboxItem>);
 
 impl Handle {
     /// Does nothing once the scheduler has stopped.
-    pub fn tell(&self, input: Input) {
+    pub fn send(&self, input: Input) {
         let _ = self.0.blocking_send(InboxItem::Input(input));
     }
 }
@@ -56,12 +57,12 @@ pub struct Service {
 impl Service {
     /// `writer` does the tasks, on a thread of its own.
     pub fn new(
-        mut writer: impl FnMut(FolderTask) -> Result<TaskResult, Failure> + Send + 'static,
-    ) -> Result<Self, Failure> {
+        mut writer: impl FnMut(FolderTask) -> Result<TaskResult> + Send + 'static,
+    ) -> Result<Self> {
         let ((inbox, receiver), (tasks, due)) = (mpsc::channel(INBOX_MESSAGES), sync_channel(1));
         let handle = Handle(inbox.clone());
         let work =
-            move || due.into_iter().for_each(|task| handle.tell(Input::TaskResult(writer(task))));
+            move || due.into_iter().for_each(|task| handle.send(Input::TaskResult(writer(task))));
         let spawned = std::thread::Builder::new().name("run-writer".into()).spawn(work);
         spawned.map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))?;
         Ok(Self { handle: Handle(inbox), receiver, tasks })
@@ -71,16 +72,16 @@ impl Service {
     pub fn run(
         self,
         (listener, access): (TcpListener, Access),
-        settings: &Settings,
+        model: (&Settings, &MetricSet),
         cluster: &ClusterSettings,
         announce: Announce,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         transport::runtime("scheduler", 1)?.block_on(async {
             let grpc = GrpcService { inbox: self.handle.0.clone(), connections: AtomicU64::new(0) };
             let service = SchedulerServer::new(grpc);
             let routes = Routes::new(service.max_decoding_message_size(MAX_MESSAGE_BYTES));
             tokio::spawn(transport::serve(listener, SERVICE_NAME, routes, access));
-            let job = Job::new(settings, cluster, unique_number(), Instant::now());
+            let job = Job::new(model, cluster, unique_number(), Instant::now());
             let mut driver = Driver { job, service: self, outboxes: HashMap::new(), announce };
             let end = driver.run(cluster.timeout).await;
             // A member that does not disconnect in time is frozen or cut off, and cannot be helped.
@@ -98,7 +99,7 @@ struct Driver<'a> {
 }
 
 impl Driver<'_> {
-    async fn run(&mut self, timeout: Duration) -> Result<(), Failure> {
+    async fn run(&mut self, timeout: Duration) -> Result<()> {
         let mut timer = HeartbeatTimer::new(timeout);
         loop {
             if let Some(end) = &self.job.end {
@@ -140,7 +141,7 @@ impl Driver<'_> {
         }
     }
 
-    fn act(&mut self, action: Action) -> Result<(), Failure> {
+    fn act(&mut self, action: Action) -> Result<()> {
         match action {
             Action::Announce(event) => (self.announce)(event),
             Action::Do(task) => (self.service.tasks.try_send(task))

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::Role;
+use sparsemill_core::metrics::MetricSet;
+use sparsemill_core::node::Role;
 use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report};
 use sparsemill_core::random::unique_number;
-use sparsemill_core::settings::{RawSettings, Settings};
+use sparsemill_core::settings::{Settings, for_tests};
 use sparsemill_core::{Failure, FailureKind};
 use sparsemill_proto::wire::{self, member_message, scheduler_message};
 use sparsemill_proto::{JOB_PROTOCOL_VERSION, Wakeup};
@@ -13,12 +14,7 @@ use sparsemill_proto::{JOB_PROTOCOL_VERSION, Wakeup};
 use crate::{Action, Event, FolderTask, Input, Job, TaskResult};
 
 fn settings(flags: &[&str]) -> Settings {
-    let mut raw = RawSettings::default();
-    ["cluster.workers=2", "eval.every=0"]
-        .iter()
-        .chain(flags)
-        .for_each(|flag| raw.set(flag).unwrap());
-    raw.resolve().unwrap()
+    for_tests(&[&["cluster.workers=2", "eval.every=0"], flags].concat()).unwrap()
 }
 
 fn request(role: Role, rank: Option<u32>, settings: &Settings) -> wire::Join {
@@ -37,7 +33,7 @@ fn request(role: Role, rank: Option<u32>, settings: &Settings) -> wire::Join {
 }
 
 fn ready(fingerprint: &str) -> Report {
-    let data = DataIdentity { fingerprint: fingerprint.into(), size: "3 users".into() };
+    let data = DataIdentity { fingerprint: fingerprint.into(), size: "3 rows".into() };
     Report::Ready { data, samples: 10, steps_per_epoch: 4 }
 }
 
@@ -59,7 +55,7 @@ impl<'a> Bench<'a> {
     fn new(settings: &'a Settings) -> Self {
         let now = Instant::now();
         Self {
-            job: Job::new(settings, settings.cluster.as_ref().unwrap(), 1, now),
+            job: Job::new((settings, &MetricSet::NONE), settings.cluster.as_ref().unwrap(), 1, now),
             now,
             order: (0, None),
         }
@@ -238,7 +234,7 @@ fn workers_with_different_data_end_the_job() {
     let mut bench = Bench::assembled(&settings);
     bench.report(0, ready("a")).unwrap();
     let failure = bench.report(1, ready("b")).unwrap_err();
-    assert!(failure.message.contains("worker 1 has other data than worker 0: both have 3 users"));
+    assert!(failure.message.contains("worker 1 has other data than worker 0: both have 3 rows"));
 }
 
 #[test]

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use sparsemill_core::job::NodeId;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::Piece;
-use sparsemill_core::{Failure, machine};
+use sparsemill_core::{Result, machine};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::PROTOCOL_VERSION;
 use sparsemill_proto::listener::{Call, Reservation};
@@ -93,7 +94,7 @@ impl Server {
     }
 
     /// Writes every row into a checkpoint's folder. No request may be under way.
-    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>, Failure> {
+    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>> {
         self.tables.save(folder, node)
     }
 

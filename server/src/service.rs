@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_proto::listener::Call;
 use sparsemill_proto::wire::parameter_server_server::{
     ParameterServer, ParameterServerServer, SERVICE_NAME,
@@ -20,11 +20,7 @@ use crate::Server;
 use crate::limits::{self, RequestSize};
 
 /// Serves until it is dropped.
-pub async fn serve(
-    listener: TcpListener,
-    server: Arc<Server>,
-    access: Access,
-) -> Result<(), Failure> {
+pub async fn serve(listener: TcpListener, server: Arc<Server>, access: Access) -> Result<()> {
     let service = ParameterServerServer::new(Service(server))
         .max_decoding_message_size(limits::MESSAGE_BYTES);
     transport::serve(listener, SERVICE_NAME, Routes::new(service), access).await

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use dashmap::{DashMap, Entry};
-use sparsemill_core::Failure;
-use sparsemill_core::job::NodeId;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::Piece;
+use sparsemill_core::{Failure, Result};
 use sparsemill_kernels::{SimdLevel, Updater};
 use sparsemill_store::{KeyIndex, Table, TableSpec};
 use tonic::Status;
@@ -136,7 +136,7 @@ impl Tables {
         }
     }
 
-    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>, Failure> {
+    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>> {
         let tables = Vec::from_iter(self.by_name.iter().map(|table| Arc::clone(&table)));
         let save = |shared: &Arc<SharedTable>| {
             let table =

@@ -1,37 +1,37 @@
 //! `sparsemill data`.
 
 use indicatif::HumanCount;
-use sparsemill_core::Failure;
-use sparsemill_core::settings::{RawSettings, shapes_the_data};
+use sparsemill_core::Result;
+use sparsemill_core::settings::shapes_the_data;
 use sparsemill_datasets::{DatasetLoader, synthesize};
 
-use super::{data_failure, load_data};
+use super::load_workload;
 use crate::cli::DataCommand;
 use crate::console::{self, LoadingView};
-use crate::ending::Ending;
-use crate::memory;
+use crate::shutdown::Shutdown;
+use crate::{families, memory};
 
-pub fn run(command: &DataCommand, ending: &Ending) -> Result<(), Failure> {
-    memory::end_when_exhausted(ending);
+pub fn run(command: &DataCommand, shutdown: &Shutdown) -> Result<()> {
+    memory::end_when_exhausted(shutdown);
     match command {
         DataCommand::Inspect { source, overrides, json } => {
-            let mut raw = RawSettings::default();
+            let mut raw = families::blank_settings();
             overrides.apply(&mut raw)?;
             raw.restrict("data inspect", |key| shapes_the_data(key) && key != "data.source")?;
             raw.set_source(source);
-            let data = load_data(&mut raw.resolve()?)?;
+            let workload = load_workload(&mut raw.resolve()?)?;
             if *json {
-                console::json(data.summary())
+                console::json(&workload.data_json())
             } else {
-                data.summary().notices().iter().try_for_each(console::result)
+                workload.describe_data().iter().try_for_each(console::result)
             }
         }
         DataCommand::Fetch { name } => {
             let archive = DatasetLoader::from_env().fetch(name, &LoadingView::default());
-            console::result(archive.map_err(data_failure)?.display())
+            console::result(archive?.display())
         }
         DataCommand::Synth { shape, out } => {
-            let rows = HumanCount(synthesize(shape, out).map_err(data_failure)?);
+            let rows = HumanCount(synthesize(shape, out)?);
             console::result(format_args!(
                 "Wrote {rows} synthetic ratings in the shape of {shape} to {}",
                 out.display()

@@ -1,24 +1,22 @@
 //! `sparsemill eval`.
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::Evaluation;
-use sparsemill_core::settings::{RawSettings, shapes_the_data};
-use sparsemill_cuda::{DeviceRows, Work};
-use sparsemill_datasets::DatasetLoader;
-use sparsemill_datasets::sample::Target;
-use sparsemill_kernels::{SimdLevel, Team};
-use sparsemill_model::folder::SavedModel;
-use sparsemill_model::{Scorer, Weights};
+use sparsemill_core::settings::{Settings, shapes_the_data};
+use sparsemill_core::{Failure, Notice, Result};
+use sparsemill_cuda::GpuRequest;
+use sparsemill_family::Host;
+use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::Engine;
 
-use super::{load_data, remark_on_negatives};
+use super::load_workload;
 use crate::cli::EvalArgs;
-use crate::ending::Ending;
-use crate::{console, device, memory, run_folder};
+use crate::commands::device;
+use crate::figures::Figures;
+use crate::shutdown::Shutdown;
+use crate::{console, families, memory};
 
-pub fn run(args: &EvalArgs, ending: &Ending) -> Result<(), Failure> {
-    memory::end_when_exhausted(ending);
-    let mut changes = RawSettings::default();
+pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
+    memory::end_when_exhausted(shutdown);
+    let mut changes = families::blank_settings();
     args.overrides.apply(&mut changes)?;
     let applies = |key: &str| {
         shapes_the_data(key)
@@ -26,13 +24,13 @@ pub fn run(args: &EvalArgs, ending: &Ending) -> Result<(), Failure> {
     };
     changes.restrict("eval", applies)?;
 
-    let model = SavedModel::open(&args.model)?;
-    let mut raw = model.settings()?;
+    let model = families::open_model(&args.model)?;
+    let mut raw = families::settings_of(&model)?;
     args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
     let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
     let is_own_data = args.data.is_none() && !changes.is_set("data.source");
     settings.eval.negatives_chosen &= is_own_data || changes.is_set("eval.negatives");
-    let data = load_data(&mut settings).map_err(|Failure { kind, message }| {
+    let workload = load_workload(&mut settings).map_err(|Failure { kind, message }| {
         let hint = if is_own_data {
             " (the model was trained on this data; --data names another place)"
         } else {
@@ -40,52 +38,34 @@ pub fn run(args: &EvalArgs, ending: &Ending) -> Result<(), Failure> {
         };
         Failure { kind, message: message + hint }
     })?;
-    data.summary().notices().iter().for_each(console::show);
-    if data.summary().evaluated_users == 0 {
-        return Err(Failure::input(
-            "nothing is held out to evaluate on; that takes data.holdout last, and a user with two interactions",
-        ));
-    }
-    remark_on_negatives(&settings, &data).iter().for_each(console::show);
-    let mut team = Team::new(settings.train.threads_among(1))?;
-    model.check_fits(&settings.model.shape, team.os_threads())?;
-    let [users, items, dense] = &model.weights(&settings.model.shape, &data)?;
-    if model.data().fingerprint != data.identity().fingerprint {
-        console::warn(
-            "this is not the split that the model was trained on; if the model has seen \
-             the held-out items, the figures are too high",
-        );
-    }
-
-    let scorer = Scorer { settings: &settings, data: &data, level, target: Target::Test };
-    let evaluation = evaluate(&scorer, &mut team, Weights { users, items, dense })?;
+    workload.describe_data().iter().for_each(console::show);
+    let counts = workload.evaluate_saved(&model, &Evaluator { settings: &settings, level })?;
+    let figures = Figures::of(&settings);
+    let metrics = (figures.set.compute)(&counts);
     if args.json {
-        let mut object = serde_json::json!({});
-        run_folder::add_evaluation(&mut object, &evaluation);
-        console::json(&object)
+        console::json(&metrics)
     } else {
-        console::result_lines(console::describe_evaluation(&evaluation))
+        console::result_lines(figures.in_full(&metrics))
     }
 }
 
-fn evaluate(scorer: &Scorer, team: &mut Team, weights: Weights) -> Result<Evaluation, Failure> {
-    let (users, loader) = (0..scorer.data.users(), DatasetLoader::from_env());
-    let tables = [weights.users, weights.items, weights.dense];
-    let work = Work {
-        settings: scorer.settings,
-        turn: 0,
-        batch_groups: scorer.settings.groups_per_step(),
-        rows: [0; 2],
-        is_split: false,
-        bytes: tables.map(size_of_val).iter().sum(),
-        cache_folder: loader.folder(),
-    };
-    let choice = device::choose(&work, None, scorer.level, team.threads())?;
-    choice.notes.iter().for_each(console::show);
-    let Engine::Gpu(mut network, _) = choice.engine else {
-        return Ok(scorer.evaluate(team, users, weights));
-    };
-    let [user_rows, item_rows, dense_rows] =
-        [0, 1, 2].map(|at| DeviceRows::of_weights(&network.gpu, network.widths()[at], tables[at]));
-    scorer.evaluate_on_gpu(team, users, &mut network, ([&user_rows?, &item_rows?, &dense_rows?], 0))
+struct Evaluator<'a> {
+    settings: &'a Settings,
+    level: SimdLevel,
+}
+
+impl Host for Evaluator<'_> {
+    fn level(&self) -> SimdLevel {
+        self.level
+    }
+
+    fn show(&self, notice: &Notice) {
+        console::show(notice);
+    }
+
+    fn choose_device(&self, request: &GpuRequest, threads: usize) -> Result<Engine> {
+        let choice = device::choose(self.settings, request, None, self.level, threads)?;
+        choice.notes.iter().for_each(console::show);
+        Ok(choice.engine)
+    }
 }

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use sparsemill_core::settings::{AccessSettings, Tls, TlsSettings};
-use sparsemill_core::{Failure, machine};
+use sparsemill_core::{Failure, Result, machine};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::{Access, Token, is_beyond_loopback, prometheus, transport};
 use sparsemill_server::{JobIdentity, Server};
 
 use crate::cli::ServeArgs;
-use crate::ending::Ending;
+use crate::shutdown::Shutdown;
 use crate::{console, logging, token};
 
-pub fn run(args: &ServeArgs, ending: &Ending) -> Result<(), Failure> {
-    let access = access(args, ending)?;
+pub fn run(args: &ServeArgs, shutdown: &Shutdown) -> Result<()> {
+    let access = access(args, shutdown)?;
     let job = JobIdentity { incarnation: 0, workers: args.workers, helpers: 0 };
     let server =
         Arc::new(Server::new(job, SimdLevel::from_env()?, args.memory.map(|size| size.as_u64())));
@@ -31,7 +31,7 @@ pub fn run(args: &ServeArgs, ending: &Ending) -> Result<(), Failure> {
 }
 
 /// Other programs cannot derive a key from the token, so encryption here takes a certificate.
-fn access(args: &ServeArgs, ending: &Ending) -> Result<Access, Failure> {
+fn access(args: &ServeArgs, shutdown: &Shutdown) -> Result<Access> {
     let files = args.tls_cert.clone().zip(args.tls_key.clone()).map(|identity| TlsSettings {
         identity: Some(identity.into()),
         ca: args.tls_client_ca.clone(),
@@ -43,7 +43,7 @@ fn access(args: &ServeArgs, ending: &Ending) -> Result<Access, Failure> {
     let mut addresses = [&args.listen].into_iter().chain(&args.metrics);
     let beyond = addresses.find(|address| is_beyond_loopback(address) == Some(true));
     let token = match token::from_env()? {
-        None if beyond.is_none() && !args.allow_no_token => Some(make_token(ending)?),
+        None if beyond.is_none() && !args.allow_no_token => Some(make_token(shutdown)?),
         given => given,
     };
     let access = Access::new(token, &settings)?;
@@ -58,9 +58,9 @@ fn access(args: &ServeArgs, ending: &Ending) -> Result<Access, Failure> {
 }
 
 /// Its file lasts as long as this process.
-fn make_token(ending: &Ending) -> Result<Token, Failure> {
+fn make_token(shutdown: &Shutdown) -> Result<Token> {
     let (token, file) = token::write_new(&std::env::temp_dir())?;
     console::note(format_args!("The token is in {}", file.path().display()));
-    ending.before_exit(move || drop(file));
+    shutdown.before_exit(move || drop(file));
     Ok(token)
 }

@@ -4,21 +4,20 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sparsemill_core::Failure;
-use sparsemill_core::settings::RawSettings;
-use sparsemill_model::folder::SavedModel;
+use sparsemill_core::{Failure, Result};
 use sparsemill_store::checkpoint::CheckpointDir;
 
 use crate::cli::StatusArgs;
-use crate::console;
+use crate::figures::Figures;
 use crate::run_folder::{self, CONFIG_FILE, Progress};
 use crate::supervisor::describe_wait;
+use crate::{console, families};
 
 /// A running job writes its progress every second, unless one step or evaluation takes longer.
 const STALE: Duration = Duration::from_secs(10);
 
-pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<(), Failure> {
-    let (has_scheduler, mut raw) = (run_folder::is_in_use(run), RawSettings::default());
+pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<()> {
+    let (has_scheduler, mut raw) = (run_folder::is_in_use(run), families::blank_settings());
     let of_members = run_folder::settings_of_members(run).filter(|_| !has_scheduler);
     let is_running = has_scheduler || of_members.is_some();
     let config = of_members.unwrap_or_else(|| run.join(CONFIG_FILE));
@@ -31,7 +30,7 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<(), Failure> {
     raw.read_file(&config)?;
     let settings = raw.resolve()?;
     let epochs = settings.train.epochs;
-    let is_finished = SavedModel::open(run).is_ok_and(|model| model.epochs() >= epochs.into());
+    let is_finished = families::open_model(run).is_ok_and(|model| model.epochs() >= epochs.into());
     let state = if is_running {
         "running"
     } else if is_finished {
@@ -61,7 +60,7 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<(), Failure> {
     let mut lines =
         vec![format!("{}: {state}, with {epochs_done} of {epochs} epochs done", run.display())];
     lines.extend(progress.into_iter().flat_map(describe_progress));
-    lines.extend(last.as_ref().map(describe_epoch));
+    lines.extend(last.as_ref().map(|line| describe_epoch(line, Figures::of(&settings))));
     lines.push(format!("Checkpoint: {}", checkpoint.as_deref().unwrap_or("none")));
     lines.extend(
         processes.iter().map(|process| {
@@ -83,17 +82,13 @@ fn describe_progress(
     [now].into_iter().chain(note).chain(stale).collect()
 }
 
-fn describe_epoch(line: &Value) -> String {
-    let figure = |name: String, field: &str| {
-        line[field].as_f64().map(|figure| format!("{name} {figure:.4}  "))
-    };
-    let figures = [
-        ("loss".into(), "loss"),
-        (format!("HR@{}", line["k"]), "hr"),
-        (format!("NDCG@{}", line["k"]), "ndcg"),
-    ];
-    let figures =
-        String::from_iter(figures.into_iter().filter_map(|(name, field)| figure(name, field)));
+fn describe_epoch(line: &Value, figures: Figures) -> String {
+    // The job may have been resumed with another `eval.k` since.
+    let figures = Figures { k: line["k"].as_u64().unwrap_or(figures.k), ..figures };
+    let loss = line["loss"].as_f64().map(|loss| format!("loss {loss:.4}  "));
+    let figures = String::from_iter(
+        loss.into_iter().chain(line.as_object().map(|line| figures.headline(line))),
+    );
     let speed = line["samples_per_second"].as_f64().unwrap_or(0.0) / 1e6;
     format!("Epoch {}: {figures}{speed:.2} M samples/s", line["epoch"])
 }

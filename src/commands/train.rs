@@ -2,33 +2,32 @@
 
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::settings::{ClusterSettings, Holdout, Settings};
-use sparsemill_core::{Failure, Notice};
-use sparsemill_datasets::Dataset;
+use sparsemill_core::settings::{ClusterSettings, Settings};
+use sparsemill_core::{Notice, Result};
+use sparsemill_family::Workload;
 use sparsemill_kernels::SimdLevel;
-use sparsemill_model::WarmStart;
 use sparsemill_proto::Access;
 use sparsemill_store::checkpoint::CheckpointDir;
-use sparsemill_worker::{Assignment, train_alone};
+use sparsemill_worker::{Assignment, Worker};
 
-use super::alone::NoPeers;
-use super::{daemons, load_data, remark_on_negatives};
+use super::local_scheduler::LocalScheduler;
+use super::{daemons, load_workload};
 use crate::cli::{DaemonArgs, TrainArgs};
-use crate::console;
-use crate::device::{self, Choice};
-use crate::ending::Ending;
+use crate::commands::device::{self, Choice};
+use crate::figures::Figures;
 use crate::plan::{Plan, describe_mode};
 use crate::run_folder::{self, earlier};
+use crate::shutdown::Shutdown;
 use crate::supervisor::Supervisor;
-use crate::{logging, memory, profile, token};
+use crate::{console, logging, memory, profile, token};
 
-pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
+pub fn run(args: &TrainArgs, shutdown: &Shutdown) -> Result<()> {
     let raw = args.job.read(args.out.as_deref())?;
     let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
     if let Some(role) = daemons::role_from_env()?.filter(|_| !args.dry_run) {
-        return daemons::run_as(role, &as_daemon(args, &settings), ending);
+        return daemons::run_as(role, &as_daemon(args, &settings), shutdown);
     }
-    memory::end_when_exhausted(ending);
+    memory::end_when_exhausted(shutdown);
     raw.notes.iter().for_each(console::note);
     let own_folder = args.out.as_deref().filter(|_| owns_folder(&settings));
     args.out.iter().try_for_each(|run| run_folder::check_own(run, reads_token(&settings)))?;
@@ -38,16 +37,16 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
     }
 
     // Loading here reports bad data before any process starts, and leaves it cached for them.
-    let data = load_data(&mut settings)?;
+    let workload = load_workload(&mut settings)?;
     if let Some(run) = own_folder.filter(|_| args.job.resume)
-        && let Some(finished) = earlier::inspect(run, &settings, &data.identity())?
+        && let Some(finished) = earlier::inspect(run, &settings, &workload.data_identity())?
         // Processes that are started elsewhere have to hear it from a scheduler.
         && !(args.dry_run || settings.cluster.as_ref().is_some_and(ClusterSettings::is_partly_launched))
     {
         console::note(finished);
         return name_model(run);
     }
-    let (plan, remarks) = (Plan::new(&settings, &data), remarks(args, &settings, &data)?);
+    let (plan, remarks) = (Plan::new(&*workload, level)?, remarks(args, &*workload)?);
     if args.dry_run {
         remarks.iter().for_each(console::show);
         console::result_lines(format_args!(
@@ -59,20 +58,19 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
     }
     plan.check_fits()?;
     let Some(cluster) = &settings.cluster else {
-        let assignment =
-            Assignment { settings: &settings, data: &data, level, rank: 0, workers_here: 1 };
-        return train_here(args, assignment, &remarks, ending);
+        return train_here(args, &*workload, level, &remarks, shutdown);
     };
-    let (run, config) = begin(args, (&settings, &data), &remarks, ending)?;
+    let (run, config) = begin(args, &*workload, &remarks, shutdown)?;
     if cluster.launch.workers > 0 {
-        run_folder::save_snapshot(&config, &data, ending)?;
+        run_folder::save_snapshot(&config, &*workload, shutdown)?;
     }
-    drop(data);
+    drop(workload);
     // It has no way to give a token to processes that are started elsewhere.
     if !cluster.is_partly_launched() {
         token::make(&run)?;
     }
-    let end = Supervisor { run: &run, config: &config, cluster, ending }.run(settings.train.epochs);
+    let end = Supervisor { run: &run, config: &config, cluster, shutdown }
+        .run(settings.train.epochs, Figures::of(&settings));
     if !owns_folder(&settings) {
         return end;
     }
@@ -80,21 +78,10 @@ pub fn run(args: &TrainArgs, ending: &Ending) -> Result<(), Failure> {
 }
 
 /// What the user should know of the data and of the first weights, which this checks.
-fn remarks(args: &TrainArgs, settings: &Settings, data: &Dataset) -> Result<Vec<Notice>, Failure> {
-    if settings.data.validation != Holdout::None && data.summary().validated_users == 0 {
-        return Err(Failure::input(
-            "no user has enough interactions to set one aside for validation; set data.validation to none",
-        ));
-    }
-    let mut remarks = data.summary().notices();
-    remarks.extend(remark_on_negatives(settings, data));
+fn remarks(args: &TrainArgs, workload: &dyn Workload) -> Result<Vec<Notice>> {
     let resumed = args.out.as_deref().filter(|_| args.job.resume);
-    if resumed.map_or(Ok(true), |run| CheckpointDir::of(run).is_empty())?
-        && let Some(start) = WarmStart::open(settings, data)?
-    {
-        remarks.extend(start.describe()?);
-    }
-    Ok(remarks)
+    let starts_fresh = resumed.map_or(Ok(true), |run| CheckpointDir::of(run).is_empty())?;
+    Ok([workload.describe_data(), workload.check(!starts_fresh)?].concat())
 }
 
 /// The folder is the scheduler's, even if this machine shares it.
@@ -130,7 +117,7 @@ fn as_daemon(args: &TrainArgs, settings: &Settings) -> DaemonArgs {
     }
 }
 
-fn check_tools(settings: &Settings) -> Result<(), Failure> {
+fn check_tools(settings: &Settings) -> Result<()> {
     if let Some(cluster) = &settings.cluster {
         Supervisor::check_tools(cluster)?;
         // Other hosts have their own files.
@@ -160,17 +147,18 @@ fn check_tools(settings: &Settings) -> Result<(), Failure> {
 /// Returns the run folder, and the file in it that has the resolved settings.
 fn begin(
     args: &TrainArgs,
-    (settings, data): (&Settings, &Dataset),
+    workload: &dyn Workload,
     remarks: &[Notice],
-    ending: &Ending,
-) -> Result<(PathBuf, PathBuf), Failure> {
+    shutdown: &Shutdown,
+) -> Result<(PathBuf, PathBuf)> {
+    let settings = workload.settings();
     let run = match &settings.cluster {
         Some(cluster) if cluster.is_partly_launched() => common_folder(args, settings),
         _ => args.out.clone().map_or_else(run_folder::create_new, Ok)?,
     };
-    run_folder::create(&run, reads_token(settings), &run_folder::inputs(settings, data))?;
+    run_folder::create(&run, reads_token(settings), &run_folder::inputs(workload))?;
     let log = if owns_folder(settings) {
-        run_folder::claim(&run, args.job.resume, ending)?;
+        run_folder::acquire(&run, args.job.resume, shutdown)?;
         logging::path(&run, "train")
     } else {
         logging::provisional_path(&run, "train")
@@ -183,7 +171,7 @@ fn begin(
     }
     run_folder::write_settings(&config, settings)?;
     if !owns_folder(settings) {
-        run_folder::announce_members(&config, ending)?;
+        run_folder::announce_members(&config, shutdown)?;
     }
     remarks.iter().for_each(console::show);
     console::note(describe_mode(settings));
@@ -192,23 +180,26 @@ fn begin(
 
 fn train_here(
     args: &TrainArgs,
-    assignment: Assignment,
+    workload: &dyn Workload,
+    level: SimdLevel,
     remarks: &[Notice],
-    ending: &Ending,
-) -> Result<(), Failure> {
-    let settings = assignment.settings;
+    shutdown: &Shutdown,
+) -> Result<()> {
+    let (settings, assignment) =
+        (workload.settings(), Assignment { model: workload, level, rank: 0, workers_here: 1 });
     // A device that is refused leaves no run folder behind.
     let Choice { engine, notes } = device::for_training(assignment, 0, None)?;
-    let (run, _) = begin(args, (settings, assignment.data), remarks, ending)?;
+    let (run, _) = begin(args, workload, remarks, shutdown)?;
     notes.iter().for_each(console::show);
-    let mut peers = NoPeers::new(&run, settings, ending)?;
-    profile::conclude(&run, settings, train_alone(assignment, engine, &run, &mut peers))?;
+    let scheduler = &mut LocalScheduler::new(&run, settings, shutdown)?;
+    let worker = Worker { assignment, run_folder: &run, scheduler, member: None };
+    profile::conclude(&run, settings, workload.train(worker, engine))?;
     name_model(&run)
 }
 
-fn name_model(run: &Path) -> Result<(), Failure> {
+fn name_model(run: &Path) -> Result<()> {
     let (model, report) =
-        (run.join(sparsemill_model::folder::FOLDER), run.join(run_folder::REPORT_FILE));
+        (run.join(sparsemill_family::folder::FOLDER), run.join(run_folder::REPORT_FILE));
     if report.exists() {
         console::note(format_args!("Report: {}", report.display()));
     }

@@ -4,11 +4,13 @@ mod chart;
 
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::Value;
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
+use sparsemill_core::metrics::{MetricSpec, Metrics, Shown, VALIDATION_PREFIX};
 use sparsemill_core::settings::{Settings, Source};
 use sparsemill_core::text::escape_html;
 
 use self::chart::{Series, Stroke, line_chart};
+use crate::figures::Figures;
 use crate::plan::describe_mode;
 
 /// The table of epochs shows the last of them.
@@ -53,7 +55,7 @@ fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
 }
 
 impl Report<'_> {
-    pub fn to_html(&self) -> Result<String, Failure> {
+    pub fn to_html(&self) -> Result<String> {
         let settings = self.settings;
         let source = match &settings.data.source {
             Source::Demo => "demo (synthetic data)".into(),
@@ -103,25 +105,26 @@ impl Report<'_> {
                 escape_html(&remark)
             )
         };
-        let is_shown = |line: &&Value| {
-            line.get("hr").is_some() && self.kept_epoch.is_none_or(|epoch| line["epoch"] == epoch)
+        let (figures, mut cards, mut protocol) =
+            (Figures::of(self.settings), String::new(), String::new());
+        let is_shown = |line: &&Metrics| {
+            line.contains_key(figures.set.objective.name)
+                && self.kept_epoch.is_none_or(|epoch| line["epoch"] == epoch)
         };
-        let (k, mut cards, mut protocol) = (self.settings.eval.k, String::new(), String::new());
-        if let Some(line) = self.lines.iter().rfind(is_shown) {
-            for (name, field) in
-                [("HR", "hr"), ("NDCG", "ndcg"), ("MRR", "mrr"), ("Coverage", "coverage")]
-            {
-                let Some(figure) = line[field].as_f64() else { continue };
-                let baseline =
-                    format!("popularity {:.4}", number(line, &format!("popularity_{field}")));
-                cards += &card(&format!("{name}@{k}"), format!("{figure:.4}"), baseline);
+        if let Some(line) = self.lines.iter().filter_map(Value::as_object).rfind(is_shown) {
+            for spec in figures.set.specs {
+                let Some(figure) = spec.value(line, "") else { continue };
+                let baseline = spec.value(line, figures.set.baseline_prefix).unwrap_or(0.0);
+                let mut title = spec.title(figures.k);
+                title[..1].make_ascii_uppercase();
+                cards += &card(
+                    &title,
+                    format!("{figure:.4}"),
+                    format!("{} {baseline:.4}", figures.baseline()),
+                );
             }
-            protocol = format!(
-                "<p><small>Epoch {}: the held-out item of each of {} users, ranked among {} negatives.</small></p>\n",
-                number(line, "epoch"),
-                HumanCount(number(line, "users") as u64),
-                line["eval_negatives"].as_u64().map_or("all".into(), |count| count.to_string())
-            );
+            let [_, sentence] = (figures.set.describe_protocol)(line);
+            protocol = format!("<p><small>Epoch {}: {sentence}.</small></p>\n", line["epoch"]);
         }
         let speed =
             self.total("samples") / self.total("train_seconds").max(f64::MIN_POSITIVE) / 1e6;
@@ -134,24 +137,26 @@ impl Report<'_> {
             let point = |line: &Value| Some((number(line, "epoch"), line[field].as_f64()? * scale));
             Series { name, stroke, points: self.lines.iter().filter_map(point).collect() }
         };
-        let quality = |name: &str, field: &str| {
+        let figures = Figures::of(self.settings);
+        let quality = figures.set.headline().map(|spec| {
             let all = [
-                series("test", field, Stroke::Main, 1.0),
-                series("validation", &format!("validation_{field}"), Stroke::Second, 1.0),
-                series("popularity", &format!("popularity_{field}"), Stroke::Baseline, 1.0),
+                ("test", "", Stroke::Main),
+                ("validation", VALIDATION_PREFIX, Stroke::Second),
+                (figures.baseline(), figures.set.baseline_prefix, Stroke::Baseline),
             ];
-            line_chart(&format!("{name}@{}", self.settings.eval.k), &all)
-        };
-        let charts = [
-            quality("HR", "hr"),
-            quality("NDCG", "ndcg"),
+            let all = all.map(|(name, prefix, stroke)| {
+                series(name, &format!("{prefix}{}", spec.name), stroke, 1.0)
+            });
+            line_chart(&spec.title(figures.k), &all)
+        });
+        let others = [
             line_chart("Loss", &[series("training", "loss", Stroke::Main, 1.0)]),
             line_chart(
                 "M samples a second",
                 &[series("whole job", "samples_per_second", Stroke::Main, 1e-6)],
             ),
         ];
-        format!("<div class=\"charts\">\n{}</div>\n", charts.concat())
+        format!("<div class=\"charts\">\n{}</div>\n", String::from_iter(quality.chain(others)))
     }
 
     fn times(&self) -> String {
@@ -210,23 +215,30 @@ impl Report<'_> {
     }
 
     fn epochs(&self) -> String {
-        let mut columns = vec![
-            ("Epoch", "epoch", 0),
-            ("Loss", "loss", 4),
-            ("HR", "hr", 4),
-            ("NDCG", "ndcg", 4),
-            ("MRR", "mrr", 4),
-            ("Validation NDCG", "validation_ndcg", 4),
-            ("Seconds", "train_seconds", 2),
-        ];
+        let set = Figures::of(self.settings).set;
+        let metric = |spec: &MetricSpec, split: &str, prefix: &str| {
+            (
+                format!("{split}{}", spec.title.trim_end_matches("@{k}")),
+                format!("{prefix}{}", spec.name),
+                4,
+            )
+        };
+        let plain = |title: &str, field: &str, digits| (title.to_owned(), field.to_owned(), digits);
+        let mut columns = vec![plain("Epoch", "epoch", 0), plain("Loss", "loss", 4)];
+        let listed = set.specs.iter().filter(|spec| spec.shown != Shown::NowhereElse);
+        columns.extend(listed.map(|spec| metric(spec, "", "")));
+        columns.extend([
+            metric(&set.objective, "Validation ", VALIDATION_PREFIX),
+            plain("Seconds", "train_seconds", 2),
+        ]);
         columns.retain(|(_, field, _)| self.lines.iter().any(|line| line.get(field).is_some()));
         let rows =
             self.lines[self.lines.len().saturating_sub(MAX_EPOCH_ROWS)..].iter().map(|line| {
-                let cell = |&(_, field, digits): &(_, &str, usize)| {
+                let cell = |&(_, ref field, digits): &(_, String, usize)| {
                     line[field].as_f64().map(|figure| format!("{figure:.digits$}"))
                 };
                 columns.iter().map(cell).map(Option::unwrap_or_default).collect()
             });
-        table(&Vec::from_iter(columns.iter().map(|column| column.0)), rows)
+        table(&Vec::from_iter(columns.iter().map(|column| &*column.0)), rows)
     }
 }

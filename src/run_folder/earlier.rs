@@ -3,19 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use sparsemill_core::Failure;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{Settings, differences, shapes_the_data};
-use sparsemill_model::folder::{self, SavedModel};
+use sparsemill_core::{Failure, Result};
+use sparsemill_family::folder;
 use sparsemill_store::checkpoint::{CheckpointDir, Manifest};
+
+use crate::families;
 
 /// Refuses a job that is not the earlier one's. Returns a line that says so if that one is finished.
 /// It changes nothing, and verifies no rows.
-pub fn inspect(
-    run: &Path,
-    settings: &Settings,
-    data: &DataIdentity,
-) -> Result<Option<String>, Failure> {
+pub fn inspect(run: &Path, settings: &Settings, data: &DataIdentity) -> Result<Option<String>> {
     let refuse = |problem: String| {
         Failure::input(format!(
             "cannot resume {}: {problem}, or choose another --out",
@@ -30,10 +28,12 @@ pub fn inspect(
         compare([(&now, data), (then, saved)], is_fixed).map_err(refuse)?;
     }
     if run.join(folder::FOLDER).exists() {
-        let model = SavedModel::open(run)?;
-        let then = model.settings()?.resolve()?.shared();
-        compare([(&now, data), (&then, &model.data())], |key| key.starts_with("model."))
-            .map_err(refuse)?;
+        let model = families::open_model(run)?;
+        let then = families::settings_of(&model)?.resolve()?;
+        compare([(&now, data), (&then.shared(), &families::of(&then).data_of(&model))], |key| {
+            key.starts_with("model.")
+        })
+        .map_err(refuse)?;
         let position = manifest.as_ref().map(|manifest| &manifest.position);
         let finished = match position.and_then(|at| Some((at.epochs_done, at.best.as_ref()?))) {
             Some((_, best)) if u64::from(best.epoch) != model.kept_epoch() => None,

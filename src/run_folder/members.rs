@@ -4,19 +4,19 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::is_locked;
-use crate::ending::Ending;
 use crate::logging;
+use crate::shutdown::Shutdown;
 
 /// Holds the lock until the process exits. A failure to lock is ignored, since only `status`
 /// needs the lock.
-pub fn announce_members(config: &Path, ending: &Ending) -> Result<(), Failure> {
+pub fn announce_members(config: &Path, shutdown: &Shutdown) -> Result<()> {
     let file = File::options().append(true).open(config);
     let file = file.map_err(|cause| Failure::writing(config, cause))?;
     let _ = file.try_lock();
-    ending.before_exit(move || drop(file));
+    shutdown.before_exit(move || drop(file));
     Ok(())
 }
 
@@ -24,6 +24,6 @@ pub fn announce_members(config: &Path, ending: &Ending) -> Result<(), Failure> {
 pub fn settings_of_members(run: &Path) -> Option<PathBuf> {
     let paths = fs::read_dir(run.join(logging::FOLDER)).ok()?.flatten().map(|entry| entry.path());
     paths
-        .filter(|path| path.extension().is_some_and(|ending| ending == "yaml"))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "yaml"))
         .find(|path| is_locked(path))
 }

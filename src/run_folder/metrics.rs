@@ -5,10 +5,9 @@ use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use sparsemill_core::Failure;
-use sparsemill_core::job::{Evaluation, RankCounts, Traffic};
 use sparsemill_core::orders::EpochStats;
-use sparsemill_core::settings::ALL_NEGATIVES;
+use sparsemill_core::traffic::Traffic;
+use sparsemill_core::{Failure, Result};
 use sparsemill_scheduler::EpochSummary;
 
 use super::unusable;
@@ -21,14 +20,14 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn open(run: &Path) -> Result<Self, Failure> {
+    pub fn open(run: &Path) -> Result<Self> {
         let path = run.join(FILE);
         let file = File::options().create(true).read(true).append(true).open(&path);
         Ok(Self { file: file.map_err(|cause| unusable(run, cause))?, path })
     }
 
     /// A full disk leaves no half of a line.
-    pub fn append(&mut self, line: &Value) -> Result<(), Failure> {
+    pub fn append(&mut self, line: &Value) -> Result<()> {
         let line = format!("{line}\n");
         let written = self.file.metadata().and_then(|before| {
             self.file
@@ -38,12 +37,12 @@ impl Metrics {
         written.map_err(|cause| Failure::writing(&self.path, cause))
     }
 
-    pub fn sync(&self) -> Result<(), Failure> {
+    pub fn sync(&self) -> Result<()> {
         self.file.sync_data().map_err(|cause| Failure::writing(&self.path, cause))
     }
 
     /// Removes what follows the line of `epoch`, and returns whether there was anything.
-    pub fn cut_back_to(&mut self, epoch: u32) -> Result<bool, Failure> {
+    pub fn cut_back_to(&mut self, epoch: u32) -> Result<bool> {
         let mut cut = || -> io::Result<bool> {
             self.file.rewind()?;
             let (mut reader, mut line, mut kept_bytes) =
@@ -62,7 +61,7 @@ impl Metrics {
 }
 
 /// The whole lines, of a job that may be running.
-pub fn read_metrics(run: &Path) -> Result<Vec<Value>, Failure> {
+pub fn read_metrics(run: &Path) -> Result<Vec<Value>> {
     match fs::read_to_string(run.join(FILE)) {
         Ok(text) => Ok(text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -81,12 +80,8 @@ pub fn epoch_json(summary: &EpochSummary) -> Value {
         "network_bytes": traffic.bytes,
         "checkpoint_seconds": summary.checkpoint_seconds,
     });
-    summary.evaluation.iter().for_each(|evaluation| add_evaluation(&mut line, evaluation));
-    if let Some(Evaluation { model, .. }) = &summary.validation {
-        add_ranks(&mut line, "validation_", model);
-        line["validation_users"] = model.users.into();
-    }
-    if summary.evaluation.is_some() || summary.validation.is_some() {
+    if !summary.metrics.is_empty() {
+        summary.metrics.iter().for_each(|(name, value)| line[name] = value.clone());
         line["eval_seconds"] = summary.eval_seconds.into();
     }
     if traffic.bytes > 0 {
@@ -113,27 +108,5 @@ fn add_traffic(line: &mut Value, traffic: &Traffic) {
         line["cache_hit_rate"] = hit_rate.into();
         line["cache_age_mean"] = traffic.cache_age.mean().into();
         line["cache_age_max"] = traffic.cache_age.max.into();
-    }
-}
-
-/// The fields that `metrics.jsonl` and `eval --json` share.
-pub fn add_evaluation(object: &mut Value, evaluation: &Evaluation) {
-    add_ranks(object, "", &evaluation.model);
-    object["k"] = evaluation.k.into();
-    object["eval_negatives"] = match evaluation.negatives {
-        ALL_NEGATIVES => "all".into(),
-        count => count.into(),
-    };
-    object["users"] = evaluation.model.users.into();
-    add_ranks(object, "popularity_", &evaluation.popularity);
-    if let Some([model, popularity]) = evaluation.coverage() {
-        object["coverage"] = model.into();
-        object["popularity_coverage"] = popularity.into();
-    }
-}
-
-fn add_ranks(object: &mut Value, prefix: &str, ranks: &RankCounts) {
-    for (name, figure) in [("hr", ranks.hit_rate()), ("ndcg", ranks.ndcg()), ("mrr", ranks.mrr())] {
-        object[format!("{prefix}{name}")] = figure.into();
     }
 }

@@ -16,23 +16,23 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use sparsemill_core::Failure;
 use sparsemill_core::files::AtomicWrite;
 use sparsemill_core::settings::Settings;
-use sparsemill_model::folder;
+use sparsemill_core::{Failure, Result};
+use sparsemill_family::folder;
 use sparsemill_store::checkpoint::CheckpointDir;
 
 pub use self::live::{Progress, ProgressFile};
 pub use self::members::{announce_members, settings_of_members};
 use self::metrics::Metrics;
-pub use self::metrics::{add_evaluation, read_metrics};
+pub use self::metrics::read_metrics;
 pub use self::privacy::{inputs, restrict};
 pub use self::processes::{
     check_shared, list_processes, not_shared, read_processes, wait_for_scheduler,
 };
 pub use self::snapshot::{save_snapshot, snapshot_of};
 pub use self::writer::RunWriter;
-use crate::ending::Ending;
+use crate::shutdown::Shutdown;
 use crate::{logging, token};
 
 pub const CONFIG_FILE: &str = "config.yaml";
@@ -41,7 +41,7 @@ const LOCK_TRIES: u32 = 10;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// Creates a folder under `runs/`, named for the time in UTC.
-pub fn create_new() -> Result<PathBuf, Failure> {
+pub fn create_new() -> Result<PathBuf> {
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "");
     let mut folder = Path::new("runs").join(&time);
     fs::create_dir_all("runs").map_err(|cause| unusable(&folder, cause))?;
@@ -59,18 +59,18 @@ pub fn create_new() -> Result<PathBuf, Failure> {
 
 /// Refuses a folder in which a job is running, and unless it is to be resumed, one that holds
 /// anything that a run would replace.
-pub fn check_free(run: &Path, resumes: bool) -> Result<(), Failure> {
+pub fn check_free(run: &Path, resumes: bool) -> Result<()> {
     if is_in_use(run) { Err(in_use(run)) } else { check_contents(run, resumes) }
 }
 
 /// Refuses a folder that is neither empty nor a run's.
-pub fn check_own(run: &Path, reads_token: bool) -> Result<(), Failure> {
+pub fn check_own(run: &Path, reads_token: bool) -> Result<()> {
     ownership::check(run, if reads_token { &[token::FILE] } else { &[] })
 }
 
 /// Makes `run` a run folder that is no more open than `inputs`, unless it is someone else's. Every
 /// process does so before it writes there, and any number of them may do so at once.
-pub fn create(run: &Path, reads_token: bool, inputs: &[PathBuf]) -> Result<(), Failure> {
+pub fn create(run: &Path, reads_token: bool, inputs: &[PathBuf]) -> Result<()> {
     // A path such as `new/..` names a folder only once it has been created.
     fs::create_dir_all(run).map_err(|cause| unusable(run, cause))?;
     check_own(run, reads_token)?;
@@ -79,7 +79,7 @@ pub fn create(run: &Path, reads_token: bool, inputs: &[PathBuf]) -> Result<(), F
 }
 
 /// As [`create`], with no inputs, since a daemon starts before any data has been read.
-pub fn create_for_daemon(run: &Path) -> Result<(), Failure> {
+pub fn create_for_daemon(run: &Path) -> Result<()> {
     create(run, true, &[])
 }
 
@@ -93,7 +93,7 @@ fn is_locked(path: &Path) -> bool {
 }
 
 /// A run that failed before its first epoch or checkpoint has left nothing to lose.
-fn check_contents(run: &Path, resumes: bool) -> Result<(), Failure> {
+fn check_contents(run: &Path, resumes: bool) -> Result<()> {
     let (config, metrics) = (run.join(CONFIG_FILE), fs::metadata(run.join(metrics::FILE)));
     let holds_a_run = metrics.as_ref().is_ok_and(|metrics| metrics.len() > 0)
         || run.join(folder::FOLDER).exists()
@@ -115,23 +115,23 @@ fn check_contents(run: &Path, resumes: bool) -> Result<(), Failure> {
 }
 
 /// Takes a folder from [`create`] for this job, until the process exits, however it does.
-pub fn claim(run: &Path, resumes: bool, ending: &Ending) -> Result<(), Failure> {
+pub fn acquire(run: &Path, resumes: bool, shutdown: &Shutdown) -> Result<()> {
     check_free(run, resumes)?;
     let file = Metrics::open(run)?.file;
     lock_file(run, &file)?;
     check_contents(run, resumes)?;
-    ending.before_exit(move || drop(file));
+    shutdown.before_exit(move || drop(file));
     // A `train` that was killed leaves its snapshot.
     for config in [run.join(CONFIG_FILE), logging::path(run, "train")] {
         let _ = fs::remove_file(snapshot_of(&config));
     }
     remove_transient_files(run);
-    tidy_before_exit(run, ending);
+    clean_up_before_exit(run, shutdown);
     Ok(())
 }
 
 /// Tries several times, since `is_in_use` holds the lock for an instant and is not a job.
-fn lock_file(run: &Path, file: &File) -> Result<(), Failure> {
+fn lock_file(run: &Path, file: &File) -> Result<()> {
     for _ in 0..LOCK_TRIES {
         match file.try_lock() {
             Ok(()) => return Ok(()),
@@ -160,16 +160,16 @@ pub fn remove_transient_files(run: &Path) {
         // It may well be absent.
         let _ = fs::remove_file(run.join(file));
     }
-    folder::discard_partial(run);
+    folder::discard_partial(run, &crate::families::model_files());
     CheckpointDir::of(run).remove_drafts();
 }
 
-pub fn tidy_before_exit(run: &Path, ending: &Ending) {
+pub fn clean_up_before_exit(run: &Path, shutdown: &Shutdown) {
     let run = run.to_owned();
-    ending.before_exit(move || remove_transient_files(&run));
+    shutdown.before_exit(move || remove_transient_files(&run));
 }
 
-pub fn write_settings(file: &Path, settings: &Settings) -> Result<(), Failure> {
+pub fn write_settings(file: &Path, settings: &Settings) -> Result<()> {
     let text = settings.to_yaml()?;
     match fs::read_to_string(file) {
         Ok(present) if present == text => Ok(()),
@@ -178,7 +178,7 @@ pub fn write_settings(file: &Path, settings: &Settings) -> Result<(), Failure> {
 }
 
 /// Neither a reader nor a full disk can leave the run with half of a file.
-fn replace(path: &Path, text: &str) -> Result<(), Failure> {
+fn replace(path: &Path, text: &str) -> Result<()> {
     let write = AtomicWrite::to(path).via(path.with_extension("partial")).synced();
     write.write(text).map_err(|cause| Failure::writing(path, cause))
 }

@@ -6,12 +6,11 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use sparsemill_core::Failure;
-use sparsemill_core::settings::RawSettings;
+use sparsemill_core::{Failure, Result};
 use sparsemill_store::checkpoint::{CheckpointDir, OwnFiles};
 
 use super::{CONFIG_FILE, metrics, processes, read_processes, unusable};
-use crate::logging;
+use crate::{families, logging};
 
 /// An empty file among the logs, and the first that any process writes in a run folder. It stands in
 /// for the results until there are some.
@@ -22,7 +21,7 @@ const MAX_METRICS_LINE_BYTES: u64 = 16 << 20;
 
 /// Refuses a folder that is neither absent, empty, nor a run's. An empty one may hold the files
 /// named in `given`, which users put there for the job.
-pub fn check(run: &Path, given: &[&str]) -> Result<(), Failure> {
+pub fn check(run: &Path, given: &[&str]) -> Result<()> {
     let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name());
     let names: Vec<OsString> = match fs::read_dir(run).and_then(|all| all.map(name).collect()) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
@@ -51,7 +50,7 @@ pub fn check(run: &Path, given: &[&str]) -> Result<(), Failure> {
 }
 
 /// Marks a folder that has passed [`check`] as a run's.
-pub fn mark(run: &Path) -> Result<(), Failure> {
+pub fn mark(run: &Path) -> Result<()> {
     if has_own_results(run) {
         return Ok(());
     }
@@ -80,7 +79,7 @@ fn has_only_own_logs(run: &Path) -> bool {
 fn has_own_results(run: &Path) -> bool {
     let config = run.join(CONFIG_FILE);
     let is_own_config = || {
-        let mut raw = RawSettings::default();
+        let mut raw = families::blank_settings();
         config.is_file()
             && raw.read_file(&config).is_ok()
             && ["model.kind", "checkpoint.every"].iter().all(|key| raw.is_set(key))

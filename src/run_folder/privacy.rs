@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Mode;
 use rustix::process::umask;
-use sparsemill_core::Failure;
-use sparsemill_core::settings::{Settings, Source};
-use sparsemill_datasets::Dataset;
-use sparsemill_model::folder::SavedModel;
+use sparsemill_core::Result;
+use sparsemill_core::settings::Source;
+use sparsemill_family::Workload;
 
 use super::unusable;
+use crate::families;
 
 const GROUP: u32 = 0o070;
 const OTHERS: u32 = 0o007;
@@ -20,17 +20,18 @@ const READ: u32 = 0o044;
 const SEARCH: u32 = 0o011;
 
 /// The user's files that a run holds something of. A MovieLens archive is public wherever it lies.
-pub fn inputs(settings: &Settings, data: &Dataset) -> Vec<PathBuf> {
+pub fn inputs(workload: &dyn Workload) -> Vec<PathBuf> {
+    let settings = workload.settings();
     let is_own_data = matches!(settings.data.source, Source::Path(_));
-    let files = data.source_files().iter().filter(|_| is_own_data);
+    let files = workload.source_files().iter().filter(|_| is_own_data);
     // A model that cannot be opened is refused where it is needed.
-    let models = settings.train.init_from.iter().filter_map(|path| SavedModel::open(path).ok());
-    files.cloned().chain(models.flat_map(|model| model.paths())).collect()
+    let models = settings.train.init_from.iter().filter_map(|path| families::open_model(path).ok());
+    files.cloned().chain(models.flat_map(|model| model.files.paths())).collect()
 }
 
 /// Closes the folder, and every file that this process or its children create from now on, to the
 /// group and to others unless they can read all of `inputs`. It never opens anything up.
-pub fn restrict(run: &Path, inputs: &[PathBuf]) -> Result<(), Failure> {
+pub fn restrict(run: &Path, inputs: &[PathBuf]) -> Result<()> {
     let restrict = || {
         let (run, folder) = (fs::canonicalize(run)?, fs::metadata(run)?);
         let denied = inputs.iter().fold(0, |all, input| {

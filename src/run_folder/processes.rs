@@ -6,8 +6,8 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::NodeId;
+use sparsemill_core::node::NodeId;
+use sparsemill_core::{Failure, Result};
 use sparsemill_scheduler::Process;
 
 use super::replace;
@@ -17,7 +17,7 @@ pub const CLUSTER_FILE: &str = "cluster.json";
 const SHARING_DELAY: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(50);
 
-pub fn list_processes(run: &Path, scheduler: &Process, members: &[Process]) -> Result<(), Failure> {
+pub fn list_processes(run: &Path, scheduler: &Process, members: &[Process]) -> Result<()> {
     let list = serde_json::json!(Vec::from_iter([scheduler].into_iter().chain(members)));
     replace(&run.join(CLUSTER_FILE), &format!("{list:#}\n"))
 }
@@ -30,7 +30,7 @@ pub fn read_processes(run: &Path) -> Vec<Process> {
 }
 
 /// Finds a scheduler that has picked its own port. One that does not answer is an earlier run's.
-pub fn wait_for_scheduler(run: &Path, timeout: Duration) -> Result<String, Failure> {
+pub fn wait_for_scheduler(run: &Path, timeout: Duration) -> Result<String> {
     let answers = |process: &Process| {
         let mut found = process.address.to_socket_addrs().into_iter().flatten();
         found.any(|address| TcpStream::connect_timeout(&address, SHARING_DELAY).is_ok())
@@ -48,7 +48,7 @@ pub fn wait_for_scheduler(run: &Path, timeout: Duration) -> Result<String, Failu
 }
 
 /// Fails unless this process, which has joined as `node`, sees the folder that the scheduler writes.
-pub fn check_shared(run: &Path, node: NodeId) -> Result<(), Failure> {
+pub fn check_shared(run: &Path, node: NodeId) -> Result<()> {
     let is_own = |process: &Process| (process.node, process.pid) == (node, std::process::id());
     wait_for_process(run, SHARING_DELAY, is_own).map(drop).ok_or_else(|| not_shared(run))
 }

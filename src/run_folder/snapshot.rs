@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::Failure;
-use sparsemill_datasets::Dataset;
+use sparsemill_core::{Failure, Result};
+use sparsemill_family::Workload;
 
-use crate::ending::Ending;
+use crate::shutdown::Shutdown;
 
 /// Where the workers that `train` starts with the settings in `config` find their data.
 pub fn snapshot_of(config: &Path) -> PathBuf {
@@ -14,13 +14,13 @@ pub fn snapshot_of(config: &Path) -> PathBuf {
 }
 
 /// Keeps the data until the process exits, so that a restart does not depend on its source.
-pub fn save_snapshot(config: &Path, data: &Dataset, ending: &Ending) -> Result<(), Failure> {
+pub fn save_snapshot(config: &Path, workload: &dyn Workload, shutdown: &Shutdown) -> Result<()> {
     let path = snapshot_of(config);
     let remove = {
         let path = path.clone();
         move || _ = fs::remove_file(&path)
     };
     remove();
-    ending.before_exit(remove);
-    data.save_snapshot(&path).map_err(|cause| Failure::writing(&path, cause))
+    shutdown.before_exit(remove);
+    workload.save_snapshot(&path).map_err(|cause| Failure::writing(&path, cause))
 }

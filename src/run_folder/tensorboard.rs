@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use prost::Message;
 use serde_json::Value;
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 const FOLDER: &str = "tensorboard";
 /// TensorBoard forgets what earlier files have from the step of such an event on.
@@ -55,7 +55,7 @@ pub struct EventFile {
 
 impl EventFile {
     /// Each start of the job has a file of its own.
-    pub fn create(run: &Path, next_epoch: u32) -> Result<Self, Failure> {
+    pub fn create(run: &Path, next_epoch: u32) -> Result<Self> {
         let path = run.join(FOLDER).join(format!("events.out.tfevents.{:.6}.sparsemill", now()));
         let file = fs::create_dir_all(run.join(FOLDER)).and_then(|()| File::create(&path));
         let mut events = Self { file: file.map_err(|cause| Failure::writing(&path, cause))?, path };
@@ -67,7 +67,7 @@ impl EventFile {
     }
 
     /// Each number of a line of `metrics.jsonl` becomes a scalar of the same name.
-    pub fn append(&mut self, line: &Value) -> Result<(), Failure> {
+    pub fn append(&mut self, line: &Value) -> Result<()> {
         let fields = line.as_object().into_iter().flatten().filter(|(name, _)| *name != "epoch");
         let scalar = |(name, value): (&String, &Value)| {
             Some(Scalar { tag: name.clone(), simple_value: Some(value.as_f64()? as f32) })
@@ -76,7 +76,7 @@ impl EventFile {
         self.write(Event { step: line["epoch"].as_i64().unwrap_or(0), summary, ..Event::default() })
     }
 
-    fn write(&mut self, event: Event) -> Result<(), Failure> {
+    fn write(&mut self, event: Event) -> Result<()> {
         let masked = |bytes: &[u8]| {
             crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xA282_EAD8).to_le_bytes()
         };

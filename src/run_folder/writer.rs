@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Settings;
-use sparsemill_core::{Failure, Notice};
-use sparsemill_model::folder::SavedModel;
+use sparsemill_core::{Notice, Result};
 use sparsemill_scheduler::{EpochSummary, FolderTask, TaskResult};
 use sparsemill_store::checkpoint::CheckpointDir;
 
 use super::metrics::{Metrics, epoch_json};
 use super::tensorboard::EventFile;
 use super::{CONFIG_FILE, REPORT_FILE, earlier, ownership, read_metrics, replace, write_settings};
+use crate::families;
 use crate::report::Report;
 
 /// Between the reports of a job that is still running, so that short epochs do not pay for one each.
@@ -30,7 +30,7 @@ pub struct RunWriter {
 }
 
 impl RunWriter {
-    pub fn new(run: &Path, settings: &Settings) -> Result<Self, Failure> {
+    pub fn new(run: &Path, settings: &Settings) -> Result<Self> {
         Ok(Self {
             run: run.into(),
             settings: settings.clone(),
@@ -42,7 +42,7 @@ impl RunWriter {
         })
     }
 
-    pub fn file(&mut self, task: FolderTask) -> Result<TaskResult, Failure> {
+    pub fn file(&mut self, task: FolderTask) -> Result<TaskResult> {
         match task {
             FolderTask::Open(data) => self.open(&data),
             FolderTask::Record(summary) => self.record(&summary).map(|()| TaskResult::Done),
@@ -57,13 +57,13 @@ impl RunWriter {
                 Ok(TaskResult::Committed(name))
             }
             FolderTask::Close => {
-                let kept_epoch = SavedModel::open(&self.run).map(|model| model.kept_epoch());
+                let kept_epoch = families::open_model(&self.run).map(|model| model.kept_epoch());
                 self.write_report(kept_epoch.ok()).map(|()| TaskResult::Done)
             }
         }
     }
 
-    fn record(&mut self, summary: &EpochSummary) -> Result<(), Failure> {
+    fn record(&mut self, summary: &EpochSummary) -> Result<()> {
         let line = epoch_json(summary);
         self.metrics.append(&line)?;
         if self.events.is_none() {
@@ -76,21 +76,21 @@ impl RunWriter {
         if Instant::now() < self.report_due { Ok(()) } else { self.write_report(None) }
     }
 
-    fn write_report(&mut self, kept_epoch: Option<u64>) -> Result<(), Failure> {
+    fn write_report(&mut self, kept_epoch: Option<u64>) -> Result<()> {
         self.report_due = Instant::now() + REPORT_INTERVAL;
         let lines = &read_metrics(&self.run)?;
         let report = Report { settings: &self.settings, data: &self.data_size, lines, kept_epoch };
         replace(&self.run.join(REPORT_FILE), &report.to_html()?)
     }
 
-    fn open(&mut self, data: &DataIdentity) -> Result<TaskResult, Failure> {
+    fn open(&mut self, data: &DataIdentity) -> Result<TaskResult> {
         self.data_size.clone_from(&data.size);
         if let Some(finished) = earlier::inspect(&self.run, &self.settings, data)? {
             return Ok(TaskResult::Finished(finished));
         }
         let mut notes = Vec::new();
         let checkpoint =
-            self.checkpoints.newest_sound(|warning| notes.push(Notice::Warning(warning)))?;
+            self.checkpoints.newest_valid(|warning| notes.push(Notice::Warning(warning)))?;
         let epochs_done =
             checkpoint.as_ref().map_or(0, |(_, manifest)| manifest.position.epochs_done);
         if self.metrics.cut_back_to(epochs_done)? && checkpoint.is_none() {

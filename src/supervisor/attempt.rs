@@ -10,8 +10,8 @@ use std::process::{ChildStdout, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{NodeId, Role};
-use sparsemill_core::{Failure, FailureKind, Notice, tasks};
+use sparsemill_core::node::{NodeId, Role};
+use sparsemill_core::{Failure, FailureKind, Notice, Result, tasks};
 use sparsemill_scheduler::{Event, Process};
 
 use super::children::Children;
@@ -19,7 +19,7 @@ use super::launch::Child;
 use super::{Supervisor, mpirun};
 use crate::console::{self, JobView};
 use crate::logging;
-use crate::uplink::Uplink;
+use crate::supervisor_link::SupervisorMessage;
 
 const QUEUED_MESSAGES: usize = 256;
 /// After the first failure, how long to listen for one that explains it.
@@ -29,7 +29,7 @@ const SHORT_CAUSE_WAIT: Duration = Duration::from_millis(100);
 const MAX_SILENCE_BEFORE_NOTE: Duration = Duration::from_secs(5);
 
 /// A child's index and its message, or `None` when it has closed its stdout by exiting.
-type Message = (usize, Option<Uplink>);
+type Message = (usize, Option<SupervisorMessage>);
 
 /// Where a failure was learned of. The earlier a source is listed, the better it names the cause.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,7 +86,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn run(&mut self, view: &mut JobView) -> Result<(), Failure> {
+    pub fn run(&mut self, view: &mut JobView) -> Result<()> {
         let cluster = self.job.cluster;
         self.job.first_commands()?.into_iter().try_for_each(|command| self.start(command))?;
         // The scheduler sends a message at every heartbeat, and if it freezes, its members report
@@ -95,7 +95,7 @@ impl<'a> Attempt<'a> {
         let longest_silence = cluster.timeout + 2 * CAUSE_WAIT;
         let (mut silence, mut wait_left) = (Duration::ZERO, Duration::MAX);
         while !self.running.is_empty() && silence < longest_silence && !wait_left.is_zero() {
-            if let Some(signal) = self.job.ending.signal() {
+            if let Some(signal) = self.job.shutdown.signal() {
                 self.children.forward_signal(signal);
             }
             let start = Instant::now();
@@ -117,21 +117,23 @@ impl<'a> Attempt<'a> {
     }
 
     /// Returns how much longer to listen, at most.
-    fn take(&mut self, (child, sent): Message, view: &mut JobView) -> Result<Duration, Failure> {
+    fn take(&mut self, (child, sent): Message, view: &mut JobView) -> Result<Duration> {
         match sent {
-            Some(Uplink::Listening(_)) if self.job.cluster.has_other_hosts() => {}
-            Some(Uplink::Listening(address)) => {
+            Some(SupervisorMessage::Listening(_)) if self.job.cluster.has_other_hosts() => {}
+            Some(SupervisorMessage::Listening(address)) => {
                 let commands = self.job.member_commands(&address)?;
                 commands.into_iter().try_for_each(|command| self.start(command))?;
             }
-            Some(Uplink::Joined) => self.has_assembled = true,
-            Some(Uplink::Event(Event::Assembled(members))) => {
+            Some(SupervisorMessage::Joined) => self.has_assembled = true,
+            Some(SupervisorMessage::Event(Event::Assembled(members))) => {
                 (self.has_assembled, self.members) = (true, members)
             }
-            Some(Uplink::Event(event)) => view.show(&event)?,
-            Some(Uplink::Note(note)) if self.notes.insert(note.clone()) => console::show(&note),
-            Some(Uplink::Note(_)) => {}
-            Some(Uplink::Failed(failure)) => self.record_failure(child, failure),
+            Some(SupervisorMessage::Event(event)) => view.show(&event)?,
+            Some(SupervisorMessage::Note(note)) if self.notes.insert(note.clone()) => {
+                console::show(&note)
+            }
+            Some(SupervisorMessage::Note(_)) => {}
+            Some(SupervisorMessage::Failed(failure)) => self.record_failure(child, failure),
             None => {
                 return Ok(match self.reap(child) {
                     None => Duration::MAX,
@@ -148,7 +150,7 @@ impl<'a> Attempt<'a> {
         self.running.first().map(|&index| self.reports[index].0.to_string()).unwrap_or_default()
     }
 
-    fn outcome(&mut self) -> Result<(), Failure> {
+    fn outcome(&mut self) -> Result<()> {
         let silent = self.first_running();
         let unreaped = self.reports.drain(..).filter_map(|(child, failure)| {
             let is_scheduler = child == Child::Node(NodeId::SCHEDULER);
@@ -164,7 +166,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn start(&mut self, (child, mut command): (Child, Command)) -> Result<(), Failure> {
+    fn start(&mut self, (child, mut command): (Child, Command)) -> Result<()> {
         let cannot_start =
             |cause: io::Error| Failure::run(format!("cannot start {child}: {cause}"));
         if child == Child::Mpirun {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal::SIGHUP};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
-use crate::ending::Ending;
+use crate::shutdown::Shutdown;
 
 /// `mpirun` starts with SIGINT and SIGTERM blocked, as they are here, so that a signal to every
 /// process does not make it kill its tasks before they have saved. It takes this one the same way,
@@ -31,10 +31,10 @@ struct State {
 pub struct Children(Arc<Mutex<State>>);
 
 impl Children {
-    pub fn new(ending: &Ending) -> Self {
+    pub fn new(shutdown: &Shutdown) -> Self {
         let children = Self::default();
         let to_end = children.clone();
-        ending.before_exit(move || {
+        shutdown.before_exit(move || {
             to_end.lock().is_closed = true;
             to_end.end_all();
         });

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::node::{NodeId, Role};
+use sparsemill_core::{Failure, Result};
 
 use super::{Supervisor, mpirun};
 use crate::logging;
@@ -36,7 +36,7 @@ impl std::fmt::Display for Child {
 
 impl Supervisor<'_> {
     /// What starts first: `mpirun` for several hosts, or else the scheduler, or else the members.
-    pub(super) fn first_commands(&self) -> Result<Vec<(Child, Command)>, Failure> {
+    pub(super) fn first_commands(&self) -> Result<Vec<(Child, Command)>> {
         if self.cluster.has_other_hosts() {
             Ok(vec![(Child::Mpirun, mpirun::of_hosts(self.cluster, &self.program("task", &[])?)?)])
         } else if self.cluster.launch.scheduler {
@@ -47,10 +47,7 @@ impl Supervisor<'_> {
     }
 
     /// Members on the scheduler's host get the first ranks, so that the model is written there.
-    pub(super) fn member_commands(
-        &self,
-        scheduler: &str,
-    ) -> Result<Vec<(Child, Command)>, Failure> {
+    pub(super) fn member_commands(&self, scheduler: &str) -> Result<Vec<(Child, Command)>> {
         let address = format!("--set=cluster.scheduler=\"{scheduler}\"");
         let (launch, mut commands) = (&self.cluster.launch, Vec::new());
         let ranks = if self.cluster.mode.uses_mpi() { launch.workers } else { 0 };
@@ -74,7 +71,7 @@ impl Supervisor<'_> {
     }
 
     /// This program and its arguments.
-    fn program(&self, command: &str, flags: &[&str]) -> Result<Vec<OsString>, Failure> {
+    fn program(&self, command: &str, flags: &[&str]) -> Result<Vec<OsString>> {
         let cannot = |cause: &io::Error| Failure::run(format!("cannot start a {command}: {cause}"));
         let program = OWN_PATH.as_ref().map_err(cannot)?;
         let absolute = |path| std::path::absolute(path).map_err(|cause| cannot(&cause));
@@ -85,7 +82,7 @@ impl Supervisor<'_> {
         Ok(words)
     }
 
-    fn daemon(&self, role: Role, flags: &[&str]) -> Result<Command, Failure> {
+    fn daemon(&self, role: Role, flags: &[&str]) -> Result<Command> {
         let program = match role {
             Role::Stage(number) => {
                 self.program("worker", &[flags, &[&format!("--stage={number}")]].concat())?

@@ -9,13 +9,14 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use sparsemill_core::settings::ClusterSettings;
-use sparsemill_core::{Failure, FailureKind};
+use sparsemill_core::{Failure, FailureKind, Result};
 
 use self::attempt::Attempt;
 use self::children::Children;
 use crate::console::{self, JobView};
-use crate::ending::Ending;
+use crate::figures::Figures;
 use crate::run_folder;
+use crate::shutdown::Shutdown;
 
 /// For a machine that has only some of a job's members. The scheduler names those that are missing.
 pub fn describe_wait(cluster: &ClusterSettings) -> String {
@@ -31,12 +32,12 @@ pub struct Supervisor<'a> {
     /// The resolved settings, which every child reads.
     pub config: &'a Path,
     pub cluster: &'a ClusterSettings,
-    pub ending: &'a Ending,
+    pub shutdown: &'a Shutdown,
 }
 
 impl Supervisor<'_> {
     /// Fails if the job needs MPI or `mpirun`, and they are missing.
-    pub fn check_tools(cluster: &ClusterSettings) -> Result<(), Failure> {
+    pub fn check_tools(cluster: &ClusterSettings) -> Result<()> {
         std::sync::LazyLock::force(&launch::OWN_PATH);
         let has_ranks = cluster.mode.uses_mpi() && cluster.launch.workers > 0;
         if has_ranks {
@@ -45,21 +46,21 @@ impl Supervisor<'_> {
         if has_ranks || cluster.has_other_hosts() { mpirun::check_can_run() } else { Ok(()) }
     }
 
-    pub fn run(self, epochs: u32) -> Result<(), Failure> {
-        let (children, max_restarts) = (Children::new(self.ending), self.cluster.max_restarts);
+    pub fn run(self, epochs: u32, figures: Figures) -> Result<()> {
+        let (children, max_restarts) = (Children::new(self.shutdown), self.cluster.max_restarts);
         let (mut notes, mut restarts) = (HashSet::new(), 0);
-        self.ending.on_signal(drop);
+        self.shutdown.on_signal(drop);
         if !self.cluster.launch.scheduler {
             console::note(describe_wait(self.cluster));
         }
         loop {
             let mut attempt = Attempt::new(self, &children, &mut notes);
-            let Err(cause) = attempt.run(&mut JobView::new(epochs)) else { return Ok(()) };
+            let Err(cause) = attempt.run(&mut JobView::new(epochs, figures)) else { return Ok(()) };
             children.end_all();
             // Processes that are started elsewhere and never came will not come for a second try.
             let can_restart = cause.kind == FailureKind::Peer
                 && (attempt.has_assembled || !self.cluster.is_partly_launched());
-            if let Some(signal) = self.ending.signal().filter(|_| can_restart) {
+            if let Some(signal) = self.shutdown.signal().filter(|_| can_restart) {
                 return Err(signal.stopped(format_args!(", with no new checkpoint, as {cause}")));
             } else if !can_restart || max_restarts == 0 {
                 return Err(cause);

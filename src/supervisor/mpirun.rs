@@ -7,9 +7,9 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use sparsemill_core::settings::{ClusterSettings, Host};
-use sparsemill_core::{Failure, machine};
+use sparsemill_core::{Failure, Result, machine};
 
-use crate::uplink;
+use crate::supervisor_link;
 
 /// Prefixes of the variables that tasks on other hosts need, besides those that lead to CUDA's
 /// libraries.
@@ -19,7 +19,7 @@ const ALLOCATION: [&str; 4] = ["SLURM_", "PBS_", "LSB_", "PE_HOSTFILE"];
 const GET_OPEN_MPI: &str = "install Open MPI, such as with `apt install openmpi-bin`";
 
 /// The `mpirun` on the `PATH` and its major version, if it is Open MPI's.
-static OPEN_MPI: LazyLock<Result<(PathBuf, u32), Failure>> = LazyLock::new(|| {
+static OPEN_MPI: LazyLock<Result<(PathBuf, u32)>> = LazyLock::new(|| {
     let path = env::var_os("PATH").unwrap_or_default();
     let found = env::split_paths(&path).map(|folder| folder.join("mpirun")).find(|at| at.is_file());
     let found = found
@@ -34,7 +34,7 @@ static OPEN_MPI: LazyLock<Result<(PathBuf, u32), Failure>> = LazyLock::new(|| {
 });
 
 /// The `mpirun` on the `PATH`, if it can start this program as MPI ranks.
-pub fn find() -> Result<PathBuf, Failure> {
+pub fn find() -> Result<PathBuf> {
     let (found, major) = OPEN_MPI.clone()?;
     sparsemill_collective::check_starts_ranks(major).map_err(|problem| {
         Failure::input(format!(
@@ -46,8 +46,8 @@ pub fn find() -> Result<PathBuf, Failure> {
 }
 
 /// Fails where `mpirun` could not be run, as it cannot under another.
-pub fn check_can_run() -> Result<(), Failure> {
-    if uplink::mpirun_task_number().is_some() {
+pub fn check_can_run() -> Result<()> {
+    if supervisor_link::mpirun_task_number().is_some() {
         return Err(Failure::input(
             "`train` starts mpirun itself; run it alone, or have mpirun run `sparsemill task` or `sparsemill-worker`",
         ));
@@ -68,7 +68,7 @@ pub fn killed_task(messages: &str) -> Option<(usize, String)> {
 }
 
 /// Runs `program` once for each worker, on this machine.
-pub fn of_workers(cluster: &ClusterSettings, program: &[OsString]) -> Result<Command, Failure> {
+pub fn of_workers(cluster: &ClusterSettings, program: &[OsString]) -> Result<Command> {
     let mut command = start(cluster)?;
     // mpirun would spread the ranks over a batch job's nodes, or those of its default host file.
     for name in variables_starting_with(&ALLOCATION) {
@@ -94,7 +94,7 @@ pub fn of_workers(cluster: &ClusterSettings, program: &[OsString]) -> Result<Com
 }
 
 /// Runs `program` once for each process of the job, in the order of [`sparsemill_core::tasks::nodes`].
-pub fn of_hosts(cluster: &ClusterSettings, program: &[OsString]) -> Result<Command, Failure> {
+pub fn of_hosts(cluster: &ClusterSettings, program: &[OsString]) -> Result<Command> {
     let mut command = start(cluster)?;
     let for_cuda = sparsemill_cuda::search_variables().filter(|name| env::var_os(name).is_some());
     let names = variables_starting_with(&FORWARDED).chain(for_cuda.map(OsString::from));
@@ -112,7 +112,7 @@ pub fn of_hosts(cluster: &ClusterSettings, program: &[OsString]) -> Result<Comma
 }
 
 /// Tasks are not bound to cores, since mpirun would pin all of a worker's threads to one.
-fn start(cluster: &ClusterSettings) -> Result<Command, Failure> {
+fn start(cluster: &ClusterSettings) -> Result<Command> {
     let program = if cluster.mode.uses_mpi() { find()? } else { OPEN_MPI.clone()?.0 };
     let mut command = Command::new(program);
     command.args(["--bind-to", "none", "--oversubscribe"]);

@@ -1,8 +1,8 @@
 //! Maps any `u64` key to a slot, with one cache miss that can be prefetched.
 
 use bytemuck::{Pod, Zeroable};
-use sparsemill_core::Failure;
 use sparsemill_core::random::{mix, scale_below};
+use sparsemill_core::{Failure, Result};
 use sparsemill_kernels::{Pages, prefetch};
 
 /// Twelve bytes. No key is set aside to mean "empty".
@@ -29,7 +29,7 @@ impl KeyIndex {
     /// What a key takes in a large index that has just grown.
     pub const BYTES_PER_KEY: usize = size_of::<Bucket>() * 7 / 4;
 
-    pub fn new() -> Result<Self, Failure> {
+    pub fn new() -> Result<Self> {
         Ok(Self { buckets: Pages::zeros(256)?, count: 0 })
     }
 
@@ -43,7 +43,7 @@ impl KeyIndex {
     }
 
     /// Makes room for `more` new keys.
-    pub fn reserve(&mut self, more: usize) -> Result<(), Failure> {
+    pub fn reserve(&mut self, more: usize) -> Result<()> {
         let needed = self.count + more;
         if needed >= Self::ABSENT as usize {
             return Err(Failure::run("a process holds under 2^32 rows of a table; add servers"));

@@ -6,6 +6,7 @@ mod index;
 mod slab;
 mod spec;
 mod table;
+pub mod tensors;
 
 pub use index::KeyIndex;
 pub use slab::Slab;

@@ -1,6 +1,6 @@
 //! One flat allocation of rows, addressed by slot.
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_kernels::{Pages, Rows, RowsMut};
 
 pub struct Slab {
@@ -11,12 +11,12 @@ pub struct Slab {
 
 impl Slab {
     /// Zeroed rows of `stride` floats, of which the first `width` are weights.
-    pub fn new(width: usize, stride: usize, slots: usize) -> Result<Self, Failure> {
+    pub fn new(width: usize, stride: usize, slots: usize) -> Result<Self> {
         Ok(Self { floats: Pages::zeros(slots.saturating_mul(stride))?, width, stride })
     }
 
     /// Makes room for `slots` rows. It grows by at least a quarter, as unused pages cost nothing.
-    pub fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+    pub fn reserve(&mut self, slots: usize) -> Result<()> {
         let present = self.floats.len() / self.stride;
         if slots > present {
             self.floats.grow(slots.max(present + present / 4).saturating_mul(self.stride))?;

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::NodeId;
+use sparsemill_core::Result;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::Piece;
 use sparsemill_kernels::{Rows, RowsMut};
 
@@ -19,7 +19,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(spec: TableSpec) -> Result<Self, Failure> {
+    pub fn new(spec: TableSpec) -> Result<Self> {
         Ok(Self { index: KeyIndex::new()?, slab: Slab::new(spec.width, spec.stride(), 0)?, spec })
     }
 
@@ -29,7 +29,7 @@ impl Table {
     }
 
     /// Gives a row and a slot to each key that [`find`](Self::find) found none for.
-    pub fn create_missing(&mut self, keys: &[u64], slots: &mut [u32]) -> Result<(), Failure> {
+    pub fn create_missing(&mut self, keys: &[u64], slots: &mut [u32]) -> Result<()> {
         let missing = slots.iter().filter(|&&slot| slot == KeyIndex::ABSENT).count();
         if missing == 0 {
             return Ok(());
@@ -58,7 +58,7 @@ impl Table {
     }
 
     /// Writes every row into the checkpoint folder `folder`.
-    pub fn save(&self, folder: &Path, writer: NodeId) -> Result<Piece, Failure> {
+    pub fn save(&self, folder: &Path, writer: NodeId) -> Result<Piece> {
         let mut entries = Vec::from_iter(self.index.entries());
         entries.sort_unstable();
         let (mut piece, rows) = (PieceWriter::create(folder, writer, &self.spec)?, self.rows());

@@ -97,7 +97,8 @@ fn one_copied_binary_passes_every_check_and_leaves_only_its_report() {
 /// A kernel that is added with no check fails here.
 #[test]
 fn some_check_fails_without_each_kernel() {
-    let files = fs::read_dir(project_file("kernels/cuda/device")).unwrap();
+    let folders = ["kernels/cuda/device", "models/ncf/device"];
+    let files = folders.into_iter().flat_map(|folder| fs::read_dir(project_file(folder)).unwrap());
     let source =
         String::from_iter(files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()));
     let kernels = Vec::from_iter(source.split("__global__").skip(1).map(|definition| {

@@ -4,11 +4,14 @@ use std::path::Path;
 
 use ndarray::Array2;
 use sparsemill_core::settings::{RawSettings, Settings};
-use sparsemill_datasets::sample::{Sampler, share_of};
 use sparsemill_datasets::{Dataset, DatasetLoader, Observer};
-use sparsemill_kernels::reference::Model;
-use sparsemill_kernels::{Batch, Dropout, Regularizers, Team};
-use sparsemill_model::{initial_dense, table_specs};
+use sparsemill_kernels::{Dropout, Team};
+use sparsemill_ncf::batch::Batch;
+use sparsemill_ncf::reference::Model;
+use sparsemill_ncf::regularizers::Regularizers;
+use sparsemill_ncf::sample::{Sampler, share_of};
+use sparsemill_ncf::settings::{NcfSettings, SCHEMA};
+use sparsemill_ncf::tables::{initial_dense, table_specs};
 
 use crate::harness::{Sandbox, number};
 
@@ -197,7 +200,8 @@ impl Observer for Quiet {
 }
 
 fn starting_model(settings: &Settings, data: &Dataset) -> Model {
-    let (shape, specs) = (&settings.model.shape, table_specs(settings));
+    let model = NcfSettings::of(settings).unwrap();
+    let (shape, specs) = (&model.shape, table_specs(settings, &model));
     let [users, items] = [(0, data.users()), (1, data.items())].map(|(table, rows)| {
         let mut weights = Array2::<f32>::zeros((rows as usize, shape.row_width()));
         for (key, mut row) in (0..).zip(weights.rows_mut()) {
@@ -214,7 +218,7 @@ fn starting_model(settings: &Settings, data: &Dataset) -> Model {
 
 /// Trains the float64 reference on all workers' batches of each step together.
 fn replay(run: &Path) -> (Model, Vec<f64>) {
-    let mut raw = RawSettings::default();
+    let mut raw = RawSettings::new(&[SCHEMA]);
     raw.read_file(&run.join("config.yaml")).unwrap();
     let settings = raw.resolve().unwrap();
     let data =
@@ -240,7 +244,7 @@ fn replay(run: &Path) -> (Model, Vec<f64>) {
         samplers
             .iter_mut()
             .for_each(|sampler| sampler.begin_epoch(epoch, &mut Team::new(1).unwrap()));
-        let dropout = Dropout::new(settings.model.dropout, train.seed, epoch);
+        let dropout = Dropout::new(NcfSettings::of(&settings).unwrap().dropout, train.seed, epoch);
         let regularizers = Regularizers { dropout, embedding_l2: train.embedding_l2 as f32 };
         let mut loss = 0.0;
         for step in 0..steps {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
-use sparsemill_proto::transport::Line;
+use sparsemill_proto::transport::AuthChannel;
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_proto::wire::{ExchangeReply, ExchangeRequest, Header, Step};
@@ -52,7 +52,7 @@ impl Served {
     }
 
     /// A new connection, to a server that has the table `t`.
-    async fn connect(&self) -> Line {
+    async fn connect(&self) -> AuthChannel {
         let line = dial(&self.address, &self.access).await;
         create(&line, "t", WIDTH as u32, None).await.map(|()| line).unwrap()
     }
@@ -98,7 +98,7 @@ fn parts(mebibytes: usize, kind: Kind, header: Option<Header>) -> Vec<ExchangeRe
 }
 
 /// Sends `messages`, and then neither ends the stream nor reads it.
-async fn send(line: &Line, messages: Vec<ExchangeRequest>) -> Streaming<ExchangeReply> {
+async fn send(line: &AuthChannel, messages: Vec<ExchangeRequest>) -> Streaming<ExchangeReply> {
     let endless = tokio_stream::iter(messages).chain(tokio_stream::pending());
     ParameterServerClient::new(line.clone()).exchange(endless).await.unwrap().into_inner()
 }

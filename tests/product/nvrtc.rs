@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 use sparsemill_core::settings::RawSettings;
-use sparsemill_cuda::{Card, Compiler, KernelConfig, Search, Tower, tables_source};
+use sparsemill_cuda::{Card, Compiler, Search, tables_source};
+use sparsemill_ncf::gpu::{KernelConfig, Tower};
+use sparsemill_ncf::settings::{NcfSettings, SCHEMA};
 
 use crate::harness::{Sandbox, is_alive, project_file, signal, wait_for};
 
@@ -40,12 +42,12 @@ fn prefix() -> PathBuf {
 
 fn jobs() -> Vec<RawSettings> {
     let examples = std::fs::read_dir(project_file("configs")).unwrap().map(|entry| {
-        let mut raw = RawSettings::default();
+        let mut raw = RawSettings::new(&[SCHEMA]);
         raw.read_file(&entry.unwrap().path()).unwrap();
         raw
     });
     let models = MODELS.into_iter().map(|changes| {
-        let mut raw = RawSettings::default();
+        let mut raw = RawSettings::new(&[SCHEMA]);
         changes.iter().for_each(|change| raw.set(change).unwrap());
         raw
     });
@@ -62,8 +64,12 @@ fn every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills() {
         for settings in jobs().iter().map(|raw| raw.resolve().unwrap()) {
             let group_len = settings.group_len();
             for samples in [1 << 10, 10_000, 1 << 20] {
-                let config =
-                    KernelConfig::new(&settings.model.shape, group_len, samples / group_len, &card);
+                let config = KernelConfig::new(
+                    &NcfSettings::of(&settings).unwrap().shape,
+                    group_len,
+                    samples / group_len,
+                    &card,
+                );
                 towers.insert(if let Tower::Fused { tile } = config.tower { tile } else { 0 });
                 sources.insert(config.source());
             }

@@ -18,7 +18,9 @@ use sparsemill_kernels::{Gradients, SimdLevel, Team, Updater};
 use sparsemill_proto::{Access, transport};
 use sparsemill_server::{JobIdentity, Server};
 use sparsemill_store::{OptimizerStep, RowInit, TableSpec};
-use sparsemill_worker::{CacheRules, Contact, ParameterStore, Partners, Placement, ServerClient};
+use sparsemill_worker::{
+    BetweenSteps, CacheRules, Contact, ParameterStore, Partners, Placement, ServerClient,
+};
 
 use crate::harness::wait_for;
 
@@ -64,7 +66,7 @@ impl Case {
         all_keys().enumerate().filter(is_used).map(|(_, key)| key).collect()
     }
 
-    fn store(&self, rank: usize, addresses: &[String]) -> Result<ParameterStore<TABLES>, Failure> {
+    fn store(&self, rank: usize, addresses: &[String]) -> Result<ParameterStore, Failure> {
         let spec = |name: &str| TableSpec {
             name: name.into(),
             width: WIDTH,
@@ -89,8 +91,8 @@ impl Case {
             Placement::Cached(CacheRules { writers: self.workers as u32, ..rules })
         });
         ParameterStore::new(
-            specs,
-            [placement.clone(), placement],
+            specs.into(),
+            vec![placement.clone(), placement],
             Partners { remote: Some(remote), group: None },
             &(),
             SimdLevel::best(),
@@ -116,9 +118,11 @@ impl Case {
         for epoch in 0..EPOCHS {
             let (first, last) =
                 (epoch * self.steps_per_epoch + 1, (epoch + 1) * self.steps_per_epoch);
-            self.begin_epoch(&mut store, rank, first)?;
-            (first..=last).try_for_each(|step| self.step(&mut store, rank, step, &mut reads))?;
-            store.end_range()?;
+            let mut between = self.begin_epoch(&mut store, rank, first)?;
+            for step in first..=last {
+                between = self.step((&mut store, between), rank, step, &mut reads)?;
+            }
+            store.end_range(between)?;
             meet();
             for table in 0..TABLES {
                 for (key, row) in all_keys().zip(store.weights(table, all_keys())?.chunks(WIDTH)) {
@@ -136,35 +140,37 @@ impl Case {
         Ok(reads)
     }
 
-    /// Makes known the step that is `ahead` of `step`, which is empty if it is in another epoch.
-    fn announce(&self, store: &mut ParameterStore<TABLES>, rank: usize, step: usize, ahead: usize) {
+    /// Those of the step that is `ahead` of `step`, which has none if it is in another epoch.
+    fn keys_ahead(&self, (rank, table): (usize, usize), step: usize, ahead: usize) -> Vec<u64> {
         let is_in_epoch = (step - 1) % self.steps_per_epoch + ahead < self.steps_per_epoch;
-        store.announce(|table, keys| {
-            keys.extend(self.keys(rank, table, step + ahead).iter().filter(|_| is_in_epoch))
-        });
+        if is_in_epoch { self.keys(rank, table, step + ahead) } else { Vec::new() }
     }
 
     fn begin_epoch(
         &self,
-        store: &mut ParameterStore<TABLES>,
+        store: &mut ParameterStore,
         rank: usize,
         first: usize,
-    ) -> Result<(), Failure> {
-        (0..store.steps_ahead()).for_each(|ahead| self.announce(store, rank, first, ahead));
-        store.begin_range()
+    ) -> Result<BetweenSteps, Failure> {
+        store.begin_range(|ahead, table, keys| {
+            keys.extend(self.keys_ahead((rank, table), first, ahead))
+        })
     }
 
     fn step(
         &self,
-        store: &mut ParameterStore<TABLES>,
+        (store, between): (&mut ParameterStore, BetweenSteps),
         rank: usize,
         step: usize,
         reads: &mut Vec<Read>,
-    ) -> Result<(), Failure> {
-        self.announce(store, rank, step, store.steps_ahead());
-        store.acquire()?;
-        let slots = [0, 1].map(|table| store.slots(table).to_vec());
-        for (table, rows) in store.rows().into_iter().enumerate() {
+    ) -> Result<BetweenSteps, Failure> {
+        let ahead = store.steps_ahead();
+        let announced = store.announce(between, |table, keys| {
+            keys.extend(self.keys_ahead((rank, table), step, ahead))
+        });
+        let resident = store.acquire(announced)?;
+        let slots = [0, 1].map(|table| store.slots(&resident, table).to_vec());
+        for (table, rows) in store.rows(&resident).into_iter().enumerate() {
             for (key, &slot) in self.keys(rank, table, step).into_iter().zip(&slots[table]) {
                 reads.push(Read {
                     table,
@@ -183,14 +189,14 @@ impl Case {
         let samples = if self.consistency == Consistency::Bsp { self.workers as u64 } else { 1 };
         let gradient: [f32; WIDTH] =
             std::array::from_fn(|column| if column == rank { -(samples as f32) } else { 0.0 });
-        let (mut targets, rules) =
-            store.update_targets(OptimizerStep { samples, ..optimizer_step });
-        for ((rows, rule), slots) in targets.iter_mut().zip(&rules).zip(&slots) {
+        let mut targets =
+            store.update_targets(&resident, OptimizerStep { samples, ..optimizer_step });
+        for ((rows, rule), slots) in targets.iter_mut().zip(&slots) {
             let values = gradient.repeat(slots.len());
             let gradients = Gradients { slots, values: bytemuck::cast_slice(&values) };
             Updater::new(SimdLevel::best()).apply(rows, rule, std::iter::once(gradients));
         }
-        store.release(optimizer_step)
+        store.release(resident, optimizer_step, optimizer_step)
     }
 
     fn start_servers(&self) -> (tokio::runtime::Runtime, Vec<String>) {
@@ -398,13 +404,13 @@ fn under_asp_a_cached_change_is_seen_within_the_limits() {
             seed: 1,
         };
         let (_runtime, addresses) = case.start_servers();
-        let mut homes = [0, 1].map(|rank| case.store(rank, &addresses).unwrap());
-        let mut reads = vec![Vec::new(), Vec::new()];
+        let mut stores = [0, 1].map(|rank| case.store(rank, &addresses).unwrap());
+        let (mut reads, mut paused) = (vec![Vec::new(), Vec::new()], [None, None]);
         for (step, rank) in (1..=case.steps_per_epoch).flat_map(|step| [(step, 0), (step, 1)]) {
-            if step == 1 {
-                case.begin_epoch(&mut homes[rank], rank, 1).unwrap();
-            }
-            case.step(&mut homes[rank], rank, step, &mut reads[rank]).unwrap();
+            let store = &mut stores[rank];
+            let between =
+                paused[rank].take().unwrap_or_else(|| case.begin_epoch(store, rank, 1).unwrap());
+            paused[rank] = Some(case.step((store, between), rank, step, &mut reads[rank]).unwrap());
         }
         Case { consistency: Consistency::Ssp { staleness: 3 }, ..case }.check(reads).unwrap();
     }

@@ -1,7 +1,7 @@
 //! `sparsemill serve`, as another program would use it.
 
 use bytes::Bytes;
-use sparsemill_proto::transport::{self, Line};
+use sparsemill_proto::transport::{self, AuthChannel};
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_proto::wire::{
@@ -45,11 +45,11 @@ pub fn with_token(token: Option<&str>) -> Access {
         .unwrap()
 }
 
-pub async fn dial(address: &str, access: &Access) -> Line {
+pub async fn dial(address: &str, access: &Access) -> AuthChannel {
     transport::dial("the server", address, DEADLINE, access).await.unwrap()
 }
 
-fn with_server(flags: &[&str], test: impl AsyncFnOnce(Line)) {
+fn with_server(flags: &[&str], test: impl AsyncFnOnce(AuthChannel)) {
     let sandbox = Sandbox::new();
     let (server, address) = start(&sandbox, flags);
     transport::runtime("client", 1).unwrap().block_on(async {
@@ -59,7 +59,7 @@ fn with_server(flags: &[&str], test: impl AsyncFnOnce(Line)) {
 }
 
 pub async fn create(
-    channel: &Line,
+    channel: &AuthChannel,
     name: &str,
     width: u32,
     init: Option<RowInit>,
@@ -69,7 +69,7 @@ pub async fn create(
 }
 
 /// With gRPC's default limit on the size of a reply.
-pub async fn exchange(channel: &Line, request: ExchangeRequest) -> Result<Vec<f32>, Status> {
+pub async fn exchange(channel: &AuthChannel, request: ExchangeRequest) -> Result<Vec<f32>, Status> {
     let mut client = ParameterServerClient::new(channel.clone());
     let (mut replies, mut floats) =
         (client.exchange(tokio_stream::iter([request])).await?.into_inner(), Vec::new());

@@ -1,39 +1,31 @@
 //! What the `debug` settings have a worker print and write. It looks at a step just before taking
 //! it, while all stand still, so this is the same in every mode and changes no weight.
 
-use std::fmt::Write;
 use std::fs;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::NodeId;
+use sparsemill_core::files::AtomicWrite;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::profile::{self, Profiler};
-use sparsemill_core::settings::{SAMPLE_FIELDS, Watch};
-use sparsemill_core::shape::{ITEMS, Tensor, USERS};
+use sparsemill_core::settings::Watch;
 use sparsemill_core::text::{csv_cell, printable};
-use sparsemill_kernels::{Batch, Network, Rows};
-use sparsemill_model::folder::{ReadRows, write_tensors};
-use sparsemill_model::{DENSE, TABLES, dense_rows};
+use sparsemill_core::{Failure, Result};
+use sparsemill_store::tensors::{ReadRows, Tensor, write_tensors};
 
-use crate::Assignment;
-use crate::parameters::{ParameterStore, RowSlab};
+use crate::model::{DebugSample, Model, TableKind};
 
 const DUMP_FOLDER: &str = "dump";
 const PRINTED_VALUES: usize = 5;
-const CHUNK_ROWS: usize = 1 << 12;
 
-pub fn save_profile(run: &Path, profiler: &Profiler) -> Result<(), Failure> {
+pub fn save_profile(run: &Path, profiler: &Profiler) -> Result<()> {
     let Some(profile) = profiler.profile() else { return Ok(()) };
     let path = new_file(run, profile::FOLDER, format!("{}.json", profile.node.label()))?;
-    let (text, partial) =
-        (serde_json::to_vec(profile).map_err(Failure::run)?, path.with_extension("partial"));
-    fs::write(&partial, text)
-        .and_then(|()| fs::rename(partial, &path))
-        .map_err(|cause| Failure::writing(&path, cause))
+    let text = serde_json::to_vec(profile).map_err(Failure::run)?;
+    let write = AtomicWrite::to(&path).via(path.with_extension("partial"));
+    write.write(text).map_err(|cause| Failure::writing(&path, cause))
 }
 
-fn new_file(run: &Path, folder: &str, name: String) -> Result<PathBuf, Failure> {
+fn new_file(run: &Path, folder: &str, name: String) -> Result<PathBuf> {
     let folder = run.join(folder);
     fs::create_dir_all(&folder)
         .map_err(|cause| Failure::writing(&folder, cause))
@@ -41,61 +33,34 @@ fn new_file(run: &Path, folder: &str, name: String) -> Result<PathBuf, Failure> 
 }
 
 pub struct Inspection<'a> {
-    pub assignment: Assignment<'a>,
+    pub model: &'a dyn Model,
     pub node: NodeId,
-    /// This worker's own.
-    pub users: Range<u32>,
     /// The job's step, from 1.
     pub step: u64,
     pub lr: f64,
-    pub batch: Batch,
-}
-
-struct Sample<'a> {
-    ids: [&'a str; 2],
-    is_positive: bool,
-    logit: f64,
-}
-
-impl Sample<'_> {
-    fn field(&self, name: &str) -> String {
-        match name {
-            "user" => self.ids[USERS].into(),
-            "item" => self.ids[ITEMS].into(),
-            "label" => u8::from(self.is_positive).to_string(),
-            _ => ((1.0 / (1.0 + (-self.logit).exp())) as f32).to_string(),
-        }
-    }
-
-    fn loss(&self) -> f64 {
-        let miss = if self.is_positive { -self.logit } else { self.logit };
-        miss.max(0.0) + (-miss.abs()).exp().ln_1p()
-    }
+    pub samples: Vec<DebugSample>,
 }
 
 impl Inspection<'_> {
     /// Returns the line to print, if one is due.
-    pub fn carry_out(
-        &self,
-        run: &Path,
-        store: &mut ParameterStore<TABLES, impl RowSlab>,
-    ) -> Result<Option<String>, Failure> {
-        let (debug, samples) = (&self.assignment.settings.debug, self.samples(store)?);
-        self.dump(run, Watch::due_at(&debug.dump, self.step), &samples, store)?;
+    pub fn carry_out(&self, run: &Path, weights: &mut dyn ReadRows) -> Result<Option<String>> {
+        let (debug, samples) = (&self.model.settings().debug, &self.samples);
+        self.dump(run, Watch::due_at(&debug.dump, self.step), weights)?;
         let (printed, mut parts) = (Watch::due_at(&debug.print, self.step), Vec::new());
         let tensors = self.tensors(printed);
         for name in printed {
-            let value = match (&**name, tensors.iter().find(|tensor| tensor.name == *name)) {
-                (_, Some(tensor)) => self.summarize(tensor, store)?,
-                ("lr", _) => (self.lr as f32).to_string(),
-                ("loss", _) if !samples.is_empty() => format!(
-                    "{:.6}",
-                    samples.iter().map(Sample::loss).sum::<f64>() / samples.len() as f64
-                ),
-                (name, _) if SAMPLE_FIELDS.contains(&name) => {
+            let tensor = tensors.iter().find(|tensor| tensor.name == *name);
+            let value = match (&**name, tensor, self.field(name)) {
+                (_, Some(tensor), _) => summarize(tensor, weights)?,
+                (.., Some(field)) => {
                     let first =
-                        samples.iter().take(PRINTED_VALUES).map(|sample| sample.field(name));
+                        samples.iter().take(PRINTED_VALUES).map(|sample| &*sample.fields[field]);
                     format!("[{}]", printable(&Vec::from_iter(first).join(", ")))
+                }
+                ("lr", ..) => (self.lr as f32).to_string(),
+                ("loss", ..) if !samples.is_empty() => {
+                    let sum: f64 = samples.iter().map(|sample| sample.loss).sum();
+                    format!("{:.6}", sum / samples.len() as f64)
                 }
                 _ => continue,
             };
@@ -105,101 +70,50 @@ impl Inspection<'_> {
             .then(|| format!("step {}, {}: {}", self.step, self.node, parts.join("; "))))
     }
 
-    fn samples(
-        &self,
-        store: &mut ParameterStore<TABLES, impl RowSlab>,
-    ) -> Result<Vec<Sample<'_>>, Failure> {
-        let (Assignment { settings, data, level, .. }, batch) = (self.assignment, &self.batch);
-        let (shape, group_len, mut samples) = (&settings.model.shape, batch.group_len, Vec::new());
-        let mut read = |table, ids: &[u32]| store.weights(table, ids.iter().map(|&id| id.into()));
-        let (users, items) = (read(USERS, &batch.users)?, read(ITEMS, &batch.items)?);
-        let (mut network, width) = (Network::new(level, shape, group_len), shape.row_width());
-        network.load(&store.read(DENSE, 0..dense_rows(shape))?);
-        for (group, (&user, row)) in batch.users.iter().zip(users.chunks(width)).enumerate() {
-            let places =
-                Vec::from_iter(((group * group_len) as u32..).take(batch.samples_in(group)));
-            let mut logits = vec![0.0; places.len()];
-            network.score(row, Rows::new(&items, width, width), &places, &mut logits);
-            samples.extend(places.iter().zip(logits).map(|(&place, logit)| Sample {
-                ids: [data.user_id(user), data.item_id(batch.items[place as usize])],
-                is_positive: place == places[0],
-                logit: logit.into(),
-            }));
-        }
-        Ok(samples)
+    fn field(&self, name: &str) -> Option<usize> {
+        self.model.settings().model.sample_fields.iter().position(|field| *field == name)
     }
 
-    fn rows(&self) -> [Range<u32>; 2] {
-        [self.users.clone(), 0..self.assignment.data.items()]
-    }
-
-    /// Each worker has its own users, and worker 0 speaks for the rest.
+    /// Each worker shows the rows that it owns, and worker 0 shows all others.
     fn tensors(&self, names: &[String]) -> Vec<Tensor> {
-        let mut tensors =
-            self.assignment.settings.model.shape.tensors(self.rows().map(|rows| rows.len()));
+        let mut tensors = self.model.tensors(self.model.share(self.node.rank).owned_keys);
         tensors.retain(|tensor| {
-            names.contains(&tensor.name) && (tensor.table == USERS || self.node.rank == 0)
+            let is_owned = self.model.tables()[tensor.table].kind == TableKind::Owned;
+            names.contains(&tensor.name) && (is_owned || self.node.rank == 0)
         });
         tensors
     }
 
-    fn summarize(&self, tensor: &Tensor, store: &mut impl ReadRows) -> Result<String, Failure> {
-        let (shape, mut sums, mut largest) =
-            (&self.assignment.settings.model.shape, [0.0; 2], 0f32);
-        let mut take = |row: &[f32]| {
-            for &value in &row[tensor.columns.clone()] {
-                sums = [sums[0] + f64::from(value), sums[1] + f64::from(value).powi(2)];
-                largest = largest.max(value.abs());
-            }
-        };
-        match self.rows().get(tensor.table) {
-            None => take(&store.read(DENSE, 0..dense_rows(shape))?),
-            Some(rows) => {
-                for first in rows.clone().step_by(CHUNK_ROWS) {
-                    let chunk = first..rows.end.min(first.saturating_add(CHUNK_ROWS as u32));
-                    store.read(tensor.table, chunk)?.chunks(shape.row_width()).for_each(&mut take);
-                }
-            }
-        }
-        let [mean, square] =
-            sums.map(|sum| sum / tensor.dimensions.iter().product::<usize>().max(1) as f64);
-        Ok(format!("mean {mean:.4e}, rms {:.4e}, largest {largest:.4e}", square.sqrt()))
-    }
-
-    fn dump(
-        &self,
-        run: &Path,
-        names: &[String],
-        samples: &[Sample],
-        store: &mut impl ReadRows,
-    ) -> Result<(), Failure> {
-        let file = |ending| {
-            new_file(
-                run,
-                DUMP_FOLDER,
-                format!("step-{:09}.{}.{ending}", self.step, self.node.label()),
-            )
-        };
-        let fields = Vec::from_iter(
-            names.iter().map(String::as_str).filter(|name| SAMPLE_FIELDS.contains(name)),
-        );
+    fn dump(&self, run: &Path, names: &[String], weights: &mut dyn ReadRows) -> Result<()> {
+        let stem = format!("step-{:09}.{}", self.step, self.node.label());
+        let file = |ending| new_file(run, DUMP_FOLDER, format!("{stem}.{ending}"));
+        let (header, fields): (Vec<_>, Vec<_>) =
+            names.iter().filter_map(|name| Some((&**name, self.field(name)?))).unzip();
         if !fields.is_empty() {
-            let (path, mut text) = (file("csv")?, fields.join(",") + "\n");
-            for sample in samples {
-                let cells = fields.iter().map(|name| csv_cell(&sample.field(name)).into_owned());
-                // Writing to a string cannot fail.
-                let _ = writeln!(text, "{}", Vec::from_iter(cells).join(","));
+            let (path, mut text) = (file("csv")?, header.join(",") + "\n");
+            for sample in &self.samples {
+                let cells = fields.iter().map(|&field| csv_cell(&sample.fields[field]));
+                text += &(Vec::from_iter(cells).join(",") + "\n");
             }
             fs::write(&path, text).map_err(|cause| Failure::writing(&path, cause))?;
         }
         match &self.tensors(names)[..] {
             [] => Ok(()),
-            tensors => write_tensors(
-                file("safetensors")?,
-                &self.assignment.settings.model.shape,
-                (tensors, self.rows()),
-                store,
-            ),
+            tensors => write_tensors(file("safetensors")?, tensors, weights),
         }
     }
+}
+
+fn summarize(tensor: &Tensor, weights: &mut dyn ReadRows) -> Result<String> {
+    let (mut sums, mut largest) = ([0.0; 2], 0f32);
+    tensor.for_each_row(weights, |row| {
+        for &value in row {
+            sums = [sums[0] + f64::from(value), sums[1] + f64::from(value).powi(2)];
+            largest = largest.max(value.abs());
+        }
+        Ok(())
+    })?;
+    let count = tensor.dimensions.iter().product::<usize>().max(1);
+    let [mean, square] = sums.map(|sum| sum / count as f64);
+    Ok(format!("mean {mean:.4e}, rms {:.4e}, largest {largest:.4e}", square.sqrt()))
 }

@@ -5,14 +5,21 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use sparsemill_collective::Ranks;
-use sparsemill_core::Failure;
-use sparsemill_cuda::{Gpu, Nccl, NcclProbe, Network};
+use sparsemill_core::{Failure, Result};
+use sparsemill_cuda::{CheckedGpu, DeviceRows, Gpu, Nccl, NcclProbe};
+use sparsemill_store::Slab;
 
-use crate::parameters::GpuRanks;
+use crate::parameters::{Collective, GpuRanks};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// A longer gap between two polls means that the process was suspended, which does not count.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
+
+/// What a worker computes on, with its link to the other ranks in the modes that have ranks.
+pub enum Engine {
+    Cpu(Option<Rc<dyn Collective<Slab>>>),
+    Gpu(CheckedGpu, Option<Rc<dyn Collective<DeviceRows>>>),
+}
 
 enum Error {
     /// Every rank has this failure, so they can go on together without GPUs.
@@ -28,10 +35,7 @@ impl From<Failure> for Error {
 }
 
 /// Every rank calls this. The inner result is the same failure on all of them, or on none.
-pub fn connect(
-    ranks: &Rc<Ranks>,
-    gpu: Option<&Network>,
-) -> Result<Result<GpuRanks, Failure>, Failure> {
+pub fn connect(ranks: &Rc<Ranks>, gpu: Option<&Rc<Gpu>>) -> Result<Result<GpuRanks>> {
     let joined = join(ranks, gpu);
     // This is no part of the first epoch's traffic.
     ranks.take_traffic();
@@ -42,9 +46,9 @@ pub fn connect(
     }
 }
 
-fn join(ranks: &Ranks, network: Option<&Network>) -> Result<Nccl, Error> {
+fn join(ranks: &Ranks, gpu: Option<&Rc<Gpu>>) -> Result<Nccl, Error> {
     let missing = "no GPU can be used, and all ranks must use the same kind of device; see its log";
-    let gpu = &agree(ranks, network.ok_or_else(|| Failure::input(missing)))?.gpu;
+    let gpu = agree(ranks, gpu.ok_or_else(|| Failure::input(missing)))?;
     probe(ranks, gpu)?;
     let id = share_id(ranks, gpu)?;
     // If this fails, the others are still inside it and cannot agree to anything, so the job ends.
@@ -92,7 +96,7 @@ fn share_id(ranks: &Ranks, gpu: &Gpu) -> Result<Vec<u32>, Error> {
 }
 
 /// If any rank has failed, they all get the failure of the first that has.
-fn agree<T>(ranks: &Ranks, own: Result<T, Failure>) -> Result<T, Error> {
+fn agree<T>(ranks: &Ranks, own: Result<T>) -> Result<T, Error> {
     let text = own.as_ref().err().map(serde_json::to_vec).transpose().map_err(Failure::run)?;
     let (mut text, mut lens, mut texts) = (text.unwrap_or_default(), Vec::new(), Vec::new());
     ranks.all_gather_words(&[text.len() as u32], &mut lens)?;

@@ -1,18 +1,17 @@
 //! Checks that the tables which every rank has are the same on all, to the bit.
 
-use sparsemill_core::Failure;
 use sparsemill_core::random::mix;
-use sparsemill_model::TABLES;
+use sparsemill_core::{Failure, Result};
 
 use crate::parameters::{ParameterStore, RowSlab};
 
 const CHUNK_ROWS: u64 = 1 << 14;
 
 /// Nothing but equal arithmetic keeps them so, and only worker 0's are saved.
-pub fn check(store: &mut ParameterStore<TABLES, impl RowSlab>) -> Result<(), Failure> {
+pub fn check(store: &mut ParameterStore<impl RowSlab>) -> Result<()> {
     let Some(group) = store.group().cloned() else { return Ok(()) };
     let mut hash = 0;
-    for (table, placement) in store.placements().clone().iter().enumerate() {
+    for (table, placement) in store.placements().to_vec().iter().enumerate() {
         let keys =
             placement.resident_keys().filter(|_| placement.is_among_ranks()).unwrap_or_default();
         for first in keys.clone().step_by(CHUNK_ROWS as usize) {

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt, Shared};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 use sparsemill_proto::transport;
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
@@ -17,17 +17,13 @@ pub struct Waiter {
 }
 
 impl Waiter {
-    pub fn new(job_failed: BoxFuture<'static, Failure>) -> Result<Self, Failure> {
+    pub fn new(job_failed: BoxFuture<'static, Failure>) -> Result<Self> {
         Ok(Self { runtime: transport::runtime("network", 1)?, job_failed: job_failed.shared() })
     }
 
     /// A peer that is only slow is waited for. The scheduler judges whether it is alive, and the
     /// wait ends with the job.
-    pub fn wait<T>(
-        &self,
-        peer: &str,
-        call: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
+    pub fn wait<T>(&self, peer: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
         self.runtime.block_on(async {
             let mut call = pin!(call);
             loop {

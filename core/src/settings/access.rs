@@ -2,17 +2,34 @@
 
 use std::path::PathBuf;
 
-use super::reader::Reader;
-use crate::Failure;
+use serde_yaml::Value;
+
+use super::Resolver;
+use super::check::{Check, any, as_path, parsed};
+use crate::{Result, section};
 
 /// It is either a name, or the section of the keys that begin so.
 pub(super) const TLS_KEY: &str = "cluster.tls";
+const TLS_FORMS: &str =
+    "auto, none, or certificates such as {ca: ca.pem, cert: cert.pem, key: key.pem}";
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct AccessSettings {
-    /// Whether a process that finds no token goes without, on any address.
-    pub allow_no_token: bool,
-    pub tls: Tls,
+section! {
+    #[derive(Clone, Debug, Default, PartialEq)]
+    pub struct AccessSettings in "cluster" {
+        /// Whether a process that finds no token goes without, on any address.
+        pub allow_no_token: bool = false => any("true or false"),
+        pub tls: Tls = auto => parsed(TLS_FORMS, Tls::parse),
+    }
+}
+
+section! {
+    pub(super) struct TlsKeys in "cluster.tls" {
+        ca: Option<PathBuf> => path(),
+        client_certificates: bool = false => any("true or false"),
+        cert: Option<PathBuf> => path(),
+        key: Option<PathBuf> => path(),
+        name: Option<String> = null => any("a host's name"),
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,45 +54,52 @@ pub struct TlsSettings {
 }
 
 impl AccessSettings {
-    pub(super) fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        Ok(Self {
-            allow_no_token: reader.flag("cluster.allow_no_token", false)?,
-            tls: Tls::read(reader)?,
-        })
+    pub(super) fn read(job: &mut Resolver) -> Result<Self> {
+        let mut access: Self = job.read()?;
+        if job.is_set("cluster.tls.ca") {
+            job.omit(TLS_KEY);
+            access.tls = Tls::Certificates(TlsSettings::read(job)?);
+        } else {
+            job.exclude_all(|key| key.starts_with("cluster.tls."), "without cluster.tls.ca")?;
+        }
+        Ok(access)
     }
 }
 
 impl Tls {
-    fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        if let Some(ca) = reader.path("cluster.tls.ca")? {
-            return TlsSettings::read(reader, ca).map(Self::Certificates);
-        }
-        reader.refuse_all("cluster.tls.", "without cluster.tls.ca")?;
-        let expected =
-            "auto, none, or certificates such as {ca: ca.pem, cert: cert.pem, key: key.pem}";
-        reader.parse(TLS_KEY, "auto", expected, |value| match value.as_str()? {
+    fn parse(value: &Value) -> Option<Self> {
+        match value.as_str()? {
             "auto" => Some(Self::Auto),
             "none" => Some(Self::None),
             _ => None,
-        })
+        }
     }
 }
 
 impl TlsSettings {
-    fn read(reader: &mut Reader, ca: PathBuf) -> Result<Self, Failure> {
-        let (cert, key) = ("cluster.tls.cert", "cluster.tls.key");
-        let client_certificates = reader.flag("cluster.tls.client_certificates", false)?;
-        let identity = match (reader.path(cert)?, reader.path(key)?) {
+    fn read(job: &mut Resolver) -> Result<Self> {
+        const CERT: &str = "cluster.tls.cert";
+        const KEY: &str = "cluster.tls.key";
+        let TlsKeys { ca, client_certificates, cert, key, name } = job.read()?;
+        let mut locate = |key, path: Option<PathBuf>| {
+            let path = path.map(|path| job.locate(key, &path)).transpose();
+            path.inspect(|path| job.record(key, path))
+        };
+        let ca = locate("cluster.tls.ca", ca)?;
+        let identity = match (locate(CERT, cert)?, locate(KEY, key)?) {
             (Some(cert), Some(key)) => Some([cert, key]),
-            (Some(_), None) => return Err(reader.complain(cert, &format!("but it needs {key}"))),
-            (None, Some(_)) => return Err(reader.complain(key, &format!("but it needs {cert}"))),
+            (Some(_), None) => return Err(job.complain(CERT, &format!("but it needs {KEY}"))),
+            (None, Some(_)) => return Err(job.complain(KEY, &format!("but it needs {CERT}"))),
             (None, None) if client_certificates => {
-                let problem = format!("but it needs {cert} and {key}");
-                return Err(reader.complain("cluster.tls.client_certificates", &problem));
+                let problem = format!("but it needs {CERT} and {KEY}");
+                return Err(job.complain("cluster.tls.client_certificates", &problem));
             }
             (None, None) => None,
         };
-        let name = reader.checked("cluster.tls.name", None, "a host's name", |_| true)?;
-        Ok(Self { identity, ca: Some(ca), client_certificates, name })
+        Ok(Self { identity, ca, client_certificates, name })
     }
+}
+
+fn path() -> impl Check<Option<PathBuf>> {
+    parsed("a path", |path| if *path == Value::Null { Some(None) } else { as_path(path).map(Some) })
 }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use super::reader::Reader;
-use crate::Failure;
+use serde_yaml::Value;
+
+use super::check::{count, parsed};
+use crate::section;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interval {
@@ -14,25 +16,17 @@ pub enum Interval {
     Never,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct CheckpointSettings {
-    pub every: Interval,
-    pub keep: u32,
-}
-
-impl CheckpointSettings {
-    pub(super) fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        let expected = "such as 1 epoch, 500 steps or 10m, and above 0; or never";
-        Ok(Self {
-            every: reader.parse("checkpoint.every", "1 epoch", expected, |value| {
-                parse_interval(value.as_str()?)
-            })?,
-            keep: reader.count("checkpoint.keep", 2, 1..=1_000_000)?,
-        })
+section! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct CheckpointSettings in "checkpoint" {
+        pub every: Interval = "1 epoch" =>
+            parsed("such as 1 epoch, 500 steps or 10m, and above 0; or never", parse_interval),
+        pub keep: u32 = 2 => count(1..=1_000_000),
     }
 }
 
-fn parse_interval(text: &str) -> Option<Interval> {
+fn parse_interval(value: &Value) -> Option<Interval> {
+    let text = value.as_str()?;
     let (count, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
     let count = count.parse::<u32>().ok().filter(|&count| count > 0);
     match unit.trim() {

@@ -1,22 +1,64 @@
 //! The `cluster` section.
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::Deserialize;
-use serde_yaml::{Mapping, Value};
+use serde::{Deserialize, Serialize};
+use serde_yaml::Value;
 
-use super::access::AccessSettings;
-use super::cache::{CacheSettings, parse_size};
-use super::hosts::{HOSTS_KEY, Host, LAUNCH_KEYS, Launch};
-use super::pipeline::{FIRST_LATER_STAGE, Stage};
-use super::raw::KEYS;
-use super::reader::Reader;
-use crate::Failure;
+use super::access::{AccessSettings, TlsKeys};
+use super::address::{check_address, is_unspecified, join_address};
+use super::cache::{CacheKeys, CacheSettings, parse_size};
+use super::check::{Check, any, choice, count, one_of, parsed, valid};
+use super::hosts::{HOSTS_KEY, Host, Launch, MAX_MEMBERS};
+use super::pipeline::{FIRST_LATER_STAGE, Stage, WrittenStage, stages};
+use super::{Key, Resolver, Section};
 use crate::sharding::Sharding;
+use crate::{Result, section};
 
-pub(super) const MAX_MEMBERS: u32 = 4096;
+pub(super) const SECTIONS: [&[Key]; 7] = [
+    Keys::KEYS,
+    ServerKeys::KEYS,
+    CacheKeys::KEYS,
+    MemoryKeys::KEYS,
+    AccessSettings::KEYS,
+    TlsKeys::KEYS,
+    Launch::KEYS,
+];
+
+section! {
+    struct Keys in "cluster" {
+        mode: &'static str = auto =>
+            one_of(&["auto", "local", "ps", "hybrid", "allreduce", "pipeline"]),
+        dense: Dense = replicated => choice(&["replicated", "sharded"]),
+        hosts: Option<Vec<Host>> => any("a list such as [{host: node1, servers: 1, workers: 2}]"),
+        servers: u32 = 1 => count(0..=MAX_MEMBERS),
+        workers: u32 = 1 => count(1..=MAX_MEMBERS),
+        stages: Vec<WrittenStage> = [{}] => stages(),
+        micro_batches: u32 = 4 => count(1..=64),
+        scheduler: String = "127.0.0.1:0" => scheduler(),
+        timeout: Duration = "30s" => timeout(),
+        max_restarts: u32 = 3 => count(0..=1_000_000),
+        metrics: Option<String> = null => metrics(),
+    }
+}
+
+section! {
+    /// These apply only to a job with servers.
+    struct ServerKeys in "cluster" {
+        consistency: &'static str = asp => one_of(&["asp", "bsp", "ssp"]),
+        staleness: u32 = 4 => count(0..=1_000_000),
+        /// It is checked against the number of servers.
+        sharding: Value = row => any("a name or a grid"),
+        user_rows: OwnedRows = auto => choice(&["auto", "worker", "servers"]),
+    }
+}
+
+section! {
+    struct MemoryKeys in "cluster" {
+        server_memory: Option<u64> = auto => memory(),
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -68,10 +110,10 @@ impl fmt::Display for Consistency {
     }
 }
 
-/// Where the rows of a worker's own users live.
+/// Where the rows live that only one worker uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum UserRows {
+pub enum OwnedRows {
     /// In the worker if they fit.
     Auto,
     Worker,
@@ -88,7 +130,7 @@ pub struct ClusterSettings {
     pub micro_batches: u32,
     pub consistency: Consistency,
     pub sharding: Sharding,
-    pub user_rows: UserRows,
+    pub owned_rows: OwnedRows,
     pub cache: Option<CacheSettings>,
     /// `host:port`.
     pub scheduler: String,
@@ -105,64 +147,50 @@ pub struct ClusterSettings {
 }
 
 impl ClusterSettings {
-    /// `layers` is how many the tower has.
-    pub(super) fn read(reader: &mut Reader, layers: usize) -> Result<Option<Self>, Failure> {
-        let Some(mode) = read_mode(reader)? else { return Ok(None) };
-        let hosts = Host::read_all(reader)?;
-        let servers = match mode {
-            Mode::AllReduce(_) => refuse_servers(reader, &hosts).map(|()| 0)?,
-            _ => read_total(reader, "cluster.servers", &hosts, |host| host.servers)?,
+    /// `None` for local mode. `layers` is how many a pipeline's later stages share.
+    pub(super) fn read(job: &mut Resolver, layers: usize) -> Result<Option<Self>> {
+        let mut keys: Keys = job.read()?;
+        let Some(mode) = keys.mode(job)? else { return Ok(None) };
+        keys.apply_hosts(job, mode)?;
+        let (stages, micro_batches) = if mode == Mode::Pipeline {
+            (Stage::plan(job, keys.stages, layers, keys.workers)?, keys.micro_batches)
+        } else {
+            let unused = ["cluster.stages", "cluster.micro_batches", "cluster.launch.stages"];
+            job.exclude(&unused, "outside cluster.mode pipeline")?;
+            (Vec::new(), 1)
         };
-        let workers = read_total(reader, "cluster.workers", &hosts, |host| host.workers)?;
-        let (stages, micro_batches) = match mode {
-            Mode::Pipeline => Stage::read_all(reader, layers, workers)?,
-            _ => Stage::refuse_all(reader)?,
-        };
-        let first_host = join_address(hosts.first().map_or("127.0.0.1", |first| &first.host), 0);
-        let address =
-            "a host and a port, such as 127.0.0.1:7070; to listen on every address, use --listen";
-        let duration = "a duration from 100ms to 24h, such as 30s or 2m";
         let mut cluster = Self {
             mode,
-            servers,
-            workers,
+            servers: keys.servers,
+            workers: keys.workers,
             stages,
             micro_batches,
             consistency: Consistency::Bsp,
             sharding: Sharding::Table,
-            user_rows: UserRows::Worker,
+            owned_rows: OwnedRows::Worker,
             cache: None,
-            scheduler: reader.parse("cluster.scheduler", first_host, address, |value| {
-                check_address(value.as_str()?).ok().filter(|address| !is_unspecified(address))
-            })?,
-            timeout: reader.parse("cluster.timeout", "30s", duration, parse_timeout)?,
-            max_restarts: reader.count("cluster.max_restarts", 3, 0..=1_000_000)?,
+            scheduler: keys.scheduler,
+            timeout: keys.timeout,
+            max_restarts: keys.max_restarts,
             server_memory: None,
-            metrics: reader.checked(
-                "cluster.metrics",
-                None,
-                "a host and a port",
-                |address: &Option<String>| {
-                    address.as_deref().is_none_or(|address| check_address(address).is_ok())
-                },
-            )?,
-            access: AccessSettings::read(reader)?,
+            metrics: keys.metrics,
+            access: AccessSettings::read(job)?,
+            hosts: keys.hosts.unwrap_or_default(),
             launch: Launch::default(),
-            hosts,
         };
-        cluster.launch = Launch::read(reader, cluster.whole())?;
-        if servers > 0 {
-            cluster.consistency = read_consistency(reader)?;
-            cluster.sharding = read_sharding(reader, servers as usize)?;
-            cluster.user_rows =
-                reader.choice("cluster.user_rows", &["auto", "worker", "servers"])?;
-            cluster.cache = CacheSettings::read(reader)?;
-            cluster.server_memory = read_server_memory(reader)?;
+        cluster.launch = Launch::read(job, cluster.whole())?;
+        if cluster.servers > 0 {
+            let keys: ServerKeys = job.read()?;
+            cluster.consistency = keys.consistency(job)?;
+            cluster.sharding = keys.sharding(job, cluster.servers as usize)?;
+            cluster.owned_rows = keys.user_rows;
+            cluster.cache = CacheSettings::read(job)?;
+            cluster.server_memory = job.read::<MemoryKeys>()?.server_memory;
         }
-        cluster.check_launch(reader).map(|()| Some(cluster))
+        cluster.check_launch(job).map(|()| Some(cluster))
     }
 
-    fn check_launch(&self, reader: &Reader) -> Result<(), Failure> {
+    fn check_launch(&self, job: &Resolver) -> Result<()> {
         if !self.hosts.is_empty() {
             let mut placed = Vec::from_iter(self.hosts.iter().flat_map(|host| host.stages.clone()));
             placed.sort_unstable();
@@ -171,18 +199,20 @@ impl ClusterSettings {
                 let problem = format!(
                     "but the hosts' `stages` must together be {wanted:?}, a number for each process of cluster.stages"
                 );
-                return Err(reader.complain(HOSTS_KEY, &problem));
+                return Err(job.complain(HOSTS_KEY, &problem));
             }
-            return reader.refuse(&LAUNCH_KEYS, "beside cluster.hosts");
+            return Launch::KEYS
+                .iter()
+                .try_for_each(|key| job.refuse(key.name, "beside cluster.hosts"));
         }
         if self.mode.uses_mpi() && ![0, self.workers].contains(&self.launch.workers) {
             let problem = "but MPI ranks start together, so it must be 0 or cluster.workers";
-            return Err(reader.complain(LAUNCH_KEYS[2], problem));
+            return Err(job.complain("cluster.launch.workers", problem));
         }
         if self.is_partly_launched() && !self.scheduler_has_port() {
             let problem =
                 "but processes that are started elsewhere need its port; set one other than 0";
-            return Err(reader.complain("cluster.scheduler", problem));
+            return Err(job.complain("cluster.scheduler", problem));
         }
         Ok(())
     }
@@ -223,144 +253,140 @@ impl ClusterSettings {
     }
 }
 
-/// `None` for local mode.
-fn read_mode(reader: &mut Reader) -> Result<Option<Mode>, Failure> {
-    let sized =
-        ["cluster.servers", "cluster.workers", HOSTS_KEY].iter().any(|key| reader.is_set(key));
-    let name = match reader
-        .name("cluster.mode", &["auto", "local", "ps", "hybrid", "allreduce", "pipeline"])?
-    {
-        "auto" if sized => "ps",
-        "auto" => "local",
-        name => name,
-    };
-    reader.record("cluster.mode", name);
-    let mut dense = || reader.choice("cluster.dense", &["replicated", "sharded"]);
-    match name {
-        "hybrid" => Ok(Some(Mode::Hybrid(dense()?))),
-        "allreduce" => Ok(Some(Mode::AllReduce(dense()?))),
-        "ps" | "pipeline" => {
-            if !reader.is("cluster.dense", "replicated") {
-                reader.refuse(
-                    &["cluster.dense"],
-                    &format!("in {name} mode, only in hybrid and allreduce"),
-                )?;
+impl Keys {
+    /// `None` for local mode.
+    fn mode(&self, job: &mut Resolver) -> Result<Option<Mode>> {
+        let sizes = ["cluster.servers", "cluster.workers", HOSTS_KEY];
+        let name = match self.mode {
+            "auto" if sizes.iter().any(|key| job.is_set(key)) => "ps",
+            "auto" => "local",
+            name => name,
+        };
+        job.record("cluster.mode", name);
+        match name {
+            "hybrid" => Ok(Some(Mode::Hybrid(self.dense))),
+            "allreduce" => Ok(Some(Mode::AllReduce(self.dense))),
+            "ps" | "pipeline" => {
+                let reason = format!("in {name} mode, only in hybrid and allreduce");
+                job.exclude_unless("cluster.dense", "replicated", &reason)?;
+                Ok(Some(if name == "ps" { Mode::Ps } else { Mode::Pipeline }))
             }
-            Ok(Some(if name == "ps" { Mode::Ps } else { Mode::Pipeline }))
+            _ => {
+                let unused = |key: &str| key.starts_with("cluster.") && key != "cluster.mode";
+                job.exclude_all(unused, "in local mode, only in a cluster.mode such as ps")?;
+                Ok(None)
+            }
         }
-        _ => {
-            let mut keys = KEYS.to_vec();
-            keys.retain(|key| key.starts_with("cluster.") && *key != "cluster.mode");
-            reader.refuse(&keys, "in local mode, only in a cluster.mode such as ps").map(|()| None)
+    }
+
+    /// Where hosts are listed, the totals are theirs, and the scheduler is on the first.
+    fn apply_hosts(&mut self, job: &mut Resolver, mode: Mode) -> Result<()> {
+        let hosts = self.hosts.as_deref().unwrap_or_default();
+        if self.hosts.is_some() {
+            Host::check_all(job, hosts)?;
         }
+        let total = |job: &mut Resolver, key, given, count: fn(&Host) -> u32| {
+            let total = if hosts.is_empty() { given } else { hosts.iter().map(count).sum() };
+            if total == 0 {
+                let problem =
+                    "but a job with no servers needs cluster.mode allreduce (--comm AllReduce)";
+                return Err(job.complain(if hosts.is_empty() { key } else { HOSTS_KEY }, problem));
+            }
+            if job.is_set(key) && given != total {
+                return Err(job.must_be(key, format!("the total of cluster.hosts, {total}")));
+            }
+            job.record(key, total);
+            Ok(total)
+        };
+        self.servers = match mode {
+            Mode::AllReduce(_) => exclude_servers(job, hosts).map(|()| 0)?,
+            _ => total(job, "cluster.servers", self.servers, |host| host.servers)?,
+        };
+        self.workers = total(job, "cluster.workers", self.workers, |host| host.workers)?;
+        if let Some(first) = hosts.first().filter(|_| !job.is_set("cluster.scheduler")) {
+            self.scheduler = join_address(&first.host, 0);
+            job.record("cluster.scheduler", &self.scheduler);
+        }
+        Ok(())
     }
 }
 
-/// Where hosts are listed, the total is theirs.
-fn read_total(
-    reader: &mut Reader,
-    key: &'static str,
-    hosts: &[Host],
-    count: fn(&Host) -> u32,
-) -> Result<u32, Failure> {
-    let listed: u32 = hosts.iter().map(count).sum();
-    let is_none = if hosts.is_empty() { reader.is(key, 0) } else { listed == 0 };
-    if is_none && key == "cluster.servers" {
-        let problem = "but a job with no servers needs cluster.mode allreduce (--comm AllReduce)";
-        return Err(reader.complain(if hosts.is_empty() { key } else { HOSTS_KEY }, problem));
-    }
-    if hosts.is_empty() {
-        return reader.count(key, 1, 1..=MAX_MEMBERS);
-    }
-    reader.checked(key, listed, &format!("the total of cluster.hosts, {listed}"), |&total| {
-        total == listed
-    })
-}
-
-/// What says the same as the mode does may stand.
-fn refuse_servers(reader: &Reader, hosts: &[Host]) -> Result<(), Failure> {
+fn exclude_servers(job: &mut Resolver, hosts: &[Host]) -> Result<()> {
     const REASON: &str = "in allreduce mode, which is bsp with no servers";
     if hosts.iter().any(|host| host.servers > 0) {
-        return Err(reader.complain(HOSTS_KEY, &format!("but servers do not apply {REASON}")));
+        return Err(job.complain(HOSTS_KEY, &format!("but servers do not apply {REASON}")));
     }
-    let mut keys =
-        vec!["cluster.staleness", "cluster.sharding", "cluster.user_rows", "cluster.server_memory"];
-    keys.extend((!reader.is("cluster.servers", 0)).then_some("cluster.servers"));
-    keys.extend((!reader.is("cluster.consistency", "bsp")).then_some("cluster.consistency"));
-    reader.refuse(&keys, REASON).and_then(|()| reader.refuse_all("cluster.cache.", REASON))
+    let keys =
+        ["cluster.staleness", "cluster.sharding", "cluster.user_rows", "cluster.server_memory"];
+    job.exclude(&keys, REASON)?;
+    job.exclude_unless("cluster.servers", 0, REASON)?;
+    job.exclude_unless("cluster.consistency", "bsp", REASON)?;
+    job.exclude_all(|key| key.starts_with("cluster.cache."), REASON)
 }
 
-fn read_consistency(reader: &mut Reader) -> Result<Consistency, Failure> {
-    let name = reader.name("cluster.consistency", &["asp", "bsp", "ssp"])?;
-    if name == "ssp" {
-        return Ok(Consistency::Ssp {
-            staleness: reader.count("cluster.staleness", 4, 0..=1_000_000)?,
-        });
+impl ServerKeys {
+    fn consistency(&self, job: &mut Resolver) -> Result<Consistency> {
+        let name = self.consistency;
+        if name == "ssp" {
+            return Ok(Consistency::Ssp { staleness: self.staleness });
+        }
+        job.exclude(
+            &["cluster.staleness"],
+            &format!("to cluster.consistency {name}, only to ssp"),
+        )?;
+        Ok(if name == "bsp" { Consistency::Bsp } else { Consistency::Asp })
     }
-    reader
-        .refuse(&["cluster.staleness"], &format!("to cluster.consistency {name}, only to ssp"))?;
-    Ok(if name == "bsp" { Consistency::Bsp } else { Consistency::Asp })
+
+    fn sharding(&self, job: &mut Resolver, servers: usize) -> Result<Sharding> {
+        #[derive(Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Grid {
+            rows: usize,
+            columns: usize,
+        }
+        const KEY: &str = "cluster.sharding";
+        if self.sharding.is_string() {
+            let names = one_of(&["row", "column", "table"]);
+            return Ok(match job.check(KEY, self.sharding.clone(), names)? {
+                "row" => Sharding::Grid { rows: servers, columns: 1 },
+                "column" => Sharding::Grid { rows: 1, columns: servers },
+                _ => Sharding::Table,
+            });
+        }
+        let expected = format!(
+            "row, column, table, or {{rows: R, columns: C}} where R × C is cluster.servers, {servers}"
+        );
+        let fits = |grid: &Grid| grid.rows.checked_mul(grid.columns) == Some(servers);
+        let Grid { rows, columns } =
+            job.check(KEY, self.sharding.clone(), valid(expected, fits))?;
+        Ok(Sharding::Grid { rows, columns })
+    }
 }
 
-fn read_server_memory(reader: &mut Reader) -> Result<Option<u64>, Failure> {
-    reader.parse("cluster.server_memory", "auto", "auto, or a size such as 64GiB", |value| {
+fn scheduler() -> impl Check<String> {
+    let expected =
+        "a host and a port, such as 127.0.0.1:7070; to listen on every address, use --listen";
+    valid(expected, |text: &String| check_address(text).is_ok() && !is_unspecified(text))
+}
+
+fn metrics() -> impl Check<Option<String>> {
+    let is_address = |text: &String| check_address(text).is_ok();
+    valid("a host and a port", move |text: &Option<String>| text.iter().all(is_address))
+}
+
+fn memory() -> impl Check<Option<u64>> {
+    parsed("auto, or a size such as 64GiB", |value| {
         if value == "auto" { Some(None) } else { parse_size(value).map(Some) }
     })
 }
 
-fn read_sharding(reader: &mut Reader, servers: usize) -> Result<Sharding, Failure> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Grid {
-        rows: usize,
-        columns: usize,
-    }
-    const KEY: &str = "cluster.sharding";
-    if reader.is_text(KEY) || !reader.is_set(KEY) {
-        return Ok(match reader.name(KEY, &["row", "column", "table"])? {
-            "row" => Sharding::Grid { rows: servers, columns: 1 },
-            "column" => Sharding::Grid { rows: 1, columns: servers },
-            _ => Sharding::Table,
-        });
-    }
-    let expected = format!(
-        "row, column, table, or {{rows: R, columns: C}} where R × C is cluster.servers, {servers}"
-    );
-    let Grid { rows, columns } = reader.parse(KEY, (), &expected, |value| {
-        Grid::deserialize(value)
-            .ok()
-            .filter(|grid| grid.rows.checked_mul(grid.columns) == Some(servers))
-    })?;
-    let sides = [("rows".into(), rows.into()), ("columns".into(), columns.into())];
-    reader.record(KEY, Mapping::from_iter(sides));
-    Ok(Sharding::Grid { rows, columns })
-}
-
-/// Accepts `host:port`, with an IPv6 host in brackets.
-pub fn check_address(text: &str) -> Result<String, &'static str> {
-    let is_name = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
-    let named = text.rsplit_once(':').is_some_and(|(host, port)| {
-        !host.is_empty() && host.chars().all(is_name) && port.parse::<u16>().is_ok()
-    });
-    let is_valid = named || text.parse::<SocketAddr>().is_ok();
-    is_valid.then(|| text.to_owned()).ok_or("write a host and a port, such as 127.0.0.1:7070")
-}
-
-/// Puts an IPv6 host in brackets.
-pub fn join_address(host: &str, port: impl fmt::Display) -> String {
-    let is_bare = host.contains(':') && !host.starts_with('[');
-    if is_bare { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
-}
-
-/// Whether the host is `0.0.0.0` or `[::]`, which can be listened on but not connected to.
-pub fn is_unspecified(address: &str) -> bool {
-    address.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_unspecified())
-}
-
-fn parse_timeout(value: &Value) -> Option<Duration> {
-    let timeout = match value.as_f64() {
-        Some(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
-        None => humantime::parse_duration(value.as_str()?).ok()?,
-    };
-    (Duration::from_millis(100)..=Duration::from_secs(86_400)).contains(&timeout).then_some(timeout)
+fn timeout() -> impl Check<Duration> {
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(86_400);
+    parsed("a duration from 100ms to 24h, such as 30s or 2m", move |value| {
+        let timeout = match value.as_f64() {
+            Some(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
+            None => humantime::parse_duration(value.as_str()?).ok()?,
+        };
+        allowed.contains(&timeout).then_some(timeout)
+    })
 }

@@ -8,9 +8,14 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::table::{ColumnChoice, TableSettings, TimeFormat};
-use super::raw::show;
-use super::reader::Reader;
-use crate::Failure;
+use super::check::{Check, any, choice, count, parsed, valid};
+use super::entry::show;
+use super::section::defaults;
+use super::{Key, Resolver, Section};
+use crate::{Result, section};
+
+pub(super) const SECTIONS: [&[Key]; 3] =
+    [DataSettings::KEYS, table::Columns::KEYS, TableSettings::KEYS];
 
 /// The MovieLens archives that can be fetched by name.
 pub const ARCHIVE_NAMES: [&str; 7] =
@@ -40,31 +45,26 @@ pub enum OnBadRow {
     Skip,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct DataSettings {
-    pub source: Source,
-    pub negatives: u32,
-    pub min_rating: Option<f64>,
-    pub holdout: Holdout,
-    /// Whether each user's latest training item is set aside as well.
-    pub validation: Holdout,
-    pub seed: u64,
-    pub on_bad_row: OnBadRow,
-    pub table: TableSettings,
+section! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct DataSettings in "data" {
+        pub source: Source = demo => source(),
+        pub negatives: u32 = 4 => count(0..=1000),
+        pub min_rating: Option<f64> = null =>
+            valid("a number", |rating: &Option<f64>| rating.is_none_or(f64::is_finite)),
+        pub holdout: Holdout = last => choice(&["last", "none"]),
+        /// Whether each user's latest training item is set aside as well.
+        pub validation: Holdout = none => choice(&["none", "last"]),
+        pub seed: u64 = 0 => any("a whole number, 0 or more"),
+        pub on_bad_row: OnBadRow = error => choice(&["error", "skip"]),
+    } derived {
+        pub table: TableSettings,
+    }
 }
 
 impl Default for DataSettings {
     fn default() -> Self {
-        Self {
-            source: Source::Demo,
-            negatives: 4,
-            min_rating: None,
-            holdout: Holdout::Last,
-            validation: Holdout::None,
-            seed: 0,
-            on_bad_row: OnBadRow::Error,
-            table: TableSettings::default(),
-        }
+        defaults()
     }
 }
 
@@ -79,45 +79,30 @@ impl fmt::Display for Source {
 }
 
 impl DataSettings {
-    pub(super) fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        let default = Self::default();
-        let source = read_source(reader)?;
-        Ok(Self {
-            negatives: reader.count("data.negatives", default.negatives, 0..=1000)?,
-            min_rating: reader.checked("data.min_rating", None, "a number", |rating| {
-                rating.is_none_or(f64::is_finite)
-            })?,
-            holdout: reader.choice("data.holdout", &["last", "none"])?,
-            validation: reader.choice("data.validation", &["none", "last"])?,
-            seed: reader.seed("data.seed", default.seed)?,
-            on_bad_row: reader.choice("data.on_bad_row", &["error", "skip"])?,
-            table: match source {
-                Source::Demo => TableSettings::refuse(reader, "to demo, which is not a file")?,
-                _ => TableSettings::read(reader)?,
-            },
-            source,
-        })
+    pub(super) fn read(job: &mut Resolver) -> Result<Self> {
+        let mut data: Self = job.read()?;
+        if let Source::Path(path) = &mut data.source {
+            *path = job.locate("data.source", path)?;
+        }
+        job.record("data.source", data.source.to_string());
+        if data.source == Source::Demo {
+            let of_tables = table::Columns::KEYS.iter().chain(TableSettings::KEYS);
+            let keys = Vec::from_iter(of_tables.map(|key| key.name));
+            job.exclude(&keys, "to demo, which is not a file")?;
+        } else {
+            data.table = TableSettings::read(job)?;
+        }
+        Ok(data)
     }
 }
 
-fn read_source(reader: &mut Reader) -> Result<Source, Failure> {
-    const KEY: &str = "data.source";
-    let folder = reader.folder_of(KEY);
-    let expected = format!("demo, {}, or a path", ARCHIVE_NAMES.join(", "));
-    let source = reader.parse(KEY, "demo", &expected, |value| {
+fn source() -> impl Check<Source> {
+    parsed(format!("demo, {}, or a path", ARCHIVE_NAMES.join(", ")), |value| {
         let text = (value.is_string() || value.is_number()).then(|| show(value))?;
         match ARCHIVE_NAMES.iter().find(|name| **name == text) {
             Some(name) => Some(Source::Archive(name)),
             None if text == "demo" => Some(Source::Demo),
-            None if text.is_empty() => None,
-            None => std::path::absolute(folder.join(text)).ok().map(Source::Path),
+            None => (!text.is_empty()).then(|| Source::Path(text.into())),
         }
-    })?;
-    if matches!(&source, Source::Path(path) if path.to_str().is_none()) {
-        return Err(
-            reader.complain(KEY, "but the path to it is not UTF-8; move it, or rename the folder")
-        );
-    }
-    reader.record(KEY, source.to_string());
-    Ok(source)
+    })
 }

@@ -1,13 +1,23 @@
 //! The `debug` section. Only what is set of it appears among the resolved settings.
 
-use super::reader::Reader;
-use crate::Failure;
-use crate::shape::Shape;
+use serde_yaml::Value;
 
-/// What each sample of a step has.
-pub const SAMPLE_FIELDS: [&str; 4] = ["user", "item", "label", "prediction"];
+use super::check::{any, count, valid};
+use super::{ModelOutline, Resolver};
+use crate::{Result, section};
+
 const STEP_FIGURES: [&str; 2] = ["loss", "lr"];
-const PROFILE_KEY: &str = "debug.profile";
+
+section! {
+    /// The names under `print` and `dump` are checked against those of the model.
+    pub(super) struct Keys in "debug" {
+        profile: Option<bool> => any("true or false"),
+        print: Value => any("a list"),
+        print_every: u32 = 100 => count(1..=u32::MAX),
+        dump: Value => any("a list"),
+        dump_every: u32 = 1000 => count(1..=u32::MAX),
+    }
+}
 
 /// Some fields, figures and tensors, by name, and the steps from one look at them to the next.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,20 +34,15 @@ pub struct DebugSettings {
 }
 
 impl DebugSettings {
-    pub(super) fn read(reader: &mut Reader, shape: &Shape) -> Result<Self, Failure> {
-        let tensors = shape.tensors([0; 2]);
-        let dumped = Vec::from_iter(
-            SAMPLE_FIELDS.into_iter().chain(tensors.iter().map(|tensor| &*tensor.name)),
-        );
+    pub(super) fn read(job: &mut Resolver, model: &ModelOutline) -> Result<Self> {
+        let keys: Keys = job.read()?;
+        let tensors = model.tensor_names.iter().map(String::as_str);
+        let dumped = Vec::from_iter(model.sample_fields.iter().copied().chain(tensors));
+        let printed = [&STEP_FIGURES[..], &dumped].concat();
         Ok(Self {
-            profile: reader.is_set(PROFILE_KEY) && reader.flag(PROFILE_KEY, false)?,
-            print: Watch::read(
-                reader,
-                ["debug.print", "debug.print_every"],
-                100,
-                &[&STEP_FIGURES[..], &dumped].concat(),
-            )?,
-            dump: Watch::read(reader, ["debug.dump", "debug.dump_every"], 1000, &dumped)?,
+            profile: keys.profile == Some(true),
+            print: Watch::check(job, "debug.print", keys.print, keys.print_every, &printed)?,
+            dump: Watch::check(job, "debug.dump", keys.dump, keys.dump_every, &dumped)?,
         })
     }
 
@@ -52,22 +57,25 @@ impl DebugSettings {
 }
 
 impl Watch {
-    fn read(
-        reader: &mut Reader,
-        [key, every_key]: [&'static str; 2],
+    fn check(
+        job: &mut Resolver,
+        key: &str,
+        names: Value,
         every: u32,
         known: &[&str],
-    ) -> Result<Option<Self>, Failure> {
-        if !reader.is_set(key) {
-            return reader.refuse(&[every_key], &format!("without {key}")).map(|()| None);
+    ) -> Result<Option<Self>> {
+        if !job.is_set(key) {
+            return job
+                .exclude(&[&format!("{key}_every")], &format!("without {key}"))
+                .map(|()| None);
         }
         let expected = format!("a list of some of {}", known.join(", "));
-        let names = reader.checked(key, Vec::new(), &expected, |names: &Vec<String>| {
+        let check = valid(expected, |names: &Vec<String>| {
             let is_new = |at: usize| !names[..at].contains(&names[at]);
             !names.is_empty()
                 && (0..names.len()).all(|at| known.contains(&&*names[at]) && is_new(at))
-        })?;
-        Ok(Some(Self { names, every: reader.count(every_key, every, 1..=u32::MAX)? }))
+        });
+        Ok(Some(Self { names: job.check(key, names, check)?, every }))
     }
 
     /// Its names, if it is due at this step.

@@ -5,10 +5,12 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_yaml::Value;
 
-use super::cluster::join_address;
-use super::hosts::{HOSTS_KEY, Host, LAUNCH_KEYS};
-use super::raw::{Entry, RawSettings, show};
-use crate::Failure;
+use super::address::join_address;
+use super::entry::{Entry, show};
+use super::hosts::{HOSTS_KEY, Host};
+use super::raw::RawSettings;
+use super::{Launch, Section};
+use crate::{Failure, Result};
 
 /// In a job file's `shared` section, or in the environment.
 const VARIABLES: [&str; 5] = [
@@ -43,10 +45,7 @@ pub struct HetuFlags<'a> {
 
 impl RawSettings {
     /// Takes in ps-lite's variables. `lookup` reads the environment.
-    pub fn read_variables(
-        &mut self,
-        lookup: impl Fn(&str) -> Option<String>,
-    ) -> Result<(), Failure> {
+    pub fn read_variables(&mut self, lookup: impl Fn(&str) -> Option<String>) -> Result<()> {
         VARIABLES.into_iter().try_for_each(|name| {
             match lookup(name).filter(|text| !text.is_empty()) {
                 Some(text) => self.read_variable(name, &text, format!("{name} in the environment")),
@@ -84,7 +83,7 @@ impl RawSettings {
         name: &str,
         section: &Value,
         origin: &dyn Fn(&str) -> String,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool> {
         let pairs =
             || {
                 let expected =
@@ -106,9 +105,9 @@ impl RawSettings {
         Ok(true)
     }
 
-    fn read_variable(&mut self, name: &str, text: &str, origin: String) -> Result<(), Failure> {
+    fn read_variable(&mut self, name: &str, text: &str, origin: String) -> Result<()> {
         let number = text.parse::<u64>().map_or(text.into(), Value::from);
-        let scheduler = self.entries.get("cluster.scheduler").map(|entry| show(&entry.value));
+        let scheduler = self.value("cluster.scheduler").map(show);
         let (host, port) = scheduler
             .as_deref()
             .and_then(|text| text.rsplit_once(':'))
@@ -132,9 +131,9 @@ impl RawSettings {
         Ok(())
     }
 
-    fn read_launch(&mut self, name: &str, value: &Value, origin: String) -> Result<(), Failure> {
+    fn read_launch(&mut self, name: &str, value: &Value, origin: String) -> Result<()> {
         match ["scheduler", "server", "worker"].iter().position(|known| *known == name) {
-            Some(index) => self.put_hetus(LAUNCH_KEYS[index], value.clone(), origin),
+            Some(index) => self.put_hetus(Launch::KEYS[index].name, value.clone(), origin),
             // Hetu's graph examples have it, and its other files may too.
             None if name == "graph_server" && value.as_u64() == Some(0) => {}
             None => {
@@ -147,7 +146,7 @@ impl RawSettings {
     }
 
     /// The chief comes first, since that host runs the scheduler.
-    fn read_nodes(&mut self, section: &Value, origin: String) -> Result<(), Failure> {
+    fn read_nodes(&mut self, section: &Value, origin: String) -> Result<()> {
         let complain = |problem: &dyn std::fmt::Display| {
             Failure::input(format!(
                 "{origin}: nodes must list a host, servers, workers and chief for each: {problem}"
@@ -182,8 +181,8 @@ impl RawSettings {
     /// Hetu's files name servers whatever the mode, so under allreduce they count for nothing.
     pub(super) fn without_hetus_servers(&self) -> Self {
         let mut raw = self.clone();
-        if raw.entries.get("cluster.mode").is_some_and(|mode| mode.value == "allreduce") {
-            let counts = ["cluster.servers", LAUNCH_KEYS[1]];
+        if raw.value("cluster.mode").is_some_and(|mode| mode == "allreduce") {
+            let counts = ["cluster.servers", "cluster.launch.servers"];
             raw.entries.retain(|key, entry| !(entry.is_hetus && counts.contains(key)));
             let hosts = raw.entries.get_mut(HOSTS_KEY).filter(|entry| entry.is_hetus);
             for host in hosts.and_then(|entry| entry.value.as_sequence_mut()).into_iter().flatten()

@@ -4,18 +4,14 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{MAX_MEMBERS, check_address, is_unspecified, join_address};
-use super::reader::Reader;
-use crate::Failure;
-use crate::job::Role;
+use super::address::{check_address, is_unspecified, join_address};
+use super::check::{any, count};
+use super::{Resolver, Section};
+use crate::node::Role;
+use crate::{Failure, Result, section};
 
+pub(super) const MAX_MEMBERS: u32 = 4096;
 pub(super) const HOSTS_KEY: &str = "cluster.hosts";
-pub(super) const LAUNCH_KEYS: [&str; 4] = [
-    "cluster.launch.scheduler",
-    "cluster.launch.servers",
-    "cluster.launch.workers",
-    "cluster.launch.stages",
-];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -45,13 +41,7 @@ impl Host {
         self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }
 
-    /// Empty if the job is not placed by host.
-    pub(super) fn read_all(reader: &mut Reader) -> Result<Vec<Self>, Failure> {
-        if !reader.is_set(HOSTS_KEY) {
-            return Ok(Vec::new());
-        }
-        let expected = "a list such as [{host: node1, servers: 1, workers: 2}]";
-        let hosts: Vec<Self> = reader.checked(HOSTS_KEY, Vec::new(), expected, |_| true)?;
+    pub(super) fn check_all(job: &Resolver, hosts: &[Self]) -> Result<()> {
         let total =
             |count: fn(&Self) -> u32| hosts.iter().map(|host| u64::from(count(host))).sum::<u64>();
         let counts_fit = (1..=MAX_MEMBERS.into()).contains(&total(|host| host.workers))
@@ -60,10 +50,10 @@ impl Host {
             format!("a job has from 1 to {MAX_MEMBERS} workers, and at most as many servers");
         let of_names = hosts
             .iter()
-            .find_map(|host| Some(format!("{} {}", host.host, host.fault_among(&hosts)?)));
+            .find_map(|host| Some(format!("{} {}", host.host, host.fault_among(hosts)?)));
         match of_names.or((!counts_fit).then_some(of_counts)) {
-            Some(fault) => Err(reader.complain(HOSTS_KEY, &format!("but {fault}"))),
-            None => Ok(hosts),
+            Some(fault) => Err(job.complain(HOSTS_KEY, &format!("but {fault}"))),
+            None => Ok(()),
         }
     }
 
@@ -87,14 +77,16 @@ impl Host {
     }
 }
 
-/// The processes that `train` starts on this machine.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Launch {
-    pub scheduler: bool,
-    pub servers: u32,
-    pub workers: u32,
-    /// A stage's number for each process of it.
-    pub stages: Vec<u8>,
+section! {
+    /// The processes that `train` starts on this machine.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Launch in "cluster.launch" {
+        pub scheduler: bool = false => any("true or false"),
+        pub servers: u32 = 0 => count(0..=MAX_MEMBERS),
+        pub workers: u32 = 0 => count(0..=MAX_MEMBERS),
+        /// A stage's number for each process of it.
+        pub stages: Vec<u8> = [] => any("a list with a stage's number for each process"),
+    }
 }
 
 impl Launch {
@@ -110,26 +102,33 @@ impl Launch {
     }
 
     /// A part of `whole`, which is the default.
-    pub(super) fn read(reader: &mut Reader, whole: Self) -> Result<Self, Failure> {
-        if !LAUNCH_KEYS.iter().any(|key| reader.is_set(key)) {
+    pub(super) fn read(job: &mut Resolver, whole: Self) -> Result<Self> {
+        if !Self::KEYS.iter().any(|key| job.is_set(key.name)) {
             return Ok(whole);
         }
-        let [scheduler, servers, workers, stages] = LAUNCH_KEYS;
-        let mut launch = Self {
-            scheduler: reader.flag(scheduler, false)?,
-            servers: reader.count(servers, 0, 0..=whole.servers)?,
-            workers: reader.count(workers, 0, 0..=whole.workers)?,
-            stages: Vec::new(),
-        };
-        if !whole.stages.is_empty() {
+        let mut launch: Self = job.read()?;
+        for (key, role) in
+            [("cluster.launch.servers", Role::Server), ("cluster.launch.workers", Role::Worker)]
+        {
+            if launch.count(role) > whole.count(role) {
+                return Err(
+                    job.must_be(key, format!("a whole number from 0 to {}", whole.count(role)))
+                );
+            }
+        }
+        if whole.stages.is_empty() {
+            job.omit("cluster.launch.stages");
+            launch.stages.clear();
+        } else if launch
+            .stages
+            .iter()
+            .any(|&n| launch.count(Role::Stage(n)) > whole.count(Role::Stage(n)))
+        {
             let expected =
                 format!("a stage's number for each process, and so a part of {:?}", whole.stages);
-            launch.stages = reader.checked(stages, Vec::new(), &expected, |listed: &Vec<u8>| {
-                let part = Self { stages: listed.clone(), ..Self::default() };
-                part.members().all(|role| part.count(role) <= whole.count(role))
-            })?;
-            launch.stages.sort_unstable();
+            return Err(job.must_be("cluster.launch.stages", expected));
         }
+        launch.stages.sort_unstable();
         if launch == Self::default() {
             return Err(Failure::input(
                 "cluster.launch starts no process; give it a scheduler, servers or workers",

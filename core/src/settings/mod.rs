@@ -2,11 +2,14 @@
 //! [`Settings`].
 
 mod access;
+mod address;
 mod cache;
+pub mod check;
 mod checkpoint;
 mod cluster;
 mod data;
 mod debug;
+mod entry;
 mod eval;
 mod hetu;
 mod hosts;
@@ -14,7 +17,7 @@ mod line;
 mod model;
 mod pipeline;
 mod raw;
-mod reader;
+mod section;
 #[cfg(test)]
 mod tests;
 mod train;
@@ -22,33 +25,33 @@ mod yaml;
 
 use std::collections::BTreeMap;
 
-use serde_yaml::{Mapping, Value};
+use serde_yaml::Mapping;
+
+use crate::{Failure, Result};
+pub use serde_yaml::Value;
 
 pub use self::access::{AccessSettings, Tls, TlsSettings};
+pub use self::address::{check_address, is_unspecified, join_address};
 pub use self::cache::{CachePolicy, CacheSettings, Capacity};
 pub use self::checkpoint::{CheckpointSettings, Interval};
-pub use self::cluster::{
-    ClusterSettings, Consistency, Dense, Mode, UserRows, check_address, is_unspecified,
-    join_address,
-};
+pub use self::cluster::{ClusterSettings, Consistency, Dense, Mode, OwnedRows};
 pub use self::data::{
     ARCHIVE_NAMES, ColumnChoice, DataSettings, Holdout, OnBadRow, Source, TableSettings, TimeFormat,
 };
-pub use self::debug::{DebugSettings, SAMPLE_FIELDS, Watch};
+pub use self::debug::{DebugSettings, Watch};
 pub use self::eval::{ALL_NEGATIVES, EvalSettings};
 pub use self::hetu::HetuFlags;
 pub use self::hosts::{Host, Launch};
-pub use self::model::ModelSettings;
+pub use self::model::{FamilySchema, ModelOutline};
 pub use self::pipeline::{FIRST_LATER_STAGE, Stage};
 pub use self::raw::RawSettings;
-use self::reader::Reader;
+pub use self::section::{Key, Resolver, Section};
 pub use self::train::{Device, Optimizer, TrainSettings};
-use crate::Failure;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub data: DataSettings,
-    pub model: ModelSettings,
+    pub model: ModelOutline,
     pub train: TrainSettings,
     pub eval: EvalSettings,
     /// `None` in local mode.
@@ -60,21 +63,35 @@ pub struct Settings {
 }
 
 impl RawSettings {
-    pub fn resolve(&self) -> Result<Settings, Failure> {
+    pub fn resolve(&self) -> Result<Settings> {
         let raw = self.without_hetus_servers();
-        let mut reader = Reader::new(&raw);
-        let data = DataSettings::read(&mut reader)?;
-        let model = ModelSettings::read(&mut reader)?;
+        let mut job = Resolver {
+            given: &raw.entries,
+            known_keys: raw.known_keys().collect(),
+            resolved: Vec::new(),
+        };
+        let data = DataSettings::read(&mut job)?;
+        let model = ModelOutline::read(&mut job, raw.families, &data)?;
         Ok(Settings {
-            train: TrainSettings::read(&mut reader)?,
-            eval: EvalSettings::read(&mut reader, &data)?,
-            cluster: ClusterSettings::read(&mut reader, model.shape.layers.len())?,
-            checkpoint: CheckpointSettings::read(&mut reader)?,
-            debug: DebugSettings::read(&mut reader, &model.shape)?,
+            train: TrainSettings::read(&mut job)?,
+            eval: EvalSettings::read(&mut job, &data)?,
+            cluster: ClusterSettings::read(&mut job, model.pipeline_layers)?,
+            checkpoint: job.read()?,
+            debug: DebugSettings::read(&mut job, &model)?,
             data,
             model,
-            resolved: reader.finish(),
+            resolved: job.resolved,
         })
+    }
+
+    /// The keys of every section and every family.
+    fn known_keys(&self) -> impl Iterator<Item = &'static str> {
+        let names = |keys: &'static [Key]| keys.iter().map(|key| key.name);
+        let others =
+            [TrainSettings::KEYS, EvalSettings::KEYS, CheckpointSettings::KEYS, debug::Keys::KEYS];
+        let sections = data::SECTIONS.into_iter().chain(cluster::SECTIONS).chain(others);
+        let families = self.families.iter().map(|family| family.keys);
+        sections.flat_map(names).chain([model::KIND_KEY]).chain(families.flat_map(names))
     }
 }
 
@@ -106,12 +123,12 @@ impl Settings {
         self.cluster.as_ref().map_or(&[], |cluster| &cluster.stages)
     }
 
-    /// The samples of a group: a positive and its negatives.
+    /// A step's samples are a multiple of this.
     pub fn group_len(&self) -> usize {
-        1 + self.data.negatives as usize
+        self.model.group_len
     }
 
-    /// Positives per worker per step: the batch size rounded down to whole groups.
+    /// Groups per worker per step: the batch size rounded down to whole groups.
     pub fn groups_per_step(&self) -> usize {
         (self.train.batch_size as usize / self.group_len()).max(1)
     }
@@ -142,6 +159,12 @@ impl Settings {
         }
     }
 
+    /// Reads a family's section back. A key that does not apply to the job has its default.
+    pub fn section<S: Section>(&self) -> Result<S> {
+        let in_force = |key: &str| Some(&self.resolved.iter().find(|(known, _)| *known == key)?.1);
+        Ok(S::deserialize(section::fields::<S>(in_force)).map_err(Failure::run)?.0)
+    }
+
     /// The resolved settings by section, as a job file has them.
     pub fn to_mapping(&self) -> Mapping {
         let mut root = Mapping::new();
@@ -151,7 +174,7 @@ impl Settings {
         root
     }
 
-    pub fn to_yaml(&self) -> Result<String, Failure> {
+    pub fn to_yaml(&self) -> Result<String> {
         serde_yaml::to_string(&self.to_mapping()).map_err(Failure::run)
     }
 
@@ -159,7 +182,7 @@ impl Settings {
     pub fn shared(&self) -> BTreeMap<String, String> {
         let is_shared = |key: &str| !PER_PROCESS_KEYS.iter().any(|start| key.starts_with(start));
         let shared = self.resolved.iter().filter(|(key, _)| is_shared(key));
-        shared.map(|(key, value)| ((*key).to_owned(), raw::show(value))).collect()
+        shared.map(|(key, value)| ((*key).to_owned(), entry::show(value))).collect()
     }
 }
 
@@ -173,6 +196,13 @@ pub fn differences(sides: [&BTreeMap<String, String>; 2]) -> BTreeMap<&str, [&st
     let values = |key: &String| sides.map(|side| side.get(key).map_or("unset", String::as_str));
     let keys = sides.into_iter().flat_map(BTreeMap::keys);
     keys.map(|key| (&**key, values(key))).filter(|(_, [first, second])| first != second).collect()
+}
+
+/// Resolves `KEY=VALUE` assignments, for unit tests that need settings but no model.
+pub fn for_tests(assignments: &[&str]) -> Result<Settings> {
+    let mut raw = RawSettings::new(&[model::TEST_FAMILY]);
+    assignments.iter().try_for_each(|assignment| raw.set(assignment))?;
+    raw.resolve()
 }
 
 fn insert_dotted(mapping: &mut Mapping, key: &str, value: Value) {

@@ -1,54 +1,66 @@
-//! The `model` section.
+//! The `model` section, whose keys other than `kind` belong to a family.
 
-use super::reader::Reader;
-use crate::Failure;
-use crate::shape::{ModelKind, Shape};
+use super::check::one_of;
+use super::{DataSettings, Key, Resolver};
+use crate::Result;
 
-const MAX_WIDTH: u32 = 16_384;
-const MAX_DEPTH: usize = 64;
+pub(super) const KIND_KEY: &str = "model.kind";
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct ModelSettings {
-    pub shape: Shape,
-    pub dropout: f64,
-    pub init_std: f64,
+/// One family's `model` section.
+#[derive(Clone, Copy, Debug)]
+pub struct FamilySchema {
+    /// The values of `model.kind` that choose this family.
+    pub kinds: &'static [&'static str],
+    /// The [`Section::KEYS`](super::Section::KEYS) of the struct that `check` reads.
+    pub keys: &'static [Key],
+    /// Reads the section for one of `kinds`, and excludes the keys that this kind has no use for.
+    pub check: fn(&mut Resolver, &'static str, &DataSettings) -> Result<ModelOutline>,
 }
 
-impl ModelSettings {
-    pub(super) fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        let kind: ModelKind = reader.choice("model.kind", &["neumf", "gmf", "mlp", "mf"])?;
-        let factors = if kind.has_product() {
-            reader.count("model.factors", 8, 1..=MAX_WIDTH)?
-        } else {
-            reader.refuse(&["model.factors"], "to model.kind mlp").map(|()| 0)?
-        };
-        let widths = if kind.has_tower() {
-            read_widths(reader)?
-        } else {
-            reader.refuse(&["model.layers"], "to model.kind gmf or mf").map(|()| Vec::new())?
-        };
-        let bias = reader.flag("model.bias", true)?;
-        let dropout = if widths.len() > 1 {
-            reader.fraction("model.dropout", 0.0)?
-        } else {
-            reader.refuse(&["model.dropout"], "to a model with no MLP layer").map(|()| 0.0)?
-        };
-        Ok(Self {
-            shape: Shape::new(kind, factors as usize, &widths, bias),
-            dropout,
-            init_std: reader.non_negative("model.init_std", 0.01)?,
-        })
+/// What the other sections, and code that knows no family, need to know of the model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelOutline {
+    pub kind: &'static str,
+    /// A step's samples are a multiple of this.
+    pub group_len: usize,
+    /// How many layers a pipeline's later stages share.
+    pub pipeline_layers: usize,
+    /// What each sample of a step has.
+    pub sample_fields: &'static [&'static str],
+    pub tensor_names: Vec<String>,
+}
+
+impl ModelOutline {
+    pub(super) fn read(
+        job: &mut Resolver,
+        families: &[FamilySchema],
+        data: &DataSettings,
+    ) -> Result<Self> {
+        let kinds = Vec::from_iter(families.iter().flat_map(|family| family.kinds).copied());
+        let given = job.value(KIND_KEY).cloned().or(kinds.first().map(|&kind| kind.into()));
+        let given = given.unwrap_or_default();
+        job.resolved.push((KIND_KEY, given.clone()));
+        let kind = job.check(KIND_KEY, given, one_of(&kinds))?;
+        let family = families.iter().find(|family| family.kinds.contains(&kind));
+        let family = family.expect("the kind is one of the families'");
+        let is_own = |key: &str| key == KIND_KEY || family.keys.iter().any(|own| own.name == key);
+        let reason = format!("to model.kind {kind}");
+        job.exclude_all(|key| key.starts_with("model.") && !is_own(key), &reason)?;
+        (family.check)(job, kind, data)
     }
 }
 
-fn read_widths(reader: &mut Reader) -> Result<Vec<usize>, Failure> {
-    let expected = format!(
-        "a list of up to {MAX_DEPTH} widths from 1 to {MAX_WIDTH}, such as [64, 32, 16, 8], whose \
-         first is even, as it is the user's and the item's embedding side by side"
-    );
-    reader.checked("model.layers", vec![64, 32, 16, 8], &expected, |widths| {
-        widths.first().is_some_and(|first| first % 2 == 0)
-            && widths.len() <= MAX_DEPTH
-            && widths.iter().all(|width| (1..=MAX_WIDTH as usize).contains(width))
-    })
-}
+/// A family with no keys of its own.
+pub(super) const TEST_FAMILY: FamilySchema = FamilySchema {
+    kinds: &["test"],
+    keys: &[],
+    check: |_, kind, data| {
+        Ok(ModelOutline {
+            kind,
+            group_len: 1 + data.negatives as usize,
+            pipeline_layers: 3,
+            sample_fields: &["label"],
+            tensor_names: Vec::new(),
+        })
+    },
+};

@@ -4,16 +4,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::hosts::LAUNCH_KEYS;
-use super::reader::Reader;
+use super::Resolver;
+use super::check::{Check, valid};
 use super::train::Device;
-use crate::Failure;
+use crate::Result;
 
 /// The workers are stage 1.
 pub const FIRST_LATER_STAGE: u8 = 2;
 const STAGES_KEY: &str = "cluster.stages";
-const MICRO_BATCHES_KEY: &str = "cluster.micro_batches";
-const MAX_MICRO_BATCHES: u32 = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stage {
@@ -25,9 +23,9 @@ pub struct Stage {
     pub processes: u32,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+pub(super) struct WrittenStage {
     layers: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     device: Option<String>,
@@ -40,25 +38,18 @@ impl Stage {
         worker % self.processes
     }
 
-    pub(super) fn refuse_all(reader: &Reader) -> Result<(Vec<Self>, u32), Failure> {
-        let keys = [STAGES_KEY, MICRO_BATCHES_KEY, LAUNCH_KEYS[3]];
-        reader.refuse(&keys, "outside cluster.mode pipeline").map(|()| (Vec::new(), 1))
-    }
-
-    /// With the number of micro-batches. Stages that name no layers share those that are left.
-    pub(super) fn read_all(
-        reader: &mut Reader,
+    /// Stages that name no layers share those that are left.
+    pub(super) fn plan(
+        job: &mut Resolver,
+        mut listed: Vec<WrittenStage>,
         layers: usize,
         workers: u32,
-    ) -> Result<(Vec<Self>, u32), Failure> {
+    ) -> Result<Vec<Self>> {
         if layers == 0 {
             let problem = "but the model has no MLP layer for a stage to own; use cluster.mode ps";
-            return Err(reader.complain("cluster.mode", problem));
+            return Err(job.complain("cluster.mode", problem));
         }
-        let expected = "a list of the stages after the first, such as [{layers: 2, device: cuda, processes: 1}, {layers: 1}]";
-        let mut listed = reader
-            .checked(STAGES_KEY, vec![Written::default()], expected, |all| !all.is_empty())?;
-        let complain = |problem: String| reader.complain(STAGES_KEY, &problem);
+        let complain = |problem: String| job.complain(STAGES_KEY, &problem);
         let named: usize = listed.iter().filter_map(|stage| stage.layers).map(usize::from).sum();
         let unnamed = listed.iter().filter(|stage| stage.layers.is_none()).count();
         let (mut stages, mut left) = (Vec::<Self>::new(), (layers.saturating_sub(named), unnamed));
@@ -91,7 +82,12 @@ impl Stage {
                 "but each stage needs a layer or more, and together the {layers} that lie between the widths of model.layers"
             )));
         }
-        reader.record(STAGES_KEY, listed);
-        Ok((stages, reader.count(MICRO_BATCHES_KEY, 4, 1..=MAX_MICRO_BATCHES)?))
+        job.record(STAGES_KEY, listed);
+        Ok(stages)
     }
+}
+
+pub(super) fn stages() -> impl Check<Vec<WrittenStage>> {
+    let expected = "a list of the stages after the first, such as [{layers: 2, device: cuda, processes: 1}, {layers: 1}]";
+    valid(expected, |listed: &Vec<_>| !listed.is_empty())
 }

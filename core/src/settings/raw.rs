@@ -1,132 +1,39 @@
 //! Settings as the user gave them: dotted keys, unchecked values, and where each came from.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Serialize;
 use serde_yaml::Value;
 
 use super::access::TLS_KEY;
+use super::entry::{Entries, Entry, show};
 use super::line::line_of;
-use super::yaml;
-use crate::Failure;
+use super::{FamilySchema, yaml};
+use crate::{Failure, Result};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Their values may start like YAML's syntax, as an IPv6 address and `%d.%m.%Y` do.
 const TEXT_KEYS: [&str; 3] = ["cluster.scheduler", "cluster.metrics", "data.time_format"];
 
-pub(super) const KEYS: &[&str] = &[
-    "data.source",
-    "data.negatives",
-    "data.min_rating",
-    "data.holdout",
-    "data.seed",
-    "data.validation",
-    "data.on_bad_row",
-    "data.columns.user",
-    "data.columns.item",
-    "data.columns.rating",
-    "data.columns.time",
-    "data.columns.title",
-    "data.separator",
-    "data.header",
-    "data.encoding",
-    "data.time_format",
-    "model.kind",
-    "model.factors",
-    "model.layers",
-    "model.bias",
-    "model.dropout",
-    "model.init_std",
-    "train.epochs",
-    "train.batch_size",
-    "train.optimizer",
-    "train.lr",
-    "train.betas",
-    "train.eps",
-    "train.momentum",
-    "train.schedule",
-    "train.weight_decay",
-    "train.embedding_l2",
-    "train.init_from",
-    "train.seed",
-    "train.device",
-    "train.threads",
-    "eval.k",
-    "eval.negatives",
-    "eval.every",
-    "eval.patience",
-    "cluster.mode",
-    "cluster.servers",
-    "cluster.workers",
-    "cluster.stages",
-    "cluster.micro_batches",
-    "cluster.consistency",
-    "cluster.staleness",
-    "cluster.sharding",
-    "cluster.dense",
-    "cluster.user_rows",
-    "cluster.cache.policy",
-    "cluster.cache.bound",
-    "cluster.cache.capacity",
-    "cluster.scheduler",
-    "cluster.timeout",
-    "cluster.max_restarts",
-    "cluster.server_memory",
-    "cluster.metrics",
-    "cluster.allow_no_token",
-    "cluster.tls",
-    "cluster.tls.ca",
-    "cluster.tls.cert",
-    "cluster.tls.key",
-    "cluster.tls.client_certificates",
-    "cluster.tls.name",
-    "cluster.hosts",
-    "cluster.launch.scheduler",
-    "cluster.launch.servers",
-    "cluster.launch.workers",
-    "cluster.launch.stages",
-    "checkpoint.every",
-    "checkpoint.keep",
-    "debug.profile",
-    "debug.print",
-    "debug.print_every",
-    "debug.dump",
-    "debug.dump_every",
-];
-
-#[derive(Clone, Debug)]
-pub(super) struct Entry {
-    pub value: Value,
-    /// `job.yaml, line 3` or `--set`, to start a message with.
-    pub origin: String,
-    /// What a relative path in `value` is relative to.
-    pub folder: PathBuf,
-    /// Whether it was given in one of Hetu's forms.
-    pub is_hetus: bool,
-    /// Whether it is from the run that is being resumed. If so, it gives way where it does not apply.
-    pub is_inherited: bool,
-}
-
-impl Entry {
-    pub fn new(value: Value, origin: String, folder: &Path) -> Self {
-        Self { value, origin, folder: folder.to_owned(), is_hetus: false, is_inherited: false }
-    }
-}
-
 /// Later sources replace earlier ones key by key, and `null` restores a key's default.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct RawSettings {
-    pub(super) entries: BTreeMap<&'static str, Entry>,
+    pub(super) families: &'static [FamilySchema],
+    pub(super) entries: Entries,
     /// For the user: what was read and has no effect.
     pub notes: Vec<String>,
 }
 
 impl RawSettings {
-    pub fn read_file(&mut self, path: &Path) -> Result<(), Failure> {
+    /// The default `model.kind` is the first kind of the first family.
+    pub fn new(families: &'static [FamilySchema]) -> Self {
+        Self { families, entries: Entries::new(), notes: Vec::new() }
+    }
+
+    pub fn read_file(&mut self, path: &Path) -> Result<()> {
         let mut text = String::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
@@ -138,7 +45,7 @@ impl RawSettings {
     }
 
     /// Takes in the settings that a run was started with.
-    pub fn inherit(&mut self, path: &Path) -> Result<(), Failure> {
+    pub fn inherit(&mut self, path: &Path) -> Result<()> {
         self.read_file(path)?;
         // Left to `auto`, the mode follows the flags.
         self.entries
@@ -148,13 +55,13 @@ impl RawSettings {
     }
 
     /// Takes in sections that were stored in the file at `path`.
-    pub fn read_saved(&mut self, sections: &impl Serialize, path: &Path) -> Result<(), Failure> {
+    pub fn read_saved(&mut self, sections: &impl Serialize, path: &Path) -> Result<()> {
         let root = serde_yaml::to_value(sections).map_err(|cause| Failure::reading(path, cause))?;
         self.insert("", root, &|_| path.display().to_string(), path.parent().unwrap_or(path))
     }
 
     /// Takes in YAML that came from the file at `path`.
-    pub fn read_text(&mut self, text: &str, path: &Path) -> Result<(), Failure> {
+    pub fn read_text(&mut self, text: &str, path: &Path) -> Result<()> {
         let name = path.display();
         let root = yaml::parse(text)
             .map_err(|cause| Failure::input(format!("{name} is not valid YAML: {cause}")))?;
@@ -166,7 +73,7 @@ impl RawSettings {
     }
 
     /// Takes in the `KEY=VALUE` of a `--set` flag.
-    pub fn set(&mut self, assignment: &str) -> Result<(), Failure> {
+    pub fn set(&mut self, assignment: &str) -> Result<()> {
         let complain = |problem: String| Failure::input(format!("--set {assignment}: {problem}"));
         let (key, value) = assignment
             .split_once('=')
@@ -193,12 +100,16 @@ impl RawSettings {
         self.entries.contains_key(key)
     }
 
+    pub(super) fn value(&self, key: &str) -> Option<&Value> {
+        self.entries.get(key).map(|entry| &entry.value)
+    }
+
     /// Refuses every key that `applies` does not accept, for commands that use only a few.
-    pub fn restrict(&self, command: &str, applies: fn(&str) -> bool) -> Result<(), Failure> {
+    pub fn restrict(&self, command: &str, applies: fn(&str) -> bool) -> Result<()> {
         let Some((key, entry)) = self.entries.iter().find(|(key, _)| !applies(key)) else {
             return Ok(());
         };
-        let valid: Vec<&str> = KEYS.iter().copied().filter(|key| applies(key)).collect();
+        let valid: Vec<&str> = self.known_keys().filter(|key| applies(key)).collect();
         Err(Failure::input(format!(
             "{}: {key} does not apply to `{command}`, which takes {}",
             entry.origin,
@@ -212,7 +123,7 @@ impl RawSettings {
         value: Value,
         origin: &dyn Fn(&str) -> String,
         folder: &Path,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         // Of the two forms of `cluster.tls`, the later replaces the earlier.
         let is_section = key == TLS_KEY && value.is_mapping();
         if key == TLS_KEY && !is_section {
@@ -220,7 +131,8 @@ impl RawSettings {
         } else if key.starts_with(TLS_KEY) && !value.is_null() {
             self.entries.remove(TLS_KEY);
         }
-        if let Some(known) = KEYS.iter().find(|known| **known == key && !is_section) {
+        let keys = Vec::from_iter(self.known_keys());
+        if let Some(known) = keys.iter().find(|known| **known == key && !is_section) {
             match value {
                 Value::Null => self.entries.remove(known),
                 value => self.entries.insert(known, Entry::new(value, origin(key), folder)),
@@ -228,7 +140,7 @@ impl RawSettings {
             return Ok(());
         }
         if let Some((grid @ "cluster.sharding", side)) = key.rsplit_once('.') {
-            let earlier = self.entries.get(grid).and_then(|entry| entry.value.as_mapping());
+            let earlier = self.value(grid).and_then(Value::as_mapping);
             let mut sides = earlier.cloned().unwrap_or_default();
             sides.insert(side.into(), value);
             return self.insert(grid, sides.into(), &|_| origin(key), folder);
@@ -238,8 +150,8 @@ impl RawSettings {
         }
         let complain = |problem: String| Failure::input(format!("{}: {problem}", origin(key)));
         let prefix = if key.is_empty() { String::new() } else { format!("{key}.") };
-        let Some(example) = KEYS.iter().find(|known| known.starts_with(&prefix)) else {
-            let nearest = nearest_key(key, value.is_mapping());
+        let Some(example) = keys.iter().find(|known| known.starts_with(&prefix)) else {
+            let nearest = nearest_key(&keys, key, value.is_mapping());
             return Err(complain(format!("unknown setting {key}; the nearest is {nearest}")));
         };
         match value {
@@ -256,9 +168,9 @@ impl RawSettings {
 }
 
 /// Prefers a key of the same name in another section, since that slip is common.
-fn nearest_key(key: &str, is_section: bool) -> &'static str {
+fn nearest_key(keys: &[&'static str], key: &str, is_section: bool) -> &'static str {
     let leaf = |key: &'_ str| key.rsplit('.').next().unwrap_or_default().to_owned();
-    let sections = KEYS.iter().filter_map(|known| Some(known.rsplit_once('.')?.0));
+    let sections = keys.iter().filter_map(|known| Some(known.rsplit_once('.')?.0));
     let distance = |known: &&str| {
         let whole = strsim::damerau_levenshtein(key, known);
         let alike = strsim::normalized_damerau_levenshtein(&leaf(key), &leaf(known));
@@ -266,25 +178,8 @@ fn nearest_key(key: &str, is_section: bool) -> &'static str {
         (alike < 0.7 && !contained, whole)
     };
     // A lone word is a key that lacks its section, or else a misspelt section.
-    let nearest = KEYS.iter().copied().min_by_key(distance);
+    let nearest = keys.iter().copied().min_by_key(distance);
     let is_section =
         !key.contains('.') && (is_section || nearest.is_none_or(|key| distance(&key).0));
     if is_section { sections.min_by_key(distance) } else { nearest }.unwrap_or_default()
-}
-
-/// A value on one line, as the user might have typed it.
-pub(super) fn show(value: &Value) -> String {
-    let list = |parts: Vec<String>| parts.join(", ");
-    match value {
-        Value::Null => "null".into(),
-        Value::Bool(flag) => flag.to_string(),
-        Value::Number(number) => number.to_string(),
-        Value::String(text) => text.clone(),
-        Value::Sequence(items) => format!("[{}]", list(items.iter().map(show).collect())),
-        Value::Mapping(pairs) => {
-            let pairs = pairs.iter().map(|(key, value)| format!("{}: {}", show(key), show(value)));
-            format!("{{{}}}", list(pairs.collect()))
-        }
-        Value::Tagged(tagged) => format!("{} {}", tagged.tag, show(&tagged.value)),
-    }
 }

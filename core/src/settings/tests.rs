@@ -3,10 +3,11 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::model::TEST_FAMILY;
 use super::*;
 
 fn resolve(yaml: &str, flags: &[&str]) -> Result<Settings, Failure> {
-    let mut raw = RawSettings::default();
+    let mut raw = RawSettings::new(&[TEST_FAMILY]);
     raw.read_text(yaml, Path::new("/jobs/job.yaml"))?;
     flags.iter().try_for_each(|flag| raw.set(flag))?;
     raw.resolve()
@@ -20,7 +21,6 @@ fn an_empty_file_gives_the_defaults() {
     assert_eq!(settings.train.optimizer, Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-8 });
     assert_eq!((settings.train.epochs, settings.train.lr), (7, 0.001));
     assert_eq!(settings.groups_per_step(), 204);
-    assert_eq!((settings.model.shape.row_width(), settings.model.shape.dense_len()), (40, 3089));
 }
 
 #[test]
@@ -43,11 +43,6 @@ fn errors_name_the_line_and_the_nearest_choice() {
             "train:\n  momentum: 0.5",
             "line 2: train.momentum is 0.5, but it does not apply to train",
         ),
-        (
-            "model:\n  kind: gmf\n  layers: [8]",
-            "line 3: model.layers is [8], but it does not apply",
-        ),
-        ("model:\n  layers: [7, 4]", "whose first is even"),
         ("cluster:\n  consistency: bsp", "does not apply in local mode"),
         ("cluster:\n  workers: 0", "a whole number from 1 to"),
         ("cluster: {mode: ps, scheduler: localhost}", "a host and a port"),
@@ -72,6 +67,35 @@ fn errors_name_the_line_and_the_nearest_choice() {
     for (yaml, expected) in cases {
         let message = resolve(yaml, &[]).unwrap_err().message;
         assert!(message.starts_with("/jobs/job.yaml") && message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn the_kind_picks_the_family_and_its_keys() {
+    crate::section! {
+        struct Graph in "model" {
+            hops: u32 = 2 => check::count(1..=9),
+        }
+    }
+    const GRAPH: FamilySchema = FamilySchema {
+        kinds: &["graph"],
+        keys: Graph::KEYS,
+        check: |job, kind, data| job.read::<Graph>().and((TEST_FAMILY.check)(job, kind, data)),
+    };
+    let resolve = |assignment: &str| {
+        let mut raw = RawSettings::new(&[TEST_FAMILY, GRAPH]);
+        raw.set(assignment).and_then(|()| raw.resolve())
+    };
+    assert_eq!(resolve("model=null").unwrap().model.kind, "test");
+    let settings = resolve("model={kind: graph, hops: 3}").unwrap();
+    assert_eq!((settings.model.kind, settings.section::<Graph>().unwrap().hops), ("graph", 3));
+    for (assignment, expected) in [
+        ("model.hops=3", "model.hops is 3, but it does not apply to model.kind test"),
+        ("model.hop=3", "the nearest is model.hops"),
+        ("model.kind=graf", "one of test, graph; the nearest is graph"),
+    ] {
+        let message = resolve(assignment).unwrap_err().message;
+        assert!(message.contains(expected), "{message}");
     }
 }
 
@@ -169,14 +193,18 @@ fn the_last_epoch_is_evaluated_unless_never() {
     assert!(evaluated("eval.every=0").is_empty());
 }
 
+fn any_key() -> impl Strategy<Value = &'static str> {
+    prop::sample::select(Vec::from_iter(RawSettings::new(&[TEST_FAMILY]).known_keys()))
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn whatever_resolves_reads_back_the_same(
-        picks in prop::collection::vec((prop::sample::select(raw::KEYS), prop::sample::select(&[
+        picks in prop::collection::vec((any_key(), prop::sample::select(&[
             "0", "1", "2", "0.5", "-1", "1e-8", "1e99", "[4, 2]", "[0.5, 0.5]", "true", "none",
-            "gmf", "mlp", "mf", "sgd", "momentum", "adagrad", "ps", "bsp", "5s", "a:1", "{a: 1}",
+            "sgd", "momentum", "adagrad", "ps", "bsp", "5s", "a:1", "{a: 1}",
         ][..])), 0..4)
     ) {
         let flags: Vec<String> = picks.iter().map(|(key, value)| format!("{key}={value}")).collect();

@@ -3,9 +3,13 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::reader::{Reader, absolute_path, is_fraction};
-use crate::Failure;
+use super::Resolver;
+use super::check::{
+    Check, any, as_path, choice, count, fraction, is_fraction, non_negative, one_of, parsed,
+    positive, valid,
+};
 use crate::schedule::Schedule;
+use crate::{Result, section};
 
 const MAX_THREADS: u64 = 1024;
 
@@ -46,31 +50,6 @@ impl Optimizer {
             other => other,
         }
     }
-
-    fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        let name = reader.name("train.optimizer", &["adam", "sgd", "momentum", "adagrad"])?;
-        let (optimizer, unused): (_, &[_]) = match name {
-            "sgd" => (Self::Sgd, &["train.betas", "train.eps", "train.momentum"]),
-            "momentum" => {
-                let momentum = reader.fraction("train.momentum", 0.9)?;
-                (Self::Momentum { momentum }, &["train.betas", "train.eps"])
-            }
-            "adagrad" => {
-                let eps = reader.positive("train.eps", 1e-8)?;
-                (Self::Adagrad { eps }, &["train.betas", "train.momentum"])
-            }
-            _ => {
-                let expected = "two numbers, each at least 0 and below 1, such as [0.9, 0.999]";
-                let betas = reader.checked("train.betas", [0.9, 0.999], expected, |betas| {
-                    betas.iter().all(is_fraction)
-                })?;
-                let eps = reader.positive("train.eps", 1e-8)?;
-                (Self::Adam { betas, eps }, &["train.momentum"])
-            }
-        };
-        reader.refuse(unused, &format!("to train.optimizer {name}"))?;
-        Ok(optimizer)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,41 +84,52 @@ impl fmt::Display for Device {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct TrainSettings {
-    pub epochs: u32,
-    pub batch_size: u32,
-    pub optimizer: Optimizer,
-    pub lr: f64,
-    pub schedule: Schedule,
-    pub weight_decay: f64,
-    pub embedding_l2: f64,
-    /// Absolute paths of at most two saved models.
-    pub init_from: Vec<PathBuf>,
-    pub seed: u64,
-    pub device: Device,
-    /// `None` for `auto`.
-    pub threads: Option<usize>,
+section! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct TrainSettings in "train" {
+        pub epochs: u32 = 7 => count(1..=1_000_000),
+        pub batch_size: u32 = 1024 => count(1..=1 << 26),
+        pub optimizer: Optimizer = adam => optimizer(),
+        betas: [f64; 2] = [0.9, 0.999] => betas(),
+        eps: f64 = 1e-8 => positive(),
+        momentum: f64 = 0.9 => fraction(),
+        pub lr: f64 = 0.001 => positive(),
+        pub schedule: Schedule = constant => choice(&["constant", "linear", "cosine", "onecycle"]),
+        pub weight_decay: f64 = 0.0 => non_negative(),
+        pub embedding_l2: f64 = 0.0 => non_negative(),
+        /// Absolute paths of at most two saved models.
+        pub init_from: Vec<PathBuf> = [] => models(),
+        pub seed: u64 = 123 => any("a whole number, 0 or more"),
+        /// `None` for `auto`.
+        pub threads: Option<usize> = auto => threads(),
+        pub device: Device = auto => parsed(Device::FORMS, |value| Device::parse(value.as_str()?)),
+    }
 }
 
 impl TrainSettings {
-    pub(super) fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        Ok(Self {
-            epochs: reader.count("train.epochs", 7, 1..=1_000_000)?,
-            batch_size: reader.count("train.batch_size", 1024, 1..=1 << 26)?,
-            optimizer: Optimizer::read(reader)?,
-            lr: reader.positive("train.lr", 0.001)?,
-            schedule: reader
-                .choice("train.schedule", &["constant", "linear", "cosine", "onecycle"])?,
-            weight_decay: reader.non_negative("train.weight_decay", 0.0)?,
-            embedding_l2: reader.non_negative("train.embedding_l2", 0.0)?,
-            init_from: read_init_from(reader)?,
-            seed: reader.seed("train.seed", 123)?,
-            threads: read_threads(reader)?,
-            device: reader.parse("train.device", "auto", Device::FORMS, |value| {
-                Device::parse(value.as_str()?)
-            })?,
-        })
+    pub(super) fn read(job: &mut Resolver) -> Result<Self> {
+        let mut train: Self = job.read()?;
+        let (name, unused): (_, &[_]) = match &mut train.optimizer {
+            Optimizer::Sgd => ("sgd", &["train.betas", "train.eps", "train.momentum"]),
+            Optimizer::Momentum { momentum } => {
+                *momentum = train.momentum;
+                ("momentum", &["train.betas", "train.eps"])
+            }
+            Optimizer::Adagrad { eps } => {
+                *eps = train.eps;
+                ("adagrad", &["train.betas", "train.momentum"])
+            }
+            Optimizer::Adam { betas, eps } | Optimizer::SparseAdam { betas, eps } => {
+                (*betas, *eps) = (train.betas, train.eps);
+                ("adam", &["train.momentum"])
+            }
+        };
+        job.exclude(unused, &format!("to train.optimizer {name}"))?;
+        for path in &mut train.init_from {
+            *path = job.locate("train.init_from", path)?;
+        }
+        job.record("train.init_from", &train.init_from);
+        Ok(train)
     }
 
     /// Threads for one of `workers_here` workers that share this machine.
@@ -148,25 +138,36 @@ impl TrainSettings {
     }
 }
 
-fn read_init_from(reader: &mut Reader) -> Result<Vec<PathBuf>, Failure> {
-    const KEY: &str = "train.init_from";
-    let (folder, expected) =
-        (reader.folder_of(KEY), "a saved model's path, or a list of a gmf's and an mlp's");
-    let paths: Vec<PathBuf> = reader.parse(KEY, [(); 0], expected, |value| {
-        let listed = value.as_sequence().map_or(std::slice::from_ref(value), Vec::as_slice);
-        listed
-            .iter()
-            .map(|path| absolute_path(folder, path).filter(|_| listed.len() <= 2))
-            .collect()
-    })?;
-    reader.record(KEY, &paths);
-    Ok(paths)
+fn betas() -> impl Check<[f64; 2]> {
+    let expected = "two numbers, each at least 0 and below 1, such as [0.9, 0.999]";
+    valid(expected, |betas: &[f64; 2]| betas.iter().all(is_fraction))
 }
 
-fn read_threads(reader: &mut Reader) -> Result<Option<usize>, Failure> {
-    let expected = format!("auto, or a whole number from 1 to {MAX_THREADS}");
-    reader.parse("train.threads", "auto", &expected, |value| match value.as_u64() {
-        Some(count @ 1..=MAX_THREADS) => Some(Some(count as usize)),
-        _ => (value.as_str() == Some("auto")).then_some(None),
+fn models() -> impl Check<Vec<PathBuf>> {
+    parsed("a saved model's path, or a list of a gmf's and an mlp's", |value| {
+        let listed = value.as_sequence().map_or(std::slice::from_ref(value), Vec::as_slice);
+        listed.iter().map(|path| as_path(path).filter(|_| listed.len() <= 2)).collect()
     })
+}
+
+fn threads() -> impl Check<Option<usize>> {
+    let expected = format!("auto, or a whole number from 1 to {MAX_THREADS}");
+    parsed(expected, |value| match value.as_u64() {
+        Some(count @ 1..=MAX_THREADS) => Some(Some(count as usize)),
+        _ => (value == "auto").then_some(None),
+    })
+}
+
+/// [`TrainSettings::read`] fills in the parameters, which are keys of their own.
+fn optimizer() -> impl Check<Optimizer> {
+    |value| {
+        let (name, value) = one_of(&["adam", "sgd", "momentum", "adagrad"])(value)?;
+        let optimizer = match name {
+            "sgd" => Optimizer::Sgd,
+            "momentum" => Optimizer::Momentum { momentum: 0.0 },
+            "adagrad" => Optimizer::Adagrad { eps: 0.0 },
+            _ => Optimizer::Adam { betas: [0.0; 2], eps: 0.0 },
+        };
+        Ok((optimizer, value))
+    }
 }

@@ -18,7 +18,7 @@ use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use sparsemill_core::settings::{DataSettings, RawSettings, Source};
+use sparsemill_core::settings::{DataSettings, Source, for_tests};
 use tempfile::TempDir;
 
 use crate::download::Limits;
@@ -68,9 +68,7 @@ impl Sandbox {
 
     /// With `data` settings in YAML's flow style, less the braces.
     fn set(settings: &str) -> Self {
-        let mut raw = RawSettings::default();
-        raw.set(&format!("data={{source: a, {settings}}}")).unwrap();
-        Self::with(raw.resolve().unwrap().data)
+        Self::with(for_tests(&[&format!("data={{source: a, {settings}}}")]).unwrap().data)
     }
 
     fn path(&self, name: &str) -> PathBuf {

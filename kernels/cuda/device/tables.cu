@@ -1,5 +1,5 @@
 // Kernels that are the same for every model: moving rows in and out of a table or a cache, applying
-// the ranks' gradients, ranking, and indexing the interactions.
+// the ranks' gradients, and ranking.
 
 // Calls `visit(slot, column, value)` for each float of the listed rows.
 template <class Visit>
@@ -13,7 +13,7 @@ extern "C" __global__ void KERNEL_BOUNDS read_rows(RowList list) {
     for_each_value(list, [&](u32 slot, u32 column, float& value) { value = row_at(list.table, slot)[column]; });
 }
 
-// Hands out what cached rows have gained since they were settled, and settles them.
+// Hands out what cached rows have gained since they were last synced, and marks that as synced.
 extern "C" __global__ void KERNEL_BOUNDS take_changes(RowList list) {
     for_each_value(list, [&](u32 slot, u32 column, float& change) {
         const float weight = row_at(list.table, slot)[column];
@@ -70,11 +70,5 @@ extern "C" __global__ void KERNEL_BOUNDS rank_first(Ranking args) {
         for (u32 other = 1 + at % WARP; other < list.count; other += WARP) ahead += !(logits[other] < own);
         ahead = sum_over_lanes<WARP>(ahead);
         if (at % WARP == 0) args.ranks[at / WARP] = own == own ? ahead : ~0u;
-    }
-}
-
-extern "C" __global__ void KERNEL_BOUNDS find_owners(Interactions data) {
-    for (u64 serial = grid_thread(); serial < data.offsets[data.users]; serial += grid_threads()) {
-        data.owners[serial] = partition_point(data.users, [&](u32 user) { return data.offsets[user + 1] <= serial; });
     }
 }

@@ -6,20 +6,25 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use sparsemill_core::Failure;
+use bytesize::ByteSize;
+use sparsemill_core::{Failure, Result};
 
-use crate::driver::{Buffer, Card, Context, Downloader, Driver, Module, Ptr, Search, Uploader};
-use crate::program::kernels::TableKernels;
-use crate::program::{Compiler, tables_source};
+use crate::driver::{
+    Buffer, Card, Context, Downloader, Driver, HOW_TO_FIT, Module, Ptr, Search, Uploader,
+};
+use crate::program::compiler::Compiler;
+use crate::program::{TableKernels, tables_source};
 
 /// Enough for all the rows that one exchange brings to be queued behind the step under way.
 const STAGING_BUFFERS: usize = 8;
+/// Staging buffers, an evaluation's lists and the kernels' code.
+const SPARE_BYTES: usize = 128 << 20;
 
 pub struct Gpu {
-    pub(crate) context: Rc<Context>,
-    pub(crate) search: Search,
-    pub(crate) kernels: TableKernels,
-    pub(crate) uploader: RefCell<Uploader>,
+    pub context: Rc<Context>,
+    pub search: Search,
+    pub kernels: TableKernels,
+    pub uploader: RefCell<Uploader>,
     downloader: RefCell<Downloader>,
     /// What a kernel hands to the host goes through here.
     results: RefCell<Buffer<u32>>,
@@ -36,7 +41,7 @@ impl Gpu {
         ordinal: u32,
         cache_folder: Option<&Path>,
         patience: Duration,
-    ) -> Result<Rc<Self>, Failure> {
+    ) -> Result<Rc<Self>> {
         let (card, search) = (driver.card(ordinal)?, driver.search(ordinal));
         let compiler = Compiler::new(&search, cache_folder)?;
         let cubin = compiler.cubin(&tables_source(), card.architecture)?;
@@ -56,30 +61,43 @@ impl Gpu {
         &self.context.card
     }
 
-    pub(crate) fn load(&self, source: &str) -> Result<Rc<Module>, Failure> {
+    /// Refuses work that needs more memory than is free.
+    pub fn check_fits(&self, bytes: usize) -> Result<()> {
+        let (needed, free) =
+            (ByteSize((bytes + SPARE_BYTES) as u64), ByteSize(self.context.free_bytes()?));
+        if needed > free {
+            return Err(Failure::input(format!(
+                "the job needs about {needed} of GPU memory, and {} has {free} free; {HOW_TO_FIT}",
+                self.card()
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn load(&self, source: &str) -> Result<Rc<Module>> {
         Module::load(&self.context, &self.compiler.cubin(source, self.card().architecture)?)
     }
 
-    pub(crate) fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>, Failure> {
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
         let buffer = Buffer::uninitialised(&self.context, values.len())?;
         self.write(values, buffer.ptr()).map(|()| buffer)
     }
 
-    pub(crate) fn write<T: Pod>(&self, values: &[T], to: Ptr<T>) -> Result<(), Failure> {
+    pub fn write<T: Pod>(&self, values: &[T], to: Ptr<T>) -> Result<()> {
         self.uploader.borrow_mut().write(values, to)
     }
 
     /// Waits for all work so far.
-    pub(crate) fn read<T: Pod>(&self, from: Ptr<T>, values: &mut [T]) -> Result<(), Failure> {
+    pub fn read<T: Pod>(&self, from: Ptr<T>, values: &mut [T]) -> Result<()> {
         self.downloader.borrow_mut().read(from, values)
     }
 
     /// Fills `values` with what the work that `queue` launches writes to the place it is given.
-    pub(crate) fn fetch<T: Pod>(
+    pub fn fetch<T: Pod>(
         &self,
         values: &mut [T],
-        queue: impl FnOnce(Ptr<T>) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+        queue: impl FnOnce(Ptr<T>) -> Result<()>,
+    ) -> Result<()> {
         let mut results = self.results.borrow_mut();
         results.reserve(size_of_val(values).div_ceil(size_of::<u32>()))?;
         queue(results.ptr().cast())?;

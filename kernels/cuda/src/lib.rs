@@ -1,26 +1,22 @@
-//! Training and ranking on an NVIDIA GPU. The kernels are the CUDA C++ in `device/`, compiled at run
-//! time; nothing here needs CUDA to build, or to start.
+//! What every model needs of an NVIDIA GPU: the driver, tables of rows, NCCL and a compiler. Kernels
+//! are CUDA C++ that is compiled at run time, so nothing here needs CUDA to build, or to start.
 #![doc(hidden)]
 #![allow(unsafe_code)]
 
 pub mod check;
-mod driver;
+pub mod driver;
 mod gpu;
-mod gpu_model;
 pub mod limits;
 mod nccl;
-mod network;
 mod program;
-mod replay;
 mod rows;
 mod select;
 
 pub use driver::{Card, Driver, Library, Search, search_variables};
 pub use gpu::Gpu;
-pub use gpu_model::GpuModel;
 pub use nccl::{Nccl, NcclProbe};
-pub use network::{Network, Outcome, Section, SlotBatch, Source, Target};
-pub use program::{Compiler, KernelConfig, Tower, tables_source};
-pub use replay::{PlannedSteps, Replay};
-pub use rows::DeviceRows;
-pub use select::{Selection, Work, check_available, select};
+pub use program::compiler::Compiler;
+pub use program::declare::{CType, constants};
+pub use program::{arguments, preamble, tables_source};
+pub use rows::{DeviceRows, Source, Target};
+pub use select::{CheckedGpu, GpuRequest, Selection, check_available, select};

@@ -3,12 +3,27 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_kernels::Rule;
 
 use crate::Gpu;
 use crate::driver::{Buffer, Kernel, Ptr};
 use crate::program::arguments::{Applying, RowList, Table};
+
+/// A table that a step reads.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Device(&'a DeviceRows),
+    /// Weights with no optimizer state, which are sent along with the batch.
+    Host(&'a [f32]),
+}
+
+/// Where a step's gradients for a table go.
+pub enum Target<'a> {
+    Device(&'a mut DeviceRows),
+    /// Becomes the result of updating rows of zeros, which have no optimizer state.
+    Host(&'a mut [f32]),
+}
 
 /// Rows of `width` weights, each followed by its optimizer state.
 pub struct DeviceRows {
@@ -19,18 +34,13 @@ pub struct DeviceRows {
 }
 
 impl DeviceRows {
-    pub fn zeros(
-        gpu: &Rc<Gpu>,
-        width: usize,
-        stride: usize,
-        slots: usize,
-    ) -> Result<Self, Failure> {
+    pub fn zeros(gpu: &Rc<Gpu>, width: usize, stride: usize, slots: usize) -> Result<Self> {
         let floats = Buffer::zeros(&gpu.context, slots.saturating_mul(stride))?;
         Ok(Self { gpu: Rc::clone(gpu), floats, width, stride })
     }
 
     /// Rows with no optimizer state. The last may be short.
-    pub fn of_weights(gpu: &Rc<Gpu>, width: usize, weights: &[f32]) -> Result<Self, Failure> {
+    pub fn of_weights(gpu: &Rc<Gpu>, width: usize, weights: &[f32]) -> Result<Self> {
         let mut rows = Self::zeros(gpu, width, width, weights.len().div_ceil(width))?;
         rows.write(0, weights).map(|()| rows)
     }
@@ -44,7 +54,7 @@ impl DeviceRows {
     }
 
     /// Makes room for `slots` rows, and keeps the present ones.
-    pub fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+    pub fn reserve(&mut self, slots: usize) -> Result<()> {
         if slots > self.slots() {
             let slots = slots.max(self.slots() + self.slots() / 4);
             let grown = Self::zeros(&self.gpu, self.width, self.stride, slots)?;
@@ -55,18 +65,13 @@ impl DeviceRows {
     }
 
     /// Sets whole rows, from slot `first` on.
-    pub fn write(&mut self, first: usize, rows: &[f32]) -> Result<(), Failure> {
+    pub fn write(&mut self, first: usize, rows: &[f32]) -> Result<()> {
         assert!(first * self.stride + rows.len() <= self.floats.len());
-        self.gpu.write(rows, self.floats.ptr().add(first * self.stride))
+        self.gpu.write(rows, self.floats.ptr().offset(first * self.stride))
     }
 
     /// Appends these columns of each row to `values`.
-    pub fn read(
-        &self,
-        slots: &[u32],
-        columns: Range<usize>,
-        values: &mut Vec<f32>,
-    ) -> Result<(), Failure> {
+    pub fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
         self.hand_out(&self.gpu.kernels.read_rows, self.list(self, slots, columns), slots, values)
     }
 
@@ -76,35 +81,30 @@ impl DeviceRows {
         synced: &mut Self,
         slots: &[u32],
         changes: &mut Vec<f32>,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let list = self.list(synced, slots, 0..self.width);
         self.hand_out(&self.gpu.kernels.take_changes, list, slots, changes)
     }
 
     /// Sets whole rows, and `synced` to their weights.
-    pub fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+    pub fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<()> {
         let list = self.list(synced, slots, 0..self.stride);
         self.take_in(&self.gpu.kernels.admit_rows, list, slots, rows)
     }
 
     /// Sets `synced` to `weights`, and moves the rows by as much.
-    pub fn renew(
-        &mut self,
-        synced: &mut Self,
-        slots: &[u32],
-        weights: &[f32],
-    ) -> Result<(), Failure> {
+    pub fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<()> {
         let list = self.list(synced, slots, 0..self.width);
         self.take_in(&self.gpu.kernels.renew_rows, list, slots, weights)
     }
 
     /// Zeroes the first `slots` rows.
-    pub fn clear(&mut self, slots: usize) -> Result<(), Failure> {
+    pub fn clear(&mut self, slots: usize) -> Result<()> {
         self.gpu.context.zero(self.start(slots * self.stride), slots * self.stride)
     }
 
     /// Sets the first rows, which have no state, to the weights of these rows of `from`.
-    pub fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure> {
+    pub fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<()> {
         let (list, len) = (from.list(from, slots, 0..self.stride), slots.len() * self.stride);
         let [slots] = self.gpu.uploader.borrow_mut().send([bytemuck::cast_slice(slots)])?;
         self.gpu
@@ -120,7 +120,7 @@ impl DeviceRows {
         rule: Rule,
         gradients: &Self,
         sources: &[(usize, &[u32])],
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let listed = |&(first, slots): &(usize, &[u32])| {
             Vec::from_iter(slots.iter().zip(first as u32..).map(|(&slot, row)| [slot, row]))
         };
@@ -138,12 +138,12 @@ impl DeviceRows {
     }
 
     /// Where the first `floats` floats are.
-    pub(crate) fn start(&self, floats: usize) -> Ptr<f32> {
+    pub fn start(&self, floats: usize) -> Ptr<f32> {
         assert!(floats <= self.floats.len());
         self.floats.ptr()
     }
 
-    pub(crate) fn table(&self) -> Table {
+    pub fn table(&self) -> Table {
         Table { rows: self.floats.ptr(), stride: self.stride as u64 }
     }
 
@@ -165,7 +165,7 @@ impl DeviceRows {
         list: RowList,
         slots: &[u32],
         values: &mut Vec<f32>,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let (start, len) = (values.len(), slots.len() * list.columns as usize);
         if len == 0 {
             return Ok(());
@@ -183,7 +183,7 @@ impl DeviceRows {
         list: RowList,
         slots: &[u32],
         values: &[f32],
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let len = values.len();
         assert_eq!(len, slots.len() * list.columns as usize);
         if len == 0 {

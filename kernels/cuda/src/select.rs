@@ -1,40 +1,56 @@
 //! Turns `train.device` into a GPU that has passed its check, or a reason to use the CPU.
 
+use std::any::Any;
 use std::fs;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
-use bytesize::ByteSize;
-use sparsemill_core::settings::{Device, Settings};
-use sparsemill_core::{Failure, FailureKind};
+use serde::{Deserialize, Serialize};
+use sparsemill_core::settings::Device;
+use sparsemill_core::{Failure, FailureKind, Result};
 
-use crate::driver::HOW_TO_FIT;
-use crate::{Driver, Gpu, KernelConfig, Network, check};
+use crate::driver::Driver;
+use crate::gpu::Gpu;
 
-/// More than the largest tile.
-const CHECK_SAMPLES: usize = 140;
 /// Slower than any GPU that CUDA 12 runs on.
 const SLOWEST_FLOPS: f64 = 1e11;
-/// Staging buffers, an evaluation's lists and the kernels' code.
-const SPARE_BYTES: usize = 128 << 20;
 
 /// What a GPU is wanted for.
-pub struct Work<'a> {
-    pub settings: &'a Settings,
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct GpuRequest {
     /// Which of this machine's workers this is, from 0.
     pub turn: u32,
-    /// At most, the groups of a step, and the user and item rows that are on the device at once.
+    /// At most, the groups of a step, and its samples.
     pub batch_groups: usize,
-    pub rows: [usize; 2],
-    /// Whether it is for only some of the tower's layers.
+    pub batch_samples: usize,
+    /// At most, the rows of each table that are on the device at once.
+    pub rows: Vec<usize>,
+    /// Each sample passes through them all, so they bound how long a step and a check may take.
+    pub dense_weights: usize,
+    /// Whether it is for only some of the model's layers.
     pub is_split: bool,
     /// For tables and data.
     pub bytes: usize,
-    pub cache_folder: Option<&'a Path>,
+}
+
+/// A GPU with a model's kernels on it, which have passed their check.
+pub struct CheckedGpu {
+    pub gpu: Rc<Gpu>,
+    pub description: String,
+    /// Of a type that only the model's family knows.
+    pub kernels: Box<dyn Any>,
+}
+
+impl CheckedGpu {
+    pub fn into_kernels<T: Any>(self) -> Result<T> {
+        let kernels = self.kernels.downcast().map(|kernels| *kernels);
+        kernels.map_err(|_| Failure::run("the GPU has another model's kernels"))
+    }
 }
 
 pub enum Selection {
-    Gpu(Box<Network>),
+    Gpu(CheckedGpu),
     /// `train.device` asks for it.
     CpuAsAsked,
     NoGpu,
@@ -61,7 +77,7 @@ impl Selection {
     }
 
     /// What comes of a GPU that cannot be used.
-    pub fn instead_of_gpu(device: Device, cause: Failure) -> Result<Self, Failure> {
+    pub fn instead_of_gpu(device: Device, cause: Failure) -> Result<Self> {
         if device == Device::Auto {
             Ok(Self::PassedOver(cause))
         } else {
@@ -70,22 +86,32 @@ impl Selection {
     }
 }
 
-pub fn select(work: &Work) -> Result<Selection, Failure> {
-    let device = work.settings.train.device;
+/// `check` loads the model's kernels on the GPU that has been opened, and checks them.
+pub fn select(
+    device: Device,
+    request: &GpuRequest,
+    cache_folder: Option<&Path>,
+    check: impl FnOnce(&Rc<Gpu>) -> Result<CheckedGpu>,
+) -> Result<Selection> {
     if device == Device::Cpu {
         return Ok(Selection::CpuAsAsked);
     }
     let driver = Driver::start();
     let is_present = driver.as_ref().map_or_else(|_| has_nvidia_card(), |driver| driver.gpus > 0);
-    match driver.and_then(|driver| prepare(&driver, work)) {
-        Ok(network) => Ok(Selection::Gpu(network.into())),
+    let step_flops = 6.0 * request.batch_samples as f64 * request.dense_weights as f64;
+    let patience = Gpu::PATIENCE + Duration::from_secs((step_flops / SLOWEST_FLOPS) as u64);
+    let open = |driver| {
+        Gpu::open(&driver, ordinal(&driver, device, request.turn)?, cache_folder, patience)
+    };
+    match driver.and_then(open).and_then(|gpu| check(&gpu)) {
+        Ok(checked) => Ok(Selection::Gpu(checked)),
         Err(_) if device == Device::Auto && !is_present => Ok(Selection::NoGpu),
         Err(cause) => Selection::instead_of_gpu(device, cause),
     }
 }
 
 /// Fails if `device`, which the setting `key` gives, demands a GPU that no worker on this machine could open.
-pub fn check_available(key: &str, device: Device) -> Result<(), Failure> {
+pub fn check_available(key: &str, device: Device) -> Result<()> {
     let Device::Cuda(_) = device else { return Ok(()) };
     let checked = Driver::start()
         .and_then(|driver| driver.search(ordinal(&driver, device, 0)?).nvrtc().map(drop));
@@ -96,38 +122,12 @@ fn refusal(key: &str, device: Device, Failure { kind, message }: Failure) -> Fai
     Failure { kind, message: format!("{key} is {device}, but {message}") }
 }
 
-fn ordinal(driver: &Driver, device: Device, turn: u32) -> Result<u32, Failure> {
+fn ordinal(driver: &Driver, device: Device, turn: u32) -> Result<u32> {
     let ordinal = match device {
         Device::Cuda(Some(ordinal)) => ordinal,
         _ => turn % driver.gpus.max(1),
     };
     driver.check_has(ordinal).map(|()| ordinal)
-}
-
-fn prepare(driver: &Driver, work: &Work) -> Result<Network, Failure> {
-    let Work { settings, batch_groups, .. } = *work;
-    let ordinal = ordinal(driver, settings.train.device, work.turn)?;
-    let group_len = settings.group_len();
-    let step_flops =
-        6.0 * (batch_groups * group_len) as f64 * settings.model.shape.dense_len() as f64;
-    let patience = Gpu::PATIENCE + Duration::from_secs((step_flops / SLOWEST_FLOPS) as u64);
-    let gpu = Gpu::open(driver, ordinal, work.cache_folder, patience)?;
-    let config = match work.is_split {
-        true => KernelConfig::wide(&settings.model.shape, group_len, batch_groups),
-        false => KernelConfig::new(&settings.model.shape, group_len, batch_groups, gpu.card()),
-    };
-    let needed = work.bytes + Network::memory_bytes(&config, batch_groups, work.rows) + SPARE_BYTES;
-    let free = gpu.context.free_bytes()?;
-    if needed as u64 > free {
-        return Err(Failure::input(format!(
-            "the job needs about {} of GPU memory, and {} has {} free; {HOW_TO_FIT}",
-            ByteSize(needed as u64),
-            gpu.card(),
-            ByteSize(free)
-        )));
-    }
-    let network = Network::new(&gpu, config)?;
-    check::step(network, settings.train.optimizer, CHECK_SAMPLES).map_err(Selection::with_advice)
 }
 
 /// Looks on the PCI bus, which needs no driver.

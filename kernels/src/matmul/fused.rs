@@ -1,7 +1,7 @@
 //! The work before and after a product that is done while its block is in registers.
 
 use super::Matrix;
-use super::lanes::Lanes;
+use crate::lanes::Lanes;
 
 /// What becomes of each block of a product.
 pub trait Fused: Copy {

@@ -4,7 +4,6 @@
 //! matrix that feeds it stays in L1 while the left matrix streams past.
 
 mod fused;
-mod lanes;
 mod matrix;
 
 use std::ops::Range;
@@ -13,9 +12,9 @@ use fearless_simd::{f32x8, f32x16, prelude::*};
 
 pub use self::fused::{AccumulateTransposed, Activate, Assign, Fused, WhereActive};
 use self::fused::{Place, read_at};
-pub use self::lanes::*;
 pub use self::matrix::{Matrix, ROW_BLOCK};
-use crate::prefetch::PrefetchQueue;
+pub use crate::lanes::*;
+use crate::prefetch_queue::PrefetchQueue;
 
 /// A transposed left matrix is read a cache line for each step of the inner dimension. This many of
 /// those lines stay in L1 beside the right matrix's panel.

@@ -19,7 +19,7 @@ use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
-use sparsemill_core::{Failure, machine};
+use sparsemill_core::{Failure, Result, machine};
 use tokio::net::TcpStream;
 use tokio::time::MissedTickBehavior;
 use tonic::body::Body;
@@ -55,7 +55,7 @@ pub struct Service {
 }
 
 /// Serves until it is dropped.
-pub async fn serve(listener: TcpListener, service: Service, access: Access) -> Result<(), Failure> {
+pub async fn serve(listener: TcpListener, service: Service, access: Access) -> Result<()> {
     let acceptor = Acceptor::new(listener, service.share_of_files)
         .map_err(|cause| Failure::run(format!("cannot accept connections: {cause}")))?;
     let memory_bytes = machine::memory_bytes().map_or(usize::MAX, |bytes| bytes as usize);

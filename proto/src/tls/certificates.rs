@@ -5,8 +5,8 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use sparsemill_core::Failure;
 use sparsemill_core::settings::TlsSettings;
+use sparsemill_core::{Failure, Result};
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -29,7 +29,7 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    pub fn read(settings: &TlsSettings) -> Result<Self, Failure> {
+    pub fn read(settings: &TlsSettings) -> Result<Self> {
         let mut authorities = RootCertStore::empty();
         if let Some(ca) = &settings.ca {
             authorities.add_parsable_certificates(read_pem(ca, "CERTIFICATE")?);
@@ -84,7 +84,7 @@ impl Certificates {
 }
 
 /// The file's sections of one kind, of which there is at least one.
-fn read_pem<T: PemObject>(path: &Path, section: &str) -> Result<Vec<T>, Failure> {
+fn read_pem<T: PemObject>(path: &Path, section: &str) -> Result<Vec<T>> {
     if path.metadata().is_ok_and(|found| !found.is_file() || found.len() > MAX_FILE_BYTES) {
         return Err(Failure::reading(path, "it is not a PEM file"));
     }

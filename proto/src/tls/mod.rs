@@ -7,7 +7,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_core::settings::Tls;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -38,7 +38,7 @@ pub enum Encryption {
 }
 
 impl Encryption {
-    pub fn new(tls: &Tls, token: Option<&Token>) -> Result<Self, Failure> {
+    pub fn new(tls: &Tls, token: Option<&Token>) -> Result<Self> {
         Ok(match (tls, token) {
             (Tls::Certificates(files), _) => Self::Certificates(Certificates::read(files)?.into()),
             (Tls::Auto, Some(token)) => Self::Derived(Derived::new(token.clone()).into()),

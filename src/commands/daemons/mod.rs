@@ -9,17 +9,17 @@ mod worker;
 use std::path::Path;
 
 use sparsemill_collective::Session;
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{ClusterSettings, FIRST_LATER_STAGE, Interval, Settings};
-use sparsemill_core::{Failure, Notice, tasks};
+use sparsemill_core::{Failure, Notice, Result, tasks};
 use sparsemill_proto::prometheus::{self, Metric};
 use sparsemill_proto::{Access, JoinRequest, Member, is_beyond_loopback, transport};
 use tokio::runtime::Runtime;
 
 use crate::cli::DaemonArgs;
-use crate::ending::Ending;
-use crate::uplink::{self, Uplink};
+use crate::shutdown::Shutdown;
+use crate::supervisor_link::{self, SupervisorMessage};
 use crate::{addresses, console, logging, run_folder, token, variable};
 
 struct Daemon<'a> {
@@ -30,11 +30,11 @@ struct Daemon<'a> {
     rank: Option<u32>,
     /// Whether stderr is shared with other processes, as under a launcher.
     shares_stderr: bool,
-    ending: &'a Ending,
+    shutdown: &'a Shutdown,
 }
 
 /// The role that ps-lite's `DMLC_ROLE` gives this process, if it is set.
-pub fn role_from_env() -> Result<Option<Role>, Failure> {
+pub fn role_from_env() -> Result<Option<Role>> {
     let find = |name: String| {
         Role::DAEMONS.into_iter().find(|role| role.to_string() == name).ok_or_else(|| {
             Failure::input(format!(
@@ -45,13 +45,13 @@ pub fn role_from_env() -> Result<Option<Role>, Failure> {
     variable("DMLC_ROLE").map(find).transpose()
 }
 
-pub fn run_as(role: Role, args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
+pub fn run_as(role: Role, args: &DaemonArgs, shutdown: &Shutdown) -> Result<()> {
     if let Some(named) = role_from_env()?.filter(|&named| named != role) {
         return Err(Failure::input(format!(
             "DMLC_ROLE is {named}, but this is a {role}; unset it"
         )));
     }
-    let mut daemon = Daemon::read(args, ending)?;
+    let mut daemon = Daemon::read(args, shutdown)?;
     let role = match args.stage {
         Some(_) if role != Role::Worker => {
             return Err(Failure::input("only a worker belongs to a stage; leave out --stage"));
@@ -69,16 +69,16 @@ pub fn run_as(role: Role, args: &DaemonArgs, ending: &Ending) -> Result<(), Fail
     daemon.run(role, is_rank)
 }
 
-pub fn run_task(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
+pub fn run_task(args: &DaemonArgs, shutdown: &Shutdown) -> Result<()> {
     if args.rank.is_some() || args.stage.is_some() || args.advertise.is_some() {
         return Err(Failure::input(
             "every task gets the same flags; leave out --rank, --stage and --advertise",
         ));
     }
     if let Some(role) = role_from_env()? {
-        return run_as(role, args, ending);
+        return run_as(role, args, shutdown);
     }
-    let mut daemon = Daemon::read(args, ending)?;
+    let mut daemon = Daemon::read(args, shutdown)?;
     let NodeId { role, rank } = tasks::own_node(&daemon.cluster, variable)?;
     daemon.check_scheduler_is_not_loopback()?;
     (daemon.rank, daemon.shares_stderr) = (Some(rank), true);
@@ -87,7 +87,7 @@ pub fn run_task(args: &DaemonArgs, ending: &Ending) -> Result<(), Failure> {
 }
 
 impl<'a> Daemon<'a> {
-    fn read(args: &'a DaemonArgs, ending: &'a Ending) -> Result<Self, Failure> {
+    fn read(args: &'a DaemonArgs, shutdown: &'a Shutdown) -> Result<Self> {
         let raw = args.job.read(Some(&args.out)).map_err(|failure| match &args.job.config {
             Some(file) if args.supervised && !file.exists() => run_folder::not_shared(&args.out),
             _ => failure,
@@ -101,21 +101,31 @@ impl<'a> Daemon<'a> {
             run_folder::check_own(&args.out, true)?;
         }
         let access = Access::new(token::of_run(&args.out)?, &cluster.access)?;
-        Ok(Self { args, settings, cluster, access, rank: args.rank, shares_stderr: false, ending })
+        Ok(Self {
+            args,
+            settings,
+            cluster,
+            access,
+            rank: args.rank,
+            shares_stderr: false,
+            shutdown,
+        })
     }
 
     /// Every process of one `mpirun` starts MPI if any does, and the workers split off.
-    fn run(mut self, role: Role, uses_mpi: bool) -> Result<(), Failure> {
+    fn run(mut self, role: Role, uses_mpi: bool) -> Result<()> {
         // The folder is created only now, so that bad usage leaves none behind.
         if !self.args.supervised {
             run_folder::create_for_daemon(&self.args.out)?;
         }
         // mpirun passes its stdin on to task 0 alone.
-        if self.args.supervised && uplink::mpirun_task_number().is_none_or(|task| task == 0) {
-            self.ending.follow_supervisor();
+        if self.args.supervised
+            && supervisor_link::mpirun_task_number().is_none_or(|task| task == 0)
+        {
+            self.shutdown.follow_supervisor();
         }
         if self.args.supervised && !self.cluster.launch.scheduler {
-            uplink::send_heartbeats(self.cluster.timeout)?;
+            supervisor_link::send_heartbeats(self.cluster.timeout)?;
         }
         let needs_no_token_file =
             self.cluster.access.allow_no_token || token::from_env()?.is_some();
@@ -123,8 +133,8 @@ impl<'a> Daemon<'a> {
             let token = token::find_or_make(&self.args.out)?;
             self.access = Access::new(Some(token), &self.cluster.access)?;
         }
-        let ending = self.ending.clone();
-        let start = || Session::start(self.cluster.timeout, move |failure| ending.fail(failure));
+        let shutdown = self.shutdown.clone();
+        let start = || Session::start(self.cluster.timeout, move |failure| shutdown.fail(failure));
         let session = uses_mpi.then(start).transpose()?;
         let ranks =
             session.as_ref().and_then(|session| session.split_off_workers(role == Role::Worker));
@@ -150,7 +160,7 @@ impl<'a> Daemon<'a> {
         addresses.all(|address| is_beyond_loopback(address) == Some(false))
     }
 
-    fn check_scheduler_is_not_loopback(&self) -> Result<(), Failure> {
+    fn check_scheduler_is_not_loopback(&self) -> Result<()> {
         let ClusterSettings { scheduler, timeout, .. } = &self.cluster;
         if tasks::span_hosts(variable)
             && addresses::resolve(scheduler, *timeout)?
@@ -171,7 +181,7 @@ impl<'a> Daemon<'a> {
         &self,
         node: NodeId,
         measure: impl Fn() -> Vec<Metric> + Send + Sync + 'static,
-    ) -> Result<Option<Runtime>, Failure> {
+    ) -> Result<Option<Runtime>> {
         let Some((host, port)) = self.cluster.metrics.as_ref().and_then(|at| at.rsplit_once(':'))
         else {
             return Ok(None);
@@ -184,17 +194,17 @@ impl<'a> Daemon<'a> {
         prometheus::expose(listener, &self.access, measure).map(Some)
     }
 
-    fn tell_user(&self, notes: Vec<Notice>) {
+    fn show_notices(&self, notes: Vec<Notice>) {
         for note in notes {
             tracing::info!("{note}");
             if self.args.supervised {
-                uplink::send(&Uplink::Note(note));
+                supervisor_link::send(&SupervisorMessage::Note(note));
             }
         }
     }
 
     /// Worker 0 needs the run folder for the model, and every member needs it for checkpoints.
-    fn check_shared(&self, node: NodeId) -> Result<(), Failure> {
+    fn check_shared(&self, node: NodeId) -> Result<()> {
         let writes_model = node == NodeId { role: Role::Worker, rank: 0 };
         match writes_model || self.settings.checkpoint.every != Interval::Never {
             true => run_folder::check_shared(&self.args.out, node),
@@ -203,7 +213,7 @@ impl<'a> Daemon<'a> {
     }
 
     /// Returns whether it opened `file`. Under `train`, a process's own stderr is its log already.
-    fn start_log(&self, file: &Path) -> Result<bool, Failure> {
+    fn start_log(&self, file: &Path) -> Result<bool> {
         let needs_file = !self.args.supervised || self.shares_stderr;
         logging::start(
             needs_file.then(|| logging::open(file)).transpose()?,
@@ -213,17 +223,17 @@ impl<'a> Daemon<'a> {
     }
 
     /// The log has a provisional name until the scheduler has confirmed a rank.
-    fn join(&self, role: Role, address: String) -> Result<Member, Failure> {
+    fn join(&self, role: Role, address: String) -> Result<Member> {
         let provisional = logging::provisional_path(&self.args.out, String::from(role));
         let has_file = self.start_log(&provisional)?;
         let (settings, cluster) = (&self.settings, &self.cluster);
-        let (rank, identity, ending) = (self.rank, unique_number(), self.ending.clone());
+        let (rank, identity, shutdown) = (self.rank, unique_number(), self.shutdown.clone());
         let request = JoinRequest { role, rank, address, identity, settings, cluster };
         let member = Member::join(request, &self.access)?;
-        self.ending.on_signal(member.stopper());
-        member.on_failure(move |failure| ending.fail(failure));
+        self.shutdown.on_signal(member.stopper());
+        member.on_failure(move |failure| shutdown.fail(failure));
         if self.args.supervised {
-            uplink::send(&Uplink::Joined);
+            supervisor_link::send(&SupervisorMessage::Joined);
         }
         let log = logging::path_of(&self.args.out, member.node);
         if has_file {

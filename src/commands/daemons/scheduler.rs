@@ -1,32 +1,35 @@
 //! The scheduler's process, which also writes the job's figures.
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::{NodeId, RankCounts};
+use sparsemill_core::metrics::{MetricSet, Metrics};
+use sparsemill_core::node::NodeId;
 use sparsemill_core::settings::ClusterSettings;
+use sparsemill_core::{Failure, Result};
 use sparsemill_proto::prometheus::Metric;
 use sparsemill_scheduler::{EpochSummary, Event, Input, Process, Service};
 use tokio::sync::watch;
 
 use super::Daemon;
-use crate::addresses::{self, Door};
+use crate::addresses::{self, BoundListener};
 use crate::console::{self, JobView};
+use crate::figures::Figures;
 use crate::plan::describe_mode;
 use crate::run_folder::{self, CONFIG_FILE, Progress, ProgressFile, RunWriter};
-use crate::uplink::{self, Uplink};
+use crate::supervisor_link::{self, SupervisorMessage};
 use crate::{logging, profile, relay};
 
-pub fn run(daemon: &Daemon) -> Result<(), Failure> {
-    let Daemon { args, settings, cluster, access, ending, .. } = daemon;
+pub fn run(daemon: &Daemon) -> Result<()> {
+    let Daemon { args, settings, cluster, access, shutdown, .. } = daemon;
     if args.rank.is_some_and(|rank| rank != 0) {
         return Err(Failure::input("a job has one scheduler; leave out --rank"));
     }
-    let Door { listener, advertised: address } = addresses::of_scheduler(args, cluster, access)?;
+    let BoundListener { listener, advertised: address } =
+        addresses::of_scheduler(args, cluster, access)?;
     if args.supervised {
-        run_folder::tidy_before_exit(&args.out, ending);
-        uplink::send(&Uplink::Listening(address.clone()));
+        run_folder::clean_up_before_exit(&args.out, shutdown);
+        supervisor_link::send(&SupervisorMessage::Listening(address.clone()));
     } else {
         run_folder::create_for_daemon(&args.out)?;
-        run_folder::claim(&args.out, args.job.resume, ending)?;
+        run_folder::acquire(&args.out, args.job.resume, shutdown)?;
         // An earlier run's settings stay until the workers' data has been checked against it.
         if !(args.job.resume && args.out.join(CONFIG_FILE).exists()) {
             run_folder::write_settings(&args.out.join(CONFIG_FILE), settings)?;
@@ -41,28 +44,30 @@ pub fn run(daemon: &Daemon) -> Result<(), Failure> {
     let cluster = &ClusterSettings { scheduler: address.clone(), ..cluster.clone() };
     let own = Process { node: NodeId::SCHEDULER, pid: std::process::id(), address };
     run_folder::list_processes(&args.out, &own, &[])?;
+    let figures = Figures::of(settings);
     let (mut writer, mut view) =
-        (RunWriter::new(&args.out, settings)?, JobView::new(settings.train.epochs));
+        (RunWriter::new(&args.out, settings)?, JobView::new(settings.train.epochs, figures));
     let service = Service::new(move |task| writer.file(task))?;
     let handle = service.handle.clone();
-    ending.on_signal(move |signal| handle.tell(Input::Signal(signal)));
+    shutdown.on_signal(move |signal| handle.send(Input::Signal(signal)));
     // Under mpirun, the other tasks have no way but this to hear that `train` is gone.
     let handle = service.handle.clone();
-    ending.on_dismissal(move |failure| handle.tell(Input::Abort(failure)));
+    shutdown.on_supervisor_exit(move |failure| handle.send(Input::Abort(failure)));
     let ((latest, watched), mut progress) =
         (watch::channel(Latest::default()), ProgressFile::new(&args.out));
-    let _metrics = daemon.expose(NodeId::SCHEDULER, move || watched.borrow().gauges())?;
+    let _metrics =
+        daemon.expose(NodeId::SCHEDULER, move || watched.borrow().gauges(figures.set))?;
     let show = |event: Event| {
         latest.send_modify(|latest| latest.take(&event));
         progress.take(&event);
         if args.supervised {
-            uplink::send(&Uplink::Event(event));
+            supervisor_link::send(&SupervisorMessage::Event(event));
             return Ok(());
         }
         view.show(&event)
     };
     let end = relay::run(show, |relay| {
-        service.run((listener, access.clone()), settings, cluster, &mut |event| {
+        service.run((listener, access.clone()), (settings, figures.set), cluster, &mut |event| {
             if let Event::Assembled(members) = &event {
                 run_folder::list_processes(&args.out, &own, members)?;
             }
@@ -78,7 +83,8 @@ pub fn run(daemon: &Daemon) -> Result<(), Failure> {
 struct Latest {
     progress: Progress,
     epoch: Option<Box<EpochSummary>>,
-    ranks: Option<RankCounts>,
+    /// The latest value of each.
+    metrics: Metrics,
 }
 
 impl Latest {
@@ -86,12 +92,11 @@ impl Latest {
         self.progress.take(event);
         if let Event::Epoch(summary) = event {
             self.epoch = Some(summary.clone());
-            self.ranks =
-                summary.evaluation.as_ref().map(|found| found.model.clone()).or(self.ranks.take());
+            self.metrics.extend(summary.metrics.clone());
         }
     }
 
-    fn gauges(&self) -> Vec<Metric> {
+    fn gauges(&self, set: &MetricSet) -> Vec<Metric> {
         let mut all = vec![
             Metric::new("epoch", "The epoch that is being trained.", self.progress.epoch.into()),
             Metric::new(
@@ -108,10 +113,10 @@ impl Latest {
                 epoch.samples_per_second(),
             ));
         }
-        if let Some(ranks) = &self.ranks {
-            all.push(Metric::new("hit_rate", "HR@k at the last evaluation.", ranks.hit_rate()));
-            all.push(Metric::new("ndcg", "NDCG@k at the last evaluation.", ranks.ndcg()));
-        }
+        all.extend(set.specs.iter().filter_map(|spec| {
+            let [name, help] = spec.gauge?;
+            Some(Metric::new(name, help, spec.value(&self.metrics, "")?))
+        }));
         all
     }
 }

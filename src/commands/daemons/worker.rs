@@ -3,27 +3,26 @@
 use std::rc::Rc;
 
 use sparsemill_collective::Ranks;
-use sparsemill_core::job::Role;
-use sparsemill_core::{Failure, machine};
-use sparsemill_datasets::Dataset;
+use sparsemill_core::node::Role;
+use sparsemill_core::{Failure, Result, machine};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::{Member, transport};
-use sparsemill_worker::{Assignment, Engine, Layout, train_in_cluster};
+use sparsemill_worker::{Assignment, Engine, Layout, Worker};
 
 use super::Daemon;
-use crate::commands::{data_failure, load_data};
-use crate::device::{self, Choice};
+use crate::commands::device::{self, Choice};
+use crate::commands::load_workload;
 use crate::plan::WAYS_TO_FIT;
-use crate::{memory, run_folder};
+use crate::{families, memory, run_folder};
 
-pub fn run(mut daemon: Daemon, ranks: Option<Ranks>) -> Result<(), Failure> {
+pub fn run(mut daemon: Daemon, ranks: Option<Ranks>) -> Result<()> {
     if daemon.args.advertise.is_some() {
         return Err(Failure::input("no process connects to a worker; leave out --advertise"));
     }
     if let Some(ranks) = &ranks {
         daemon.rank = Some(rank_among(ranks, &daemon)?);
     }
-    memory::end_when_exhausted(daemon.ending);
+    memory::end_when_exhausted(daemon.shutdown);
     let level = SimdLevel::from_env()?;
     let answer_probes = |address| transport::answer_probes(address, &daemon.access);
     let _probes = daemon.args.listen.as_deref().map(answer_probes).transpose()?;
@@ -31,7 +30,7 @@ pub fn run(mut daemon: Daemon, ranks: Option<Ranks>) -> Result<(), Failure> {
     train(&daemon, level, ranks.map(Rc::new), &member).map_err(|failure| member.fail(failure))
 }
 
-fn rank_among(ranks: &Ranks, daemon: &Daemon) -> Result<u32, Failure> {
+fn rank_among(ranks: &Ranks, daemon: &Daemon) -> Result<u32> {
     let (rank, count, workers) =
         (ranks.rank() as u32, ranks.count() as u32, daemon.cluster.workers);
     if count != workers {
@@ -53,32 +52,33 @@ fn train(
     level: SimdLevel,
     ranks: Option<Rc<Ranks>>,
     member: &Member,
-) -> Result<(), Failure> {
+) -> Result<()> {
     let _metrics = daemon.expose(member.node, member.gauges())?;
     daemon.check_shared(member.node)?;
-    let (Daemon { args, cluster, access, .. }, mut settings) = (daemon, daemon.settings.clone());
+    let (Daemon { args, access, .. }, mut settings) = (daemon, daemon.settings.clone());
     let (rank, workers_here) = (member.node.rank, member.welcome.workers_on_host as usize);
-    let data = match args.job.config.as_deref().filter(|_| args.supervised) {
+    let workload = match args.job.config.as_deref().filter(|_| args.supervised) {
         Some(config) => {
-            Dataset::open_snapshot(&run_folder::snapshot_of(config)).map_err(data_failure)?
+            families::of(&settings).load_snapshot(&settings, &run_folder::snapshot_of(config))?
         }
         None => {
-            let data = load_data(&mut settings)?;
-            run_folder::restrict(&args.out, &run_folder::inputs(&settings, &data))?;
-            data
+            let workload = load_workload(&mut settings)?;
+            run_folder::restrict(&args.out, &run_folder::inputs(&*workload))?;
+            workload
         }
     };
-    data.summary().notices().iter().for_each(|line| tracing::info!("{line}"));
-    let assignment = Assignment { settings: &settings, data: &data, level, rank, workers_here };
+    workload.describe_data().iter().for_each(|line| tracing::info!("{line}"));
+    let assignment = Assignment { model: &*workload, level, rank, workers_here };
     let Choice { engine, notes } =
         device::for_training(assignment, member.welcome.rank_on_host, ranks)?;
     if let Engine::Cpu(_) = engine {
         machine::check_fits(
             "its part of the job",
-            Layout::of(assignment).memory_bytes,
+            Layout::of(assignment).memory_bytes(),
             WAYS_TO_FIT,
         )?;
     }
-    daemon.tell_user(notes);
-    train_in_cluster(assignment, engine, &args.out, cluster, (member, access.clone()))
+    daemon.show_notices(notes);
+    let (scheduler, member) = (&mut { member }, Some((member, access)));
+    workload.train(Worker { assignment, run_folder: &args.out, scheduler, member }, engine)
 }

@@ -4,39 +4,58 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use sparsemill_core::Failure;
-use sparsemill_cuda::check::Differences;
+use sparsemill_core::Result;
+use sparsemill_core::settings::Optimizer;
+use sparsemill_cuda::check::{self, Differences};
 use sparsemill_cuda::{Driver, Gpu};
+use sparsemill_family::GpuCheck;
 
-use super::subprocess::tell;
+use super::subprocess::send_finding;
+use super::survey::CUBLAS;
 
-type Body = dyn Fn(&Path) -> Result<(), Failure>;
+type Body = dyn Fn(&Path) -> Result<()>;
 
 pub struct Check {
     pub name: &'static str,
     /// A part of the survey, without which the check is skipped.
     pub needs: Option<&'static str>,
     /// It runs in a process of its own, under a deadline, and gets a scratch folder that all checks
-    /// share. It may [`tell`] what it finds.
+    /// share. It may [`send_finding`] what it finds.
     pub run: Box<Body>,
 }
 
 impl Check {
-    pub fn new(name: &'static str, run: impl Fn(&Path) -> Result<(), Failure> + 'static) -> Self {
+    pub fn new(name: &'static str, run: impl Fn(&Path) -> Result<()> + 'static) -> Self {
         Self { name, needs: None, run: Box::new(run) }
-    }
-
-    /// A check that is given the first GPU.
-    pub fn on_gpu(
-        name: &'static str,
-        run: impl Fn(&Rc<Gpu>) -> Result<(), Failure> + 'static,
-    ) -> Self {
-        Self::new(name, move |folder| run(&open_gpu(0, folder)?))
     }
 
     pub fn needing(self, part: &'static str) -> Self {
         Self { needs: Some(part), ..self }
     }
+}
+
+impl From<GpuCheck> for Check {
+    fn from(GpuCheck { name, needs_cublas, run }: GpuCheck) -> Self {
+        let check = Self::new(name, move |folder| run(&open_gpu(0, folder)?, &send_finding));
+        Self { needs: needs_cublas.then_some(CUBLAS), ..check }
+    }
+}
+
+/// The kernels that are the same for every model.
+pub fn of_shared_kernels() -> [GpuCheck; 3] {
+    let optimizers = [
+        Optimizer::Sgd,
+        Optimizer::Momentum { momentum: 0.9 },
+        Optimizer::Adagrad { eps: 1e-8 },
+        Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-8 },
+    ];
+    [
+        GpuCheck::new("kernels/cache", |gpu, _| check::cache(gpu)),
+        GpuCheck::new("kernels/shared-gradients", move |gpu, _| {
+            optimizers.into_iter().try_for_each(|optimizer| check::shared_gradients(gpu, optimizer))
+        }),
+        GpuCheck::new("kernels/ranking", |gpu, _| check::ranking(gpu)),
+    ]
 }
 
 /// Shorter than a check's usual deadline, so that a kernel that hangs is reported as that.
@@ -48,18 +67,13 @@ pub fn cache_folder(folder: &Path) -> PathBuf {
     folder.join("cache")
 }
 
-pub fn open_gpu(ordinal: u32, folder: &Path) -> Result<Rc<Gpu>, Failure> {
+pub fn open_gpu(ordinal: u32, folder: &Path) -> Result<Rc<Gpu>> {
     Gpu::open(&Driver::start()?, ordinal, Some(&cache_folder(folder)), GPU_PATIENCE)
 }
 
-/// Says how far the GPU was from what `subject` is held to, which shows how narrowly a check passed.
-pub fn tell_differences(subject: &str, differences: &Differences) -> Result<(), Failure> {
-    let largest = differences.iter().max_by(|a, b| a.1.abs().total_cmp(&b.1.abs()));
-    largest.map_or(Ok(()), |(what, largest)| {
-        let text = match *largest == 0.0 {
-            true => format!("{subject}: no difference"),
-            false => format!("{subject}: off by at most {largest:.1e}, in the {what}"),
-        };
-        tell(text, serde_json::json!({ "differences": differences }))
+pub fn send_differences(subject: &str, differences: &Differences) -> Result<()> {
+    let line = check::describe_differences(subject, differences);
+    line.map_or(Ok(()), |line| {
+        send_finding(line, serde_json::json!({ "differences": differences }))
     })
 }

@@ -7,14 +7,14 @@ use std::{env, fs};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
-use sparsemill_core::Failure;
 use sparsemill_core::random::Stream;
+use sparsemill_core::{Failure, Result};
 use sparsemill_cuda::check::{Differences, difference};
-use sparsemill_model::folder::SavedModel;
 
-use super::check::{Check, cache_folder, tell_differences};
+use super::check::{Check, cache_folder, send_differences};
 use super::subprocess::{lines_of, own_program, relay, spawn_with_output};
 use super::survey::CUBLAS;
+use crate::families;
 use crate::run_folder::read_metrics;
 
 /// Adam's `eps` is large, so that rounding does not grow.
@@ -78,7 +78,7 @@ fn job(name: &'static str, settings: &'static [&str], tolerance: Tolerance) -> C
 
 /// Where the signal lands is a matter of timing, so the whole run is held to an unbroken one on the
 /// GPU, whose bits it must have, and its first epochs to the CPU's.
-fn stop_and_resume(job: &Job) -> Result<(), Failure> {
+fn stop_and_resume(job: &Job) -> Result<()> {
     job.run("resumed", &["train.epochs=1000000"], Some(Signal::TERM))?;
     let epochs = format!("train.epochs={}", read_metrics(&job.folder.join("resumed"))?.len() + 2);
     let (resumed, unbroken) =
@@ -92,8 +92,8 @@ fn stop_and_resume(job: &Job) -> Result<(), Failure> {
     compare("the CPU's run", [("losses", losses)].into(), FLOAT32)
 }
 
-fn compare(other: &str, differences: Differences, tolerance: Tolerance) -> Result<(), Failure> {
-    tell_differences(&format!("against {other}"), &differences)?;
+fn compare(other: &str, differences: Differences, tolerance: Tolerance) -> Result<()> {
+    send_differences(&format!("against {other}"), &differences)?;
     let Tolerance { losses, weights, ndcg } = tolerance;
     [("losses", losses), ("weights", weights), ("NDCGs", ndcg)].into_iter().try_for_each(
         |(what, tolerance)| match differences.get(what) {
@@ -132,7 +132,7 @@ impl Run {
 }
 
 impl Job {
-    fn new(scratch: &Path, name: &str, settings: &'static [&str]) -> Result<Self, Failure> {
+    fn new(scratch: &Path, name: &str, settings: &'static [&str]) -> Result<Self> {
         let job = Self { folder: scratch.join(name), cache: cache_folder(scratch), settings };
         let written =
             fs::create_dir_all(&job.folder).and_then(|()| fs::write(job.data(), ratings()));
@@ -143,25 +143,18 @@ impl Job {
         self.folder.join("ratings.csv")
     }
 
-    fn train(&self, run: &str, changes: &[&str]) -> Result<Run, Failure> {
+    fn train(&self, run: &str, changes: &[&str]) -> Result<Run> {
         let (output, folder) = (self.run(run, changes, None)?, self.folder.join(run));
-        let (metrics, model) = (read_metrics(&folder)?, SavedModel::open(&folder)?);
+        let (metrics, model) = (read_metrics(&folder)?, families::open_model(&folder)?);
         let column = |field: &str| {
             metrics.iter().map(|line: &Value| line[field].as_f64().unwrap_or(f64::NAN)).collect()
         };
-        let (shape, rows) =
-            (model.settings()?.resolve()?.model.shape, model.ids()?.map(|ids| ids.count()));
-        let weights = model.tables(&shape, rows)?.into_iter().flatten().map(f64::from).collect();
+        let weights = model.all_weights()?.into_iter().map(f64::from).collect();
         Ok(Run { output, losses: column("loss"), ndcgs: column("ndcg"), weights })
     }
 
     /// Starts or resumes `run`, and returns what it printed. It gets `stop` after its first epoch.
-    fn run(
-        &self,
-        run: &str,
-        changes: &[&str],
-        mut stop: Option<Signal>,
-    ) -> Result<String, Failure> {
+    fn run(&self, run: &str, changes: &[&str], mut stop: Option<Signal>) -> Result<String> {
         let (mut command, folder) = (own_program(), self.folder.join(run));
         command.args(["train", "--resume", "--data"]).arg(self.data()).arg("--out").arg(&folder);
         let settings = COMMON.iter().chain(self.settings).chain(changes);

@@ -2,47 +2,23 @@
 
 mod check;
 mod jobs;
-mod kernels;
 mod nccl;
 mod report;
 mod runner;
-mod speed;
 mod start_up;
 mod subprocess;
 mod survey;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::Args;
 use serde::{Deserialize, Serialize};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use self::check::Check;
-pub use self::start_up::StartUp;
-use crate::ending::Ending;
-
-#[derive(Args)]
-pub struct DoctorArgs {
-    /// Also check every kernel of the first GPU against the CPU, and time training on it
-    #[arg(long)]
-    gpu: bool,
-    /// Also check whole jobs against the CPU, and NCCL among all the GPUs
-    #[arg(long, requires = "gpu")]
-    full: bool,
-    /// Write all that was found to this file, as JSON
-    #[arg(long, value_name = "REPORT.json", requires = "gpu")]
-    out: Option<PathBuf>,
-    /// Run only the checks whose names begin like this, such as jobs/ps; may be repeated
-    #[arg(long, value_name = "NAME", requires = "gpu")]
-    only: Vec<String>,
-    /// The time that the checks' deadlines add up to
-    #[arg(long, value_name = "TIME", requires = "gpu", default_value = "7m30s", value_parser = humantime::parse_duration)]
-    time_limit: Duration,
-    /// Started by another sparsemill: take a task from stdin, and exit when that closes
-    #[arg(long, hide = true, exclusive = true)]
-    task: bool,
-}
+pub use self::start_up::{StartUp, select_here};
+use crate::cli::DoctorArgs;
+use crate::families;
+use crate::shutdown::Shutdown;
 
 /// What a child process is asked to do.
 #[derive(Serialize, Deserialize)]
@@ -53,21 +29,25 @@ enum Task {
     StartUp(StartUp),
 }
 
-/// In the order in which they run. A new check needs only a line in one of these lists.
+/// In the order in which they run, which has the measurements of speed last.
 fn checks(is_full: bool) -> Vec<Check> {
-    let full = jobs::checks().into_iter().chain([nccl::check()]).filter(|_| is_full);
-    kernels::checks().into_iter().chain(full).chain(speed::checks()).collect()
+    let of_families = families::ALL.iter().flat_map(|family| family.gpu_checks());
+    let mut checks =
+        Vec::from_iter(check::of_shared_kernels().into_iter().chain(of_families).map(Check::from));
+    checks.extend(jobs::checks().into_iter().chain([nccl::check()]).filter(|_| is_full));
+    checks.sort_by_key(|check| check.name.starts_with("speed/"));
+    checks
 }
 
-pub fn run(args: &DoctorArgs, ending: &Ending) -> Result<(), Failure> {
+pub fn run(args: &DoctorArgs, shutdown: &Shutdown) -> Result<()> {
     match args {
         DoctorArgs { task: true, .. } => subprocess::serve(perform),
         DoctorArgs { gpu: false, .. } => survey::show(),
-        _ => runner::run(args, chosen_checks(args)?, ending),
+        _ => runner::run(args, chosen_checks(args)?, shutdown),
     }
 }
 
-fn chosen_checks(DoctorArgs { full, only, .. }: &DoctorArgs) -> Result<Vec<Check>, Failure> {
+fn chosen_checks(DoctorArgs { full, only, .. }: &DoctorArgs) -> Result<Vec<Check>> {
     let mut chosen = checks(*full || !only.is_empty());
     let names = Vec::from_iter(chosen.iter().map(|check| check.name));
     if let Some(start) = only.iter().find(|&start| !names.iter().any(|n| n.starts_with(start))) {
@@ -79,13 +59,15 @@ fn chosen_checks(DoctorArgs { full, only, .. }: &DoctorArgs) -> Result<Vec<Check
     Ok(chosen)
 }
 
-fn perform(task: Task) -> Result<(), Failure> {
+fn perform(task: Task) -> Result<()> {
     let unknown = |name| Failure::run(format!("this sparsemill does not know of {name}"));
     match task {
         Task::Survey { part } => {
             let found = survey::PARTS.iter().find(|known| known.name == part);
-            let lines = (found.ok_or_else(|| unknown(&part))?.look)()?;
-            lines.into_iter().try_for_each(|line| subprocess::tell(line, serde_json::json!({})))
+            let lines = (found.ok_or_else(|| unknown(&part))?.probe)()?;
+            lines
+                .into_iter()
+                .try_for_each(|line| subprocess::send_finding(line, serde_json::json!({})))
         }
         Task::Check { name, folder } => {
             let found = checks(true).into_iter().find(|check| check.name == name);

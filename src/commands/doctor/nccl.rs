@@ -6,13 +6,13 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use sparsemill_core::Failure;
 use sparsemill_core::files::AtomicWrite;
+use sparsemill_core::{Failure, Result};
 use sparsemill_cuda::{DeviceRows, Driver, Gpu, Nccl, NcclProbe, check};
 
 use super::Task;
 use super::check::{Check, open_gpu};
-use super::subprocess::{self, Line};
+use super::subprocess::{self, ChildOutput};
 use super::survey::NCCL;
 
 const POLL: Duration = Duration::from_millis(5);
@@ -25,14 +25,14 @@ pub fn check() -> Check {
 
 /// Returns at the first failure, for which the other ranks would wait for ever. They end when this
 /// process does, so its deadline is theirs too.
-fn run_ranks(folder: &Path) -> Result<(), Failure> {
+fn run_ranks(folder: &Path) -> Result<()> {
     let ranks = Driver::start()?.gpus;
     let (sender, ends) = mpsc::sync_channel(ranks as usize);
     for rank in 0..ranks {
         let (task, sender) = (Task::NcclRank { rank, folder: folder.into() }, sender.clone());
         let watch = move || {
             let relay = |line| {
-                if let Line::Output(line) = line {
+                if let ChildOutput::Output(line) = line {
                     subprocess::relay(&format!("rank {rank}: {line}"));
                 }
             };
@@ -45,10 +45,10 @@ fn run_ranks(folder: &Path) -> Result<(), Failure> {
     }
     (0..ranks).try_for_each(|_| ends.recv().map_err(Failure::run)?)?;
     let text = format!("all-reduce, all-gather and reduce-scatter are exact; ranks: {ranks}");
-    subprocess::tell(text, serde_json::json!({ "ranks": ranks }))
+    subprocess::send_finding(text, serde_json::json!({ "ranks": ranks }))
 }
 
-pub fn run_rank(rank: u32, folder: &Path) -> Result<(), Failure> {
+pub fn run_rank(rank: u32, folder: &Path) -> Result<()> {
     let (gpu, ranks) = (open_gpu(rank, folder)?, Driver::start()?.gpus as usize);
     let rank = rank as usize;
     let id = |file: &str| share_id(&gpu, rank, &folder.join(file));
@@ -90,7 +90,7 @@ pub fn run_rank(rank: u32, folder: &Path) -> Result<(), Failure> {
 }
 
 /// Rank 0 makes the id, and the others wait for its file.
-fn share_id(gpu: &Gpu, rank: usize, path: &Path) -> Result<Vec<u32>, Failure> {
+fn share_id(gpu: &Gpu, rank: usize, path: &Path) -> Result<Vec<u32>> {
     if rank == 0 {
         let id = serde_json::json!(Nccl::new_id(gpu)?[..]).to_string();
         AtomicWrite::to(path).private().write(id).map_err(|cause| Failure::writing(path, cause))?;

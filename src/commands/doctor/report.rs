@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use sparsemill_core::Failure;
 use sparsemill_core::files::AtomicWrite;
+use sparsemill_core::{Failure, Result};
 
-use super::subprocess::{Finding, Line};
+use super::subprocess::{ChildOutput, Finding};
 
 const FORMAT_VERSION: u32 = 1;
 const OUTPUT_LINES: usize = 100;
@@ -50,10 +50,10 @@ impl Entry {
         Self { name, ..Self::default() }
     }
 
-    pub fn take(&mut self, line: Line) {
+    pub fn take(&mut self, line: ChildOutput) {
         match line {
-            Line::Found(finding) => self.findings.push(finding),
-            Line::Output(line) => {
+            ChildOutput::Found(finding) => self.findings.push(finding),
+            ChildOutput::Output(line) => {
                 self.output.drain(..(self.output.len() + 1).saturating_sub(OUTPUT_LINES));
                 self.output.push_back(line.chars().take(OUTPUT_LINE_CHARS).collect());
             }
@@ -91,7 +91,7 @@ impl Report {
     }
 
     /// Refuses a path that holds anything but an empty file or an earlier report.
-    pub fn check_may_replace(path: &Path) -> Result<(), Failure> {
+    pub fn check_may_replace(path: &Path) -> Result<()> {
         #[derive(Deserialize)]
         #[expect(dead_code, reason = "a report is known by having these fields")]
         struct Earlier {
@@ -114,7 +114,7 @@ impl Report {
     }
 
     /// Replaces the file in one move, and syncs it, since the next check may take the machine down.
-    pub fn write(&self, path: &Path) -> Result<(), Failure> {
+    pub fn write(&self, path: &Path) -> Result<()> {
         let text = serde_json::to_string_pretty(self).map_err(Failure::run)? + "\n";
         AtomicWrite::to(path).synced().write(text).map_err(|cause| Failure::writing(path, cause))
     }

@@ -4,15 +4,16 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::check::Check;
 use super::report::{Entry, Report, Status};
-use super::subprocess::Line;
+use super::subprocess::ChildOutput;
 use super::survey::{self, PARTS, Part};
-use super::{DoctorArgs, Task, jobs, subprocess};
+use super::{Task, jobs, subprocess};
+use crate::cli::DoctorArgs;
 use crate::console;
-use crate::ending::Ending;
+use crate::shutdown::Shutdown;
 
 /// Of what a check that failed has printed, the terminal gets this many lines.
 const SHOWN_OUTPUT_LINES: usize = 5;
@@ -45,10 +46,10 @@ struct Runner<'a> {
     report: Report,
     out: Option<&'a Path>,
     budget: Budget,
-    ending: &'a Ending,
+    shutdown: &'a Shutdown,
 }
 
-pub fn run(args: &DoctorArgs, checks: Vec<Check>, ending: &Ending) -> Result<(), Failure> {
+pub fn run(args: &DoctorArgs, checks: Vec<Check>, shutdown: &Shutdown) -> Result<()> {
     let is_needed = |part: &Part| checks.iter().any(|check| check.needs == Some(part.name));
     let is_wanted = |part: &&Part| args.only.is_empty() || part.is_essential || is_needed(part);
     let parts = Vec::from_iter(PARTS.iter().filter(is_wanted));
@@ -65,9 +66,9 @@ pub fn run(args: &DoctorArgs, checks: Vec<Check>, ending: &Ending) -> Result<(),
             .map_err(|cause| Failure::input(format!("{cause}; choose another --out")))?;
     }
     let budget = Budget::new(args.time_limit, (parts.len() + checks.len()) as u32);
-    let mut runner = Runner { report, out, budget, ending };
+    let mut runner = Runner { report, out, budget, shutdown };
     // After a signal, the task under way is ended before its folder is removed.
-    ending.on_signal(drop);
+    shutdown.on_signal(drop);
     let end = runner.survey(&parts).and_then(|()| runner.check(&checks));
     runner.report.passed = end.is_ok();
     if let Some(out) = out {
@@ -79,7 +80,7 @@ pub fn run(args: &DoctorArgs, checks: Vec<Check>, ending: &Ending) -> Result<(),
 
 impl Runner<'_> {
     /// Fails if no check could run.
-    fn survey(&mut self, parts: &[&Part]) -> Result<(), Failure> {
+    fn survey(&mut self, parts: &[&Part]) -> Result<()> {
         for (at, part) in parts.iter().enumerate() {
             let task = Task::Survey { part: part.name.into() };
             let entry = self.perform(&task, |report| &mut report.machine[at], Status::Missing)?;
@@ -101,7 +102,7 @@ impl Runner<'_> {
         })
     }
 
-    fn check(&mut self, checks: &[Check]) -> Result<(), Failure> {
+    fn check(&mut self, checks: &[Check]) -> Result<()> {
         let scratch = tempfile::tempdir().map_err(|cause| {
             Failure::input(format!("cannot make a scratch folder ({cause}); set TMPDIR"))
         })?;
@@ -118,7 +119,7 @@ impl Runner<'_> {
                 let entry = &mut self.report.checks[at];
                 if entry.status == Status::Failed {
                     let ends = jobs::log_ends(scratch.path(), check.name);
-                    ends.into_iter().for_each(|line| entry.take(Line::Output(line)));
+                    ends.into_iter().for_each(|line| entry.take(ChildOutput::Output(line)));
                 }
             }
             show(&self.report.checks[at])?;
@@ -132,7 +133,7 @@ impl Runner<'_> {
         task: &Task,
         entry_in: impl Fn(&mut Report) -> &mut Entry,
         refused: Status,
-    ) -> Result<&Entry, Failure> {
+    ) -> Result<&Entry> {
         let (start, deadline) = (Instant::now(), self.budget.next_deadline());
         let entry = entry_in(&mut self.report);
         (entry.status, entry.deadline_seconds) = (Status::Unfinished, deadline.as_secs_f64());
@@ -140,13 +141,13 @@ impl Runner<'_> {
         // that fails, the checks go on, and the last write says so.
         let _ = self.out.map(|out| self.report.write(out));
         let entry = entry_in(&mut self.report);
-        let is_cancelled = || self.ending.signal().is_some();
+        let is_cancelled = || self.shutdown.signal().is_some();
         let ended = subprocess::run(task, deadline, is_cancelled, |line| entry.take(line));
         // Any more time than this was spent suspended.
         let time = start.elapsed().min(deadline + subprocess::KILL_GRACE);
         self.budget.spend(time);
         entry.seconds = time.as_secs_f64();
-        if let Some(signal) = self.ending.signal() {
+        if let Some(signal) = self.shutdown.signal() {
             return Err(signal.stopped(format_args!(" during {}", entry.name)));
         }
         (entry.status, entry.cause) = match ended {
@@ -157,7 +158,7 @@ impl Runner<'_> {
         Ok(entry)
     }
 
-    fn conclude(&self) -> Result<(), Failure> {
+    fn conclude(&self) -> Result<()> {
         let Report { machine, checks, .. } = &self.report;
         let [passed, skipped] = [Status::Ok, Status::Skipped]
             .map(|status| checks.iter().filter(|check| check.status == status).count());
@@ -184,9 +185,7 @@ fn word(status: Status) -> &'static str {
     }
 }
 
-fn show(
-    Entry { name, status, cause, seconds, findings, output, .. }: &Entry,
-) -> Result<(), Failure> {
+fn show(Entry { name, status, cause, seconds, findings, output, .. }: &Entry) -> Result<()> {
     console::result(format_args!("{:<8}{name} ({seconds:.1} s)", word(*status)))?;
     let output_lines = if *status == Status::Failed { SHOWN_OUTPUT_LINES } else { 0 };
     let output = output.iter().skip(output.len().saturating_sub(output_lines));

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, getpid, kill_process_group};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::Task;
 use crate::console;
@@ -36,10 +36,10 @@ pub struct Finding {
 #[derive(Serialize, Deserialize)]
 enum Message {
     Found(Finding),
-    Ended(Result<(), Failure>),
+    Ended(Result<()>),
 }
 
-pub enum Line {
+pub enum ChildOutput {
     Found(Finding),
     /// From stdout or stderr.
     Output(String),
@@ -58,18 +58,18 @@ pub fn run(
     task: &Task,
     deadline: Duration,
     is_cancelled: impl Fn() -> bool,
-    mut take: impl FnMut(Line),
-) -> Result<Result<(), Failure>, Failure> {
+    mut take: impl FnMut(ChildOutput),
+) -> Result<Result<()>> {
     let (mut child, lines) =
         start(task).map_err(|cause| Failure::run(format!("could not be started ({cause})")))?;
     let (mut left, mut last, mut result) = (deadline, Instant::now(), None);
     while !left.is_zero() && !is_cancelled() {
         match lines.recv_timeout(POLL.min(left)) {
             Ok(line) => match serde_json::from_str(&line) {
-                Ok(Message::Found(finding)) => take(Line::Found(finding)),
+                Ok(Message::Found(finding)) => take(ChildOutput::Found(finding)),
                 Ok(Message::Ended(ended)) => result = Some(ended),
                 Err(_) if line.trim().is_empty() => {}
-                Err(_) => take(Line::Output(line)),
+                Err(_) => take(ChildOutput::Output(line)),
             },
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => break,
@@ -129,7 +129,7 @@ fn kill(child: &mut Child, timeout: Duration) -> Option<ExitStatus> {
 }
 
 /// The child's side of [`run`].
-pub fn serve(perform: fn(Task) -> Result<(), Failure>) -> Result<(), Failure> {
+pub fn serve(perform: fn(Task) -> Result<()>) -> Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line).map_err(Failure::input)?;
     let task = serde_json::from_str(&line).map_err(Failure::input)?;
@@ -145,7 +145,7 @@ pub fn serve(perform: fn(Task) -> Result<(), Failure>) -> Result<(), Failure> {
 }
 
 /// Hands a finding to the parent at once, so that it is kept if the task then crashes or hangs.
-pub fn tell(text: String, figures: Value) -> Result<(), Failure> {
+pub fn send_finding(text: String, figures: Value) -> Result<()> {
     send(&Message::Found(Finding { text, figures }))
 }
 
@@ -155,7 +155,7 @@ pub fn relay(line: &str) {
     let _ = console::print(&format!("{line}\n"));
 }
 
-fn send(message: &Message) -> Result<(), Failure> {
+fn send(message: &Message) -> Result<()> {
     // A library may have left a line unfinished.
     let line = format!("\n{}\n", serde_json::to_string(message).map_err(Failure::run)?);
     console::print(&line).map(drop)

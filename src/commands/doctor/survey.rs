@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
-use sparsemill_core::{Failure, machine};
+use sparsemill_core::{Failure, Result, machine};
 use sparsemill_cuda::{Driver, Search};
 use sparsemill_kernels::{SimdLevel, Team, fma_limit};
 
@@ -17,32 +17,32 @@ pub const WHAT_NEEDS_WHAT: &str = "A GPU needs the driver and NVRTC, and cuBLAS 
                                    The hybrid and allreduce modes need MPI, and on GPUs NCCL.";
 
 /// A line for each thing that was found, or how to get the part.
-type Found = Result<Vec<String>, Failure>;
+type Found = Result<Vec<String>>;
 
 pub struct Part {
     pub name: &'static str,
     /// Whether nothing can run on a GPU without it.
     pub is_essential: bool,
-    pub look: fn() -> Found,
+    pub probe: fn() -> Found,
 }
 
 pub const PARTS: [Part; 9] = [
-    Part { name: "CPU", is_essential: false, look: cpu },
-    Part { name: "SIMD", is_essential: false, look: simd },
-    Part { name: "FMA", is_essential: false, look: fma },
-    Part { name: "Driver", is_essential: true, look: driver },
-    Part { name: "GPU", is_essential: true, look: cards },
-    Part { name: "NVRTC", is_essential: true, look: || one(search().nvrtc()?) },
-    Part { name: CUBLAS, is_essential: false, look: || one(search().cublas()?) },
-    Part { name: NCCL, is_essential: false, look: || one(search().nccl()?) },
-    Part { name: "MPI", is_essential: false, look: mpi },
+    Part { name: "CPU", is_essential: false, probe: cpu },
+    Part { name: "SIMD", is_essential: false, probe: simd },
+    Part { name: "FMA", is_essential: false, probe: fma },
+    Part { name: "Driver", is_essential: true, probe: driver },
+    Part { name: "GPU", is_essential: true, probe: cards },
+    Part { name: "NVRTC", is_essential: true, probe: || one(search().nvrtc()?) },
+    Part { name: CUBLAS, is_essential: false, probe: || one(search().cublas()?) },
+    Part { name: NCCL, is_essential: false, probe: || one(search().nccl()?) },
+    Part { name: "MPI", is_essential: false, probe: mpi },
 ];
 
 /// Plain `doctor`.
-pub fn show() -> Result<(), Failure> {
+pub fn show() -> Result<()> {
     SimdLevel::from_env()?;
-    for Part { name, look, .. } in PARTS {
-        match look() {
+    for Part { name, probe, .. } in PARTS {
+        match probe() {
             Ok(lines) => lines.iter().try_for_each(|line| show_line(name, "ok", line))?,
             Err(cause) => show_line(name, "missing", &cause.message)?,
         }
@@ -50,7 +50,7 @@ pub fn show() -> Result<(), Failure> {
     console::result(WHAT_NEEDS_WHAT)
 }
 
-pub fn show_line(name: &str, status: &str, text: &str) -> Result<(), Failure> {
+pub fn show_line(name: &str, status: &str, text: &str) -> Result<()> {
     console::result(format_args!("{name:<8}{status:<9}{text}"))
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 use sparsemill_core::text::{csv_cell, escape_json_controls, printable};
-use sparsemill_model::folder::Ids;
+use sparsemill_family::folder::Ids;
 
 use crate::cli::Format;
 

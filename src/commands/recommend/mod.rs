@@ -4,70 +4,66 @@ mod formats;
 
 use std::path::Path;
 
-use sparsemill_core::shape::{ITEMS, USERS};
-use sparsemill_core::{Failure, machine};
+use sparsemill_core::{Failure, Result, machine};
 use sparsemill_datasets::read_id_list;
+use sparsemill_family::folder::Ids;
 use sparsemill_kernels::{SimdLevel, Team};
-use sparsemill_model::Recommender;
-use sparsemill_model::folder::{Ids, SavedModel};
 
 use self::formats::{Answer, Printer};
-use super::data_failure;
 use crate::cli::RecommendArgs;
 use crate::console::{self, print};
-use crate::ending::Ending;
-use crate::memory;
+use crate::shutdown::Shutdown;
+use crate::{families, memory};
 
 /// A thread's share of the users between two writes, in items scored or printed.
 const ROUND_WORK: usize = 1 << 22;
 const WORK_PER_LINE: usize = 16;
 
-pub fn run(args: &RecommendArgs, ending: &Ending) -> Result<(), Failure> {
-    memory::end_when_exhausted(ending);
+pub fn run(args: &RecommendArgs, shutdown: &Shutdown) -> Result<()> {
+    memory::end_when_exhausted(shutdown);
     let (model, level, k) =
-        (SavedModel::open(&args.model)?, SimdLevel::from_env()?, args.k as usize);
+        (families::open_model(&args.model)?, SimdLevel::from_env()?, args.k as usize);
     let most_users = if args.all || args.users.is_some() { usize::MAX } else { args.user.len() };
     let threads = machine::cores().min(most_users);
-    let mut recommender = Recommender::open(&model, threads)?;
+    let family = families::of(&families::settings_of(&model)?.resolve()?);
+    let recommender = family.recommender(&model, threads)?;
+    let [known_users, items] = recommender.ids();
+    let mut offered = Vec::from_iter(0..items.count() as u32);
     for (file, is_allowed) in [(&args.allow, true), (&args.exclude, false)] {
         if let Some(file) = file {
-            let is_listed = listed_items(file, &recommender.ids[ITEMS])?;
-            recommender.offered.retain(|&item| is_listed[item as usize] == is_allowed);
+            let is_listed = listed_items(file, items)?;
+            offered.retain(|&item| is_listed[item as usize] == is_allowed);
         }
     }
-    if recommender.offered.is_empty() {
+    if offered.is_empty() {
         return Err(Failure::input(
             "--allow and --exclude leave no item to recommend; check their ids",
         ));
     }
-    let (recommender, [known_users, items]) = (&recommender, &recommender.ids);
     let listed = args.users.as_deref().map(|file| read_ids(file, known_users)).transpose()?;
     let users = match args.all {
         true => Vec::from_iter((0..known_users.count()).map(|row| known_users.id(row))),
         false => args.user.iter().chain(listed.iter().flatten()).map(String::as_str).collect(),
     };
-    let (titles, popular) = (model.titles()?, recommender.popular(k));
-    let printer = Printer::new(args.format, &users, items, &titles);
+    let popular = recommender.popular(&offered, k);
+    let printer = Printer::new(args.format, &users, items, recommender.titles());
 
     let mut team = Team::new(threads.min(users.len()).max(1))?;
-    let offered = recommender.offered.len();
-    let share = ROUND_WORK.div_ceil(offered + WORK_PER_LINE * k.min(offered));
-    let mut parts = Vec::from_iter(
-        (0..team.threads()).map(|_| (recommender.scratch(level), Ok(String::new()), 0)),
-    );
+    let share = ROUND_WORK.div_ceil(offered.len() + WORK_PER_LINE * k.min(offered.len()));
+    let mut parts = Vec::from_iter((0..team.threads()).map(|_| {
+        (recommender.ranker(&offered, k, args.include_seen, level), Ok(String::new()), 0)
+    }));
     let mut is_read = print(&printer.header())?;
     for round in users.chunks(share * team.threads()) {
         if !is_read {
             return Ok(());
         }
         let share = round.len().div_ceil(team.threads());
-        team.each(&mut parts, |thread, (scratch, text, short_lists)| {
+        team.each(&mut parts, |thread, (ranker, text, short_lists)| {
             let mut own = round.iter().skip(thread * share).take(share);
             *text = own.try_fold(String::new(), |mut text, &user| {
                 let row = known_users.row_of(user);
-                let found = row
-                    .map(|row| recommender.for_user(row, k, args.include_seen, scratch))
-                    .transpose()?;
+                let found = row.map(&mut *ranker).transpose()?;
                 let items = found.as_deref().unwrap_or(&popular);
                 *short_lists += usize::from(items.len() < k);
                 printer.append(&Answer { user, is_known: row.is_some(), items }, &mut text);
@@ -78,13 +74,13 @@ pub fn run(args: &RecommendArgs, ending: &Ending) -> Result<(), Failure> {
             is_read &= print(text.as_ref().map_err(Failure::clone)?)?;
         }
     }
-    remark(&users, &recommender.ids[USERS], parts.iter().map(|part| part.2).sum(), k);
+    remark(&users, known_users, parts.iter().map(|part| part.2).sum(), k);
     Ok(())
 }
 
 /// An id may hold a comma, so only the model's ids can show that a line has several columns.
-fn read_ids(file: &Path, known: &Ids) -> Result<Vec<String>, Failure> {
-    let listed = read_id_list(file).map_err(data_failure)?;
+fn read_ids(file: &Path, known: &Ids) -> Result<Vec<String>> {
+    let listed = read_id_list(file)?;
     let is_known = |id: &str| known.row_of(id.trim_matches([' ', '"'])).is_some();
     let has_columns = |line: &&String| {
         line.contains([',', ';'])
@@ -101,7 +97,7 @@ fn read_ids(file: &Path, known: &Ids) -> Result<Vec<String>, Failure> {
 }
 
 /// For each of the model's items, whether the file lists it.
-fn listed_items(file: &Path, items: &Ids) -> Result<Vec<bool>, Failure> {
+fn listed_items(file: &Path, items: &Ids) -> Result<Vec<bool>> {
     let (listed, mut is_listed) = (read_ids(file, items)?, vec![false; items.count()]);
     let (known, unknown): (Vec<_>, Vec<_>) =
         listed.iter().partition(|id| items.row_of(id).is_some());

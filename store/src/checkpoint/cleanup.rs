@@ -5,9 +5,9 @@ use std::path::Path;
 
 /// Tells by its name whether a file is one that the program writes in some folder.
 #[derive(Clone, Copy)]
-pub struct OwnFiles(pub fn(&str) -> bool);
+pub struct OwnFiles<F = fn(&str) -> bool>(pub F);
 
-impl OwnFiles {
+impl<F: Fn(&str) -> bool + Copy> OwnFiles<F> {
     /// Whether `folder` is a real folder, not a link, with nothing else in it.
     pub fn are_all_of(self, folder: &Path) -> bool {
         entries(folder).is_some_and(|entries| entries.iter().all(|entry| self.include(entry)))

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::{FOLDER, Fault, Manifest, OwnFiles, child, manifest, piece};
 
@@ -28,12 +28,12 @@ impl CheckpointDir {
         Self { folder: run.join(FOLDER) }
     }
 
-    pub fn is_empty(&self) -> Result<bool, Failure> {
+    pub fn is_empty(&self) -> Result<bool> {
         Ok(self.committed()?.is_empty())
     }
 
     /// The newest manifest that is whole, whatever the state of its pieces.
-    pub fn newest_manifest(&self) -> Result<Option<Manifest>, Failure> {
+    pub fn newest_manifest(&self) -> Result<Option<Manifest>> {
         for name in self.committed()? {
             match Manifest::read(&self.folder.join(name)) {
                 Ok(manifest) => return Ok(Some(manifest)),
@@ -46,10 +46,7 @@ impl CheckpointDir {
 
     /// The newest checkpoint that passes its checksums, and its name. Newer ones are reported to
     /// `warn` and set aside. If there are only damaged ones, that is a failure.
-    pub fn newest_sound(
-        &self,
-        mut warn: impl FnMut(String),
-    ) -> Result<Option<(String, Manifest)>, Failure> {
+    pub fn newest_valid(&self, mut warn: impl FnMut(String)) -> Result<Option<(String, Manifest)>> {
         let mut damaged = Vec::<(PathBuf, String)>::new();
         for name in self.committed()? {
             let folder = self.folder.join(&name);
@@ -87,7 +84,7 @@ impl CheckpointDir {
         name: &str,
         manifest: &mut Manifest,
         warn: impl FnOnce(String),
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let Some(best) = &mut manifest.position.best else { return Ok(()) };
         let kept = best.checkpoint.get_or_insert(name.into());
         match (kept != name).then_some(child(&self.folder, kept)?).map(|folder| verify(&folder)) {
@@ -107,7 +104,7 @@ impl CheckpointDir {
 
     /// Makes a draft the newest checkpoint, and returns its name. Only then does it remove all but
     /// the newest `keep`, the best epochs that those name, and any with a file that was added.
-    pub fn commit(&self, draft: &str, manifest: &Manifest, keep: u32) -> Result<String, Failure> {
+    pub fn commit(&self, draft: &str, manifest: &Manifest, keep: u32) -> Result<String> {
         let draft = child(&self.folder, draft)?;
         for piece in &manifest.pieces {
             piece::open(&draft, piece).map_err(|fault| match fault {
@@ -135,7 +132,7 @@ impl CheckpointDir {
         self.prune(keep as usize).map(|()| name)
     }
 
-    fn prune(&self, keep: usize) -> Result<(), Failure> {
+    fn prune(&self, keep: usize) -> Result<()> {
         let committed = self.committed()?;
         let (kept, older) = committed.split_at(keep.min(committed.len()));
         let best_of =
@@ -167,14 +164,14 @@ impl CheckpointDir {
     }
 
     /// Newest first.
-    fn committed(&self) -> Result<Vec<String>, Failure> {
+    fn committed(&self) -> Result<Vec<String>> {
         let mut names = self.names()?;
         names.retain(|name| serial(name).is_some());
         names.sort_by_key(|name| std::cmp::Reverse(serial(name)));
         Ok(names)
     }
 
-    fn names(&self) -> Result<Vec<String>, Failure> {
+    fn names(&self) -> Result<Vec<String>> {
         let name =
             |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
         match fs::read_dir(&self.folder).and_then(|entries| entries.map(name).collect()) {

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use sparsemill_core::Failure;
 use sparsemill_core::orders::{DataIdentity, EpochStats, Piece};
+use sparsemill_core::{Failure, Result};
 
 use super::Fault;
 
@@ -43,13 +43,20 @@ pub struct Position {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Best {
     pub epoch: u32,
-    pub ndcg: f64,
+    /// The value of the metric that the model is chosen by. Format 1 names it for the first such metric.
+    #[serde(rename = "ndcg")]
+    pub objective: f64,
     /// The one that has its weights; `None` within that checkpoint itself.
     pub checkpoint: Option<String>,
     pub evaluations_since: u32,
 }
 
 impl Position {
+    /// The optimizer's steps that every worker has taken.
+    pub fn least_steps(&self) -> u64 {
+        self.steps_before + self.worker_stats.iter().map(|stats| stats.steps).min().unwrap_or(0)
+    }
+
     /// The steps into the epoch of the worker that is furthest.
     pub fn most_steps(&self) -> u64 {
         self.worker_stats.iter().map(|stats| stats.steps).max().unwrap_or(0)
@@ -81,7 +88,7 @@ struct Version {
 }
 
 impl Manifest {
-    pub(super) fn write(&self, folder: &Path) -> Result<(), Failure> {
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
         let path = folder.join(FILE);
         let write = || {
             let checkpoint = &RawValue::from_string(serde_json::to_string_pretty(self)?)?;

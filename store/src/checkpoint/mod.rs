@@ -10,7 +10,7 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 pub use self::cleanup::OwnFiles;
 pub use self::dir::{CheckpointDir, draft_name};
@@ -21,12 +21,12 @@ pub use self::piece::{PieceWriter, SavedRows};
 pub const FOLDER: &str = "checkpoints";
 
 /// The checkpoint, or draft, that an order names.
-pub fn folder_of(run: &Path, name: &str) -> Result<PathBuf, Failure> {
+pub fn folder_of(run: &Path, name: &str) -> Result<PathBuf> {
     child(&run.join(FOLDER), name)
 }
 
 /// Names come from other processes and from manifests, and must not lead out of the folder.
-fn child(folder: &Path, name: &str) -> Result<PathBuf, Failure> {
+fn child(folder: &Path, name: &str) -> Result<PathBuf> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
     match !name.is_empty() && !name.starts_with('.') && name.chars().all(is_plain) {
         true => Ok(folder.join(name)),

@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::NodeId;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::Piece;
+use sparsemill_core::{Failure, Result};
 
 use super::{Fault, Manifest, child};
 use crate::TableSpec;
@@ -29,7 +29,7 @@ pub struct PieceWriter {
 }
 
 impl PieceWriter {
-    pub fn create(folder: &Path, writer: NodeId, spec: &TableSpec) -> Result<Self, Failure> {
+    pub fn create(folder: &Path, writer: NodeId, spec: &TableSpec) -> Result<Self> {
         let name = format!("{}.{}{ENDING}", spec.name, writer.label());
         let path = child(folder, &name)?;
         let file = fs::create_dir_all(folder).and_then(|()| File::create(&path));
@@ -41,7 +41,7 @@ impl PieceWriter {
     }
 
     /// `key` is above the last one. Fails on a row of a model that has diverged.
-    pub fn write(&mut self, key: u64, row: &[f32]) -> Result<(), Failure> {
+    pub fn write(&mut self, key: u64, row: &[f32]) -> Result<()> {
         let within = |floats: &[f32], limit: f32| {
             floats.iter().fold(true, |all, float| all & (float.abs() <= limit))
         };
@@ -58,7 +58,7 @@ impl PieceWriter {
         if self.buffer.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }
     }
 
-    fn flush(&mut self) -> Result<(), Failure> {
+    fn flush(&mut self) -> Result<()> {
         self.checksum.update(&self.buffer);
         self.piece.bytes += self.buffer.len() as u64;
         self.file.write_all(&self.buffer).map_err(|cause| Failure::writing(&self.path, cause))?;
@@ -67,7 +67,7 @@ impl PieceWriter {
     }
 
     /// Returns once the file is on the disk.
-    pub fn finish(mut self) -> Result<Piece, Failure> {
+    pub fn finish(mut self) -> Result<Piece> {
         self.flush()?;
         self.file.sync_all().map_err(|cause| Failure::writing(&self.path, cause))?;
         Ok(Piece { crc32: self.checksum.finalize(), ..self.piece })
@@ -109,14 +109,14 @@ pub struct SavedRows {
 }
 
 impl SavedRows {
-    pub fn open(folder: PathBuf) -> Result<Self, Failure> {
+    pub fn open(folder: PathBuf) -> Result<Self> {
         let manifest = Manifest::read(&folder).map_err(|fault| unusable(&folder, fault))?;
         Ok(Self { folder, pieces: manifest.pieces })
     }
 
     /// Sets `rows` to the whole rows from the key `first` on. One that no process had touched gets
     /// its first values.
-    pub fn read(&self, spec: &TableSpec, first: u64, rows: &mut [f32]) -> Result<(), Failure> {
+    pub fn read(&self, spec: &TableSpec, first: u64, rows: &mut [f32]) -> Result<()> {
         let (width, stride) = (spec.width, spec.stride());
         let keys = first..first + (rows.len() / stride) as u64;
         let mut columns_found = vec![0; rows.len() / stride];

@@ -2,7 +2,7 @@ use std::fs;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Optimizer;
 use sparsemill_core::sharding::Sharding;
@@ -86,7 +86,7 @@ fn no_changed_byte_or_cut_of_any_file_goes_unnoticed() {
     let run = TempDir::new().unwrap();
     let (folder, checkpoints) =
         (save(run.path(), &[3, 9], (1, 1), 1), CheckpointDir::of(run.path()));
-    let sound = checkpoints.newest_sound(drop).unwrap();
+    let sound = checkpoints.newest_valid(drop).unwrap();
     for file in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
         let bytes = fs::read(&file).unwrap();
         // The last byte of the manifest is only a line end.
@@ -95,12 +95,12 @@ fn no_changed_byte_or_cut_of_any_file_goes_unnoticed() {
             flipped[at] ^= 1;
             for damaged in [&flipped[..], &bytes[..at]] {
                 fs::write(&file, damaged).unwrap();
-                assert!(checkpoints.newest_sound(drop).is_err(), "byte {at} of {}", file.display());
+                assert!(checkpoints.newest_valid(drop).is_err(), "byte {at} of {}", file.display());
             }
         }
         fs::write(&file, bytes).unwrap();
     }
-    assert!(sound.is_some() && checkpoints.newest_sound(drop).unwrap() == sound);
+    assert!(sound.is_some() && checkpoints.newest_valid(drop).unwrap() == sound);
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_damaged_checkpoint_does_not_count_among_those_kept() {
     fs::remove_file(folders[2].join("manifest.json")).unwrap();
     let mut warnings = Vec::new();
     let found =
-        CheckpointDir::of(run.path()).newest_sound(|warning| warnings.push(warning)).unwrap();
+        CheckpointDir::of(run.path()).newest_valid(|warning| warnings.push(warning)).unwrap();
     assert_eq!((found.unwrap().1.position.epochs_done, warnings.len()), (2, 1));
     save(run.path(), &[3], (1, 1), 3);
     let entries = fs::read_dir(run.path().join(FOLDER)).unwrap();

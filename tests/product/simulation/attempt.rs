@@ -6,15 +6,14 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use sparsemill_core::job::{NodeId, Role};
+use sparsemill_core::metrics::MetricSet;
+use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::orders::{Order, Report};
 use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_core::{Failure, FailureKind, Signal, tasks};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::wire::{CreateTableRequest, ExchangeReply, ExchangeRequest, Header};
-use sparsemill_proto::{
-    JoinRequest, Membership, PROTOCOL_VERSION, Wakeup, patience_with_a_connection,
-};
+use sparsemill_proto::{JoinRequest, Membership, PROTOCOL_VERSION, Wakeup, reconnect_timeout};
 use sparsemill_scheduler::{Action, Event, Input, Job};
 use sparsemill_server::{JobIdentity, Server};
 use tonic::{Code, Status};
@@ -110,7 +109,7 @@ impl<'a> Attempt<'a> {
             Rc::new(server)
         };
         Self {
-            job: Job::new(settings, cluster, incarnation, now),
+            job: Job::new((settings, &MetricSet::NONE), cluster, incarnation, now),
             job_ended_at: None,
             joined_at: now,
             processes: nodes.into_iter().zip(1..).map(process).collect(),
@@ -259,9 +258,8 @@ impl<'a> Attempt<'a> {
             return;
         }
         process.link.tick(wakeup, now);
-        if let Some(connection) = process
-            .connection
-            .take_if(|_| now - process.heard_at > patience_with_a_connection(TIMEOUT))
+        if let Some(connection) =
+            process.connection.take_if(|_| now - process.heard_at > reconnect_timeout(TIMEOUT))
         {
             self.network.send(node, SCHEDULER, Some(connection), Happening::Closed(connection));
             self.network.at(now, node, Happening::Dial);
@@ -316,7 +314,7 @@ impl<'a> Attempt<'a> {
     fn at_member(&mut self, node: Node, happening: Happening) {
         let (now, process) = (self.network.now, &mut self.processes[node]);
         match happening {
-            Happening::Signal(signal) => process.link.pass_on(signal),
+            Happening::Signal(signal) => process.link.forward_signal(signal),
             Happening::Dial => {
                 (process.connection, process.heard_at) = (Some(self.connections.len() as u64), now);
                 self.connections.push(node);
@@ -336,7 +334,7 @@ impl<'a> Attempt<'a> {
             }
             Happening::ToMember(connection, body) if process.connection == Some(connection) => {
                 process.heard_at = now;
-                process.link.hear(body, now);
+                process.link.receive(body, now);
             }
             Happening::Wake => self.work(node),
             Happening::Request(worker, sending, request) => {

@@ -16,6 +16,7 @@ use std::time::Duration;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::{RawSettings, Settings};
 use sparsemill_core::{Failure, FailureKind};
+use sparsemill_ncf::settings::SCHEMA;
 
 use self::attempt::Attempt;
 use self::disk::Disk;
@@ -47,7 +48,7 @@ impl Dice {
 }
 
 fn draw_settings(dice: &Dice) -> Settings {
-    let mut raw = RawSettings::default();
+    let mut raw = RawSettings::new(&[SCHEMA]);
     for setting in [
         format!("cluster.servers={}", 1 + dice.below(3)),
         format!("cluster.workers={}", 1 + dice.below(4)),

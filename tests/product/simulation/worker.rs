@@ -58,7 +58,7 @@ impl<'a> Worker<'a> {
     pub fn new(cluster: &'a ClusterSettings, link: &mut Membership) -> Self {
         let welcome = link.welcome.as_ref().unwrap();
         let (incarnation, rank) = (welcome.incarnation, welcome.rank);
-        let data = DataIdentity::new("0".into(), [0; 3]);
+        let data = DataIdentity { fingerprint: "0".into(), size: String::new() };
         link.report(&Report::Ready {
             data,
             samples: STEPS_PER_EPOCH,
@@ -120,7 +120,7 @@ impl<'a> Worker<'a> {
                 }
                 return self.order = Some((Order::Train(range), true));
             }
-            Order::Evaluate => Report::Evaluated(Box::default()),
+            Order::Evaluate => Report::Evaluated(Default::default()),
             Order::Save { folder } => {
                 disk.drafts.entry(folder).or_default().insert(held_key, self.steps_taken as f32);
                 Report::Saved(Vec::new())

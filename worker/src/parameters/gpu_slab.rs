@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_cuda::{DeviceRows, Gpu, Source, Target};
 use sparsemill_kernels::{Rule, Updater};
 
@@ -14,15 +14,15 @@ impl RowSlab for DeviceRows {
     type Source<'a> = Source<'a>;
     type Target<'a> = Target<'a>;
 
-    fn zeros(gpu: &Rc<Gpu>, width: usize, stride: usize, slots: usize) -> Result<Self, Failure> {
+    fn zeros(gpu: &Rc<Gpu>, width: usize, stride: usize, slots: usize) -> Result<Self> {
         Self::zeros(gpu, width, stride, slots)
     }
 
-    fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+    fn reserve(&mut self, slots: usize) -> Result<()> {
         Self::reserve(self, slots)
     }
 
-    fn fill(&mut self, mut write: impl FnMut(usize, &mut [f32])) -> Result<(), Failure> {
+    fn fill(&mut self, mut write: impl FnMut(usize, &mut [f32])) -> Result<()> {
         let (mut floats, chunk_slots) = (Vec::new(), CHUNK_FLOATS.div_ceil(self.stride()));
         (0..self.slots()).step_by(chunk_slots).try_for_each(|first| {
             floats.clear();
@@ -32,37 +32,27 @@ impl RowSlab for DeviceRows {
         })
     }
 
-    fn read(
-        &self,
-        slots: &[u32],
-        columns: Range<usize>,
-        values: &mut Vec<f32>,
-    ) -> Result<(), Failure> {
+    fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
         Self::read(self, slots, columns, values)
     }
 
-    fn take_changes(
-        &self,
-        synced: &mut Self,
-        slots: &[u32],
-        changes: &mut Vec<f32>,
-    ) -> Result<(), Failure> {
+    fn take_changes(&self, synced: &mut Self, slots: &[u32], changes: &mut Vec<f32>) -> Result<()> {
         Self::take_changes(self, synced, slots, changes)
     }
 
-    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<()> {
         Self::admit(self, synced, slots, rows)
     }
 
-    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
+    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<()> {
         Self::renew(self, synced, slots, weights)
     }
 
-    fn clear(&mut self, slots: usize) -> Result<(), Failure> {
+    fn clear(&mut self, slots: usize) -> Result<()> {
         Self::clear(self, slots)
     }
 
-    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure> {
+    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<()> {
         Self::copy_weights(self, from, slots)
     }
 
@@ -72,7 +62,7 @@ impl RowSlab for DeviceRows {
         gradients: &Self,
         sources: &[(usize, &[u32])],
         _: &mut Updater,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         Self::apply(self, rule, gradients, sources)
     }
 

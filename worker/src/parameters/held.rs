@@ -1,8 +1,8 @@
-//! Rows that live in the worker: every table in local mode, and a worker's own users otherwise.
+//! Rows that live in the worker: every table in local mode, and the rows that it owns otherwise.
 
 use std::ops::Range;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_kernels::{Rule, Team};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::{OptimizerStep, TableSpec};
@@ -23,7 +23,7 @@ impl<S: RowSlab> Held<S> {
         keys: Range<u64>,
         place: &S::Place,
         team: &mut Team,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         Ok(Self { slab: first_rows(&spec, &keys, place, team)?, spec, keys })
     }
 }
@@ -34,7 +34,7 @@ pub fn first_rows<S: RowSlab>(
     keys: &Range<u64>,
     place: &S::Place,
     team: &mut Team,
-) -> Result<S, Failure> {
+) -> Result<S> {
     let (rows, stride) = ((keys.end - keys.start) as usize, spec.stride());
     let (mut slab, initialize) = (S::zeros(place, spec.width, stride, rows)?, spec.initializer());
     slab.fill(|first, floats| {
@@ -50,7 +50,7 @@ pub fn first_rows<S: RowSlab>(
 }
 
 impl<S: RowSlab> PlacedTable<S> for Held<S> {
-    fn load(&mut self, source: RowSource) -> Option<Result<(), Failure>> {
+    fn load(&mut self, source: RowSource) -> Option<Result<()>> {
         Some(slab::load(&mut self.slab, self.keys.start, source))
     }
 
@@ -70,7 +70,7 @@ impl<S: RowSlab> PlacedTable<S> for Held<S> {
         Some(&mut self.slab)
     }
 
-    /// A worker evaluates its own users, so nobody else needs these rows before the model is saved.
+    /// A worker evaluates its own share, so nobody else needs these rows before the model is saved.
     fn slots_to_write_back(&self, what: WriteBack) -> usize {
         if what == WriteBack::HeldRows { (self.keys.end - self.keys.start) as usize } else { 0 }
     }
@@ -80,7 +80,7 @@ impl<S: RowSlab> PlacedTable<S> for Held<S> {
         _: WriteBack,
         slots: Range<u32>,
         push_pull: &mut PushPull,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let rows = push_pull.pushes_mut(Kind::Assign);
         rows.keys.extend(slots.clone().map(|slot| self.keys.start + u64::from(slot)));
         self.slab.read(&Vec::from_iter(slots), 0..self.spec.stride(), &mut rows.values)

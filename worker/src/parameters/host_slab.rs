@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_kernels::{Gradients, Rows, RowsMut, Rule, Updater};
 use sparsemill_store::Slab;
 
@@ -15,37 +15,27 @@ impl RowSlab for Slab {
     type Source<'a> = Rows<'a>;
     type Target<'a> = RowsMut<'a>;
 
-    fn zeros((): &(), width: usize, stride: usize, slots: usize) -> Result<Self, Failure> {
+    fn zeros((): &(), width: usize, stride: usize, slots: usize) -> Result<Self> {
         Self::new(width, stride, slots)
     }
 
-    fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+    fn reserve(&mut self, slots: usize) -> Result<()> {
         Self::reserve(self, slots)
     }
 
-    fn fill(&mut self, mut write: impl FnMut(usize, &mut [f32])) -> Result<(), Failure> {
+    fn fill(&mut self, mut write: impl FnMut(usize, &mut [f32])) -> Result<()> {
         write(0, self.floats_mut());
         Ok(())
     }
 
-    fn read(
-        &self,
-        slots: &[u32],
-        columns: Range<usize>,
-        values: &mut Vec<f32>,
-    ) -> Result<(), Failure> {
+    fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
         for &slot in slots {
             values.extend_from_slice(&self.rows().with_state(slot)[columns.clone()]);
         }
         Ok(())
     }
 
-    fn take_changes(
-        &self,
-        synced: &mut Self,
-        slots: &[u32],
-        changes: &mut Vec<f32>,
-    ) -> Result<(), Failure> {
+    fn take_changes(&self, synced: &mut Self, slots: &[u32], changes: &mut Vec<f32>) -> Result<()> {
         for (at, &slot) in slots.iter().enumerate() {
             prefetch([self, synced], slots, at);
             let (weights, mut synced) = (self.rows().weights(slot), synced.rows_mut());
@@ -56,7 +46,7 @@ impl RowSlab for Slab {
         Ok(())
     }
 
-    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure> {
+    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<()> {
         let (width, stride) = (self.rows().width(), self.rows().stride());
         for (at, row) in rows.chunks(stride).enumerate() {
             prefetch([self, synced], slots, at);
@@ -66,7 +56,7 @@ impl RowSlab for Slab {
         Ok(())
     }
 
-    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure> {
+    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<()> {
         for (at, fetched) in weights.chunks(self.rows().width()).enumerate() {
             prefetch([self, synced], slots, at);
             let (mut rows, mut synced) = (self.rows_mut(), synced.rows_mut());
@@ -78,13 +68,13 @@ impl RowSlab for Slab {
         Ok(())
     }
 
-    fn clear(&mut self, slots: usize) -> Result<(), Failure> {
+    fn clear(&mut self, slots: usize) -> Result<()> {
         let stride = self.rows().stride();
         self.floats_mut()[..slots * stride].fill(0.0);
         Ok(())
     }
 
-    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure> {
+    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<()> {
         let from = from.rows();
         for (at, (row, &slot)) in self.floats_mut().chunks_mut(from.width()).zip(slots).enumerate()
         {
@@ -100,7 +90,7 @@ impl RowSlab for Slab {
         gradients: &Self,
         sources: &[(usize, &[u32])],
         updater: &mut Updater,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let width = self.rows().width();
         let sources = sources.iter().map(|&(first, slots)| {
             let values = &gradients.floats()[first * width..][..slots.len() * width];

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_kernels::{Rule, Updater};
 use sparsemill_store::{OptimizerStep, TableSpec};
 
@@ -33,7 +33,7 @@ impl<S: RowSlab> Mirrored<S> {
         (table, rows, step_rows): (S, usize, usize),
         (group, place): (Rc<dyn Collective<S>>, &S::Place),
         updater: Updater,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         let plain = |rows| S::zeros(place, spec.width, spec.width, rows);
         Ok(Self {
             stage: plain(step_rows)?,
@@ -55,7 +55,7 @@ fn listed(block: &[u32]) -> &[u32] {
 }
 
 impl<S: RowSlab> PlacedTable<S> for Mirrored<S> {
-    fn load(&mut self, source: RowSource) -> Option<Result<(), Failure>> {
+    fn load(&mut self, source: RowSource) -> Option<Result<()>> {
         Some(slab::load(&mut self.table, 0, source))
     }
 
@@ -63,7 +63,7 @@ impl<S: RowSlab> PlacedTable<S> for Mirrored<S> {
         (self.group.ranks().rank() == 0).then_some((0..self.rows as u64, &self.table))
     }
 
-    fn acquire(&mut self, step: &mut Step) -> Result<(), Failure> {
+    fn acquire(&mut self, step: &mut Step) -> Result<()> {
         self.keys[0] = step.keys.len() as u32;
         self.keys[1..].iter_mut().zip(&step.keys).for_each(|(slot, &key)| *slot = key as u32);
         step.slots.extend(0..self.keys[0]);
@@ -83,7 +83,7 @@ impl<S: RowSlab> PlacedTable<S> for Mirrored<S> {
         Some(&mut self.table)
     }
 
-    fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
+    fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<()> {
         self.group.ranks().all_gather_words(&self.keys, &mut self.all_keys)?;
         let lists = self.all_keys.chunks(self.keys.len()).map(listed);
         let most = lists.clone().map(<[u32]>::len).max().unwrap_or(0);

@@ -21,9 +21,9 @@ mod transfer;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::Traffic;
+use sparsemill_core::Result;
 use sparsemill_core::profile::{Phase, Profiler};
+use sparsemill_core::traffic::Traffic;
 use sparsemill_kernels::{Rule, SimdLevel, Team};
 use sparsemill_store::{OptimizerStep, Slab, TableSpec};
 
@@ -51,20 +51,35 @@ impl<S> Default for Partners<S> {
     }
 }
 
-/// Steps are numbered from 1, across epochs. A step range, which is an epoch or a part of one, is:
-///
-/// 1. `announce` for the first `steps_ahead` steps, and `begin_range`;
-/// 2. for each step: `announce` one more, `acquire`, read `rows`, add to `update_targets`,
-///    `release`, `reduce`;
-/// 3. `end_range`, and `take_traffic`. Steps announced beyond the last must have had no cached rows.
-pub struct ParameterStore<const N: usize, S = Slab> {
-    specs: [TableSpec; N],
-    placements: [Placement; N],
-    tables: [Box<dyn PlacedTable<S>>; N],
+/// The store's calls must come in a fixed order, so each takes the value that the one before it has
+/// returned. This one means that a range of steps has begun, and that no step is under way.
+#[must_use]
+pub struct BetweenSteps(());
+
+/// The keys of one more step are known, so the current step may begin.
+#[must_use]
+pub struct Announced(());
+
+/// The current step's rows may be read and updated.
+#[must_use]
+pub struct Resident(());
+
+impl Resident {
+    /// Gives up a step that has changed nothing, so that the range can end.
+    pub fn abandon(self) -> BetweenSteps {
+        BetweenSteps(())
+    }
+}
+
+/// A worker's tables, wherever they are kept. Steps are numbered from 1, across epochs.
+pub struct ParameterStore<S = Slab> {
+    specs: Vec<TableSpec>,
+    placements: Vec<Placement>,
+    tables: Vec<Box<dyn PlacedTable<S>>>,
     /// For each table, the announced steps from the current one on.
-    windows: [VecDeque<Step>; N],
+    windows: Vec<VecDeque<Step>>,
     spare_steps: Vec<Step>,
-    push_pull: [PushPull; N],
+    push_pull: Vec<PushPull>,
     remote: Option<ServerClient>,
     group: Option<Rc<dyn Collective<S>>>,
     steps_done: u64,
@@ -72,24 +87,24 @@ pub struct ParameterStore<const N: usize, S = Slab> {
     planned: usize,
 }
 
-impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
+impl<S: RowSlab> ParameterStore<S> {
     pub fn new(
-        specs: [TableSpec; N],
-        placements: [Placement; N],
+        specs: Vec<TableSpec>,
+        placements: Vec<Placement>,
         Partners { remote, group }: Partners<S>,
         place: &S::Place,
         level: SimdLevel,
         team: &mut Team,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         let mut tables = Vec::new();
         for (spec, placement) in specs.iter().cloned().zip(&placements) {
-            tables.push(placement.settle(spec, (group.as_ref(), place), level, team)?);
+            tables.push(placement.create(spec, (group.as_ref(), place), level, team)?);
         }
         Ok(Self {
-            tables: std::array::from_fn(|_| tables.remove(0)),
-            windows: std::array::from_fn(|_| VecDeque::new()),
+            tables,
+            windows: specs.iter().map(|_| VecDeque::new()).collect(),
             spare_steps: Vec::new(),
-            push_pull: std::array::from_fn(|_| PushPull::default()),
+            push_pull: specs.iter().map(|_| PushPull::default()).collect(),
             specs,
             placements,
             remote,
@@ -99,7 +114,7 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
         })
     }
 
-    pub fn placements(&self) -> &[Placement; N] {
+    pub fn placements(&self) -> &[Placement] {
         &self.placements
     }
 
@@ -107,14 +122,7 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
         self.group.as_ref()
     }
 
-    /// For each held table, its first key. A held row's slot is its key minus that, and its keys
-    /// are never asked for.
-    pub fn held_from(&self) -> [Option<u64>; N] {
-        self.placements.each_ref().map(|placement| {
-            if let Placement::Held(keys) = placement { Some(keys.start) } else { None }
-        })
-    }
-
+    /// How many steps beyond the current one it needs the keys of.
     pub fn steps_ahead(&self) -> usize {
         self.steps_planned_ahead()
             + self.placements.iter().map(Placement::lookahead_steps).max().unwrap_or(0)
@@ -124,67 +132,86 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
         self.remote.as_ref().map_or(0, |remote| 1 + usize::from(remote.overlaps()))
     }
 
-    /// Makes one more step known. `list_keys` gives its distinct keys in a table.
-    pub fn announce(&mut self, mut list_keys: impl FnMut(usize, &mut Vec<u64>)) {
-        for (table, held_from) in self.held_from().into_iter().enumerate() {
-            let mut step = self.spare_steps.pop().unwrap_or_default();
-            step.number = self.steps_done + self.windows[table].len() as u64 + 1;
-            step.keys.clear();
-            step.slots.clear();
-            if held_from.is_none() {
-                list_keys(table, &mut step.keys);
-            }
-            self.windows[table].push_back(step);
-        }
-    }
-
-    pub fn begin_range(&mut self) -> Result<(), Failure> {
+    /// Begins an epoch, or a part of one. `list_keys` gives the distinct keys of each of the first
+    /// [`Self::steps_ahead`] steps, counted from 0, in each table that is not held.
+    pub fn begin_range(
+        &mut self,
+        mut list_keys: impl FnMut(usize, usize, &mut Vec<u64>),
+    ) -> Result<BetweenSteps> {
+        (0..self.steps_ahead())
+            .for_each(|step| self.add_step(|table, keys| list_keys(step, table, keys)));
         // What evaluation and checkpoints moved is not training's.
         self.take_traffic();
         for _ in 0..self.steps_planned_ahead() {
             self.receive()?;
             self.plan_and_send(None)?;
         }
-        Ok(())
+        Ok(BetweenSteps(()))
+    }
+
+    /// Makes one more step known. A step beyond the end of the range must have no cached rows.
+    pub fn announce(
+        &mut self,
+        _: BetweenSteps,
+        list_keys: impl FnMut(usize, &mut Vec<u64>),
+    ) -> Announced {
+        self.add_step(list_keys);
+        Announced(())
+    }
+
+    fn add_step(&mut self, mut list_keys: impl FnMut(usize, &mut Vec<u64>)) {
+        for (table, window) in self.windows.iter_mut().enumerate() {
+            let mut step = self.spare_steps.pop().unwrap_or_default();
+            step.number = self.steps_done + window.len() as u64 + 1;
+            step.keys.clear();
+            step.slots.clear();
+            if self.placements[table].held_from().is_none() {
+                list_keys(table, &mut step.keys);
+            }
+            window.push_back(step);
+        }
     }
 
     /// Waits until the current step's rows are resident.
-    pub fn acquire(&mut self) -> Result<(), Failure> {
+    pub fn acquire(&mut self, _: Announced) -> Result<Resident> {
         if !self.remote.as_ref().is_some_and(ServerClient::overlaps) {
             self.receive()?;
         }
-        self.tables
-            .iter_mut()
-            .zip(&mut self.windows)
-            .try_for_each(|(table, window)| table.acquire(&mut window[0]))
+        let mut tables = self.tables.iter_mut().zip(&mut self.windows);
+        tables.try_for_each(|(table, window)| table.acquire(&mut window[0])).map(Resident)
     }
 
-    pub fn rows(&self) -> [S::Source<'_>; N] {
-        self.tables.each_ref().map(|table| table.rows())
+    pub fn rows(&self, _: &Resident) -> Vec<S::Source<'_>> {
+        self.tables.iter().map(|table| table.rows()).collect()
     }
 
     /// The slab of each table that has resident keys.
-    pub fn whole(&mut self) -> [Option<&mut S>; N] {
-        self.tables.each_mut().map(|table| table.whole())
+    pub fn whole(&mut self) -> Vec<Option<&mut S>> {
+        self.tables.iter_mut().map(|table| table.whole()).collect()
     }
 
     /// The slot of each key that was announced for the current step.
-    pub fn slots(&self, table: usize) -> &[u32] {
+    pub fn slots(&self, _: &Resident, table: usize) -> &[u32] {
         &self.windows[table][0].slots
     }
 
-    /// What the current step's gradients are to be applied to, by slot, and how.
+    /// For each table, what the current step's gradients are to be applied to, by slot, and how.
     pub fn update_targets(
         &mut self,
-        optimizer_step: OptimizerStep,
-    ) -> ([S::Target<'_>; N], [Rule; N]) {
-        let targets = self.tables.each_mut().map(|table| table.update_target(optimizer_step));
-        let rules = targets.each_ref().map(|(_, rule)| *rule);
-        (targets.map(|(rows, _)| rows), rules)
+        _: &Resident,
+        step: OptimizerStep,
+    ) -> Vec<(S::Target<'_>, Rule)> {
+        self.tables.iter_mut().map(|table| table.update_target(step)).collect()
     }
 
-    /// Ends the current step.
-    pub fn release(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
+    /// Ends the current step. The servers are told `sent`. While that exchange is under way, the
+    /// ranks apply the step together, by `of_job`, which counts the whole job's samples.
+    pub fn release(
+        &mut self,
+        _: Resident,
+        sent: OptimizerStep,
+        of_job: OptimizerStep,
+    ) -> Result<BetweenSteps> {
         self.receive()?;
         for ((table, window), push_pull) in
             self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.push_pull)
@@ -195,17 +222,12 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
         }
         self.steps_done += 1;
         self.planned = self.planned.saturating_sub(1);
-        self.plan_and_send(Some(optimizer_step))
-    }
-
-    /// Joins the other ranks in applying the step just released. Its exchange with the servers is
-    /// under way meanwhile. `optimizer_step` counts the whole job's samples.
-    pub fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
-        self.tables.iter_mut().try_for_each(|table| table.reduce(optimizer_step))
+        self.plan_and_send(Some(sent))?;
+        self.tables.iter_mut().try_for_each(|table| table.reduce(of_job)).map(BetweenSteps)
     }
 
     /// Returns once the servers have every change to a cached row.
-    pub fn end_range(&mut self) -> Result<(), Failure> {
+    pub fn end_range(&mut self, _: BetweenSteps) -> Result<()> {
         self.receive()?;
         self.windows.iter_mut().for_each(|window| self.spare_steps.extend(window.drain(..)));
         self.planned = 0;
@@ -245,7 +267,7 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
         traffic
     }
 
-    fn plan_and_send(&mut self, finished: Option<OptimizerStep>) -> Result<(), Failure> {
+    fn plan_and_send(&mut self, finished: Option<OptimizerStep>) -> Result<()> {
         let Some(remote) = &mut self.remote else { return Ok(()) };
         for ((table, window), push_pull) in
             self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.push_pull)
@@ -261,7 +283,7 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
         Ok(())
     }
 
-    fn receive(&mut self) -> Result<(), Failure> {
+    fn receive(&mut self) -> Result<()> {
         if let Some(remote) = &mut self.remote
             && remote.receive(&mut self.push_pull)?
         {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::Traffic;
+use sparsemill_core::Result;
+use sparsemill_core::traffic::Traffic;
 use sparsemill_kernels::Rule;
 use sparsemill_store::OptimizerStep;
 
@@ -24,7 +24,7 @@ pub struct Planning<'a> {
     pub later: &'a mut [Step],
 }
 
-/// What a worker has that the servers lack.
+/// What a worker may have that the servers lack, and has to send them at some point.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WriteBack {
     CachedChanges,
@@ -34,7 +34,7 @@ pub enum WriteBack {
 
 pub trait PlacedTable<S: RowSlab> {
     /// Takes its rows from `source`, or returns `None` if they are the servers'.
-    fn load(&mut self, _source: RowSource) -> Option<Result<(), Failure>> {
+    fn load(&mut self, _source: RowSource) -> Option<Result<()>> {
         None
     }
 
@@ -44,17 +44,17 @@ pub trait PlacedTable<S: RowSlab> {
     }
 
     /// Gives a step its slots, and asks for the rows that it lacks.
-    fn plan(&mut self, _planning: Planning, _push_pull: &mut PushPull) -> Result<(), Failure> {
+    fn plan(&mut self, _planning: Planning, _push_pull: &mut PushPull) -> Result<()> {
         Ok(())
     }
 
     /// Takes in what the last `plan` asked for.
-    fn receive(&mut self, _push_pull: &mut PushPull) -> Result<(), Failure> {
+    fn receive(&mut self, _push_pull: &mut PushPull) -> Result<()> {
         Ok(())
     }
 
     /// Gives the current step its slots, where nothing needs to be planned ahead.
-    fn acquire(&mut self, _step: &mut Step) -> Result<(), Failure> {
+    fn acquire(&mut self, _step: &mut Step) -> Result<()> {
         Ok(())
     }
 
@@ -72,7 +72,7 @@ pub trait PlacedTable<S: RowSlab> {
     fn finish_step(&mut self, _step: &Step, _push_pull: &mut PushPull) {}
 
     /// Joins the other ranks in applying the step that has just been finished.
-    fn reduce(&mut self, _optimizer_step: OptimizerStep) -> Result<(), Failure> {
+    fn reduce(&mut self, _optimizer_step: OptimizerStep) -> Result<()> {
         Ok(())
     }
 
@@ -84,12 +84,7 @@ pub trait PlacedTable<S: RowSlab> {
         0
     }
 
-    fn write_back(
-        &mut self,
-        _: WriteBack,
-        _slots: Range<u32>,
-        _: &mut PushPull,
-    ) -> Result<(), Failure> {
+    fn write_back(&mut self, _: WriteBack, _slots: Range<u32>, _: &mut PushPull) -> Result<()> {
         Ok(())
     }
 

@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
-use sparsemill_core::Failure;
 use sparsemill_core::settings::Dense;
+use sparsemill_core::{Failure, Result};
 use sparsemill_kernels::{SimdLevel, Team, Updater};
 use sparsemill_store::TableSpec;
 
@@ -46,17 +46,22 @@ impl Placement {
         }
     }
 
+    /// For a held table, its first key. A held row's slot is its key minus that.
+    pub fn held_from(&self) -> Option<u64> {
+        if let Self::Held(keys) = self { Some(keys.start) } else { None }
+    }
+
     pub fn is_among_ranks(&self) -> bool {
         matches!(self, Self::Mirrored { .. } | Self::Reduced { .. })
     }
 
-    pub(super) fn settle<S: RowSlab>(
+    pub(super) fn create<S: RowSlab>(
         &self,
         spec: TableSpec,
         (group, place): (Option<&Rc<dyn Collective<S>>>, &S::Place),
         level: SimdLevel,
         team: &mut Team,
-    ) -> Result<Box<dyn PlacedTable<S>>, Failure> {
+    ) -> Result<Box<dyn PlacedTable<S>>> {
         let among = || group.map(|group| (Rc::clone(group), place)).ok_or(Failure::run(NOT_PLACED));
         Ok(match *self {
             Self::Held(ref keys) => Box::new(Held::new(spec, keys.clone(), place, team)?),

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_kernels::{Distinct, Gradients, RowsMut, Rule, SimdLevel, Updater};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::{OptimizerStep, TableSpec};
@@ -58,11 +58,7 @@ impl Pulled {
 }
 
 impl<S: RowSlab> PlacedTable<S> for Pulled {
-    fn plan(
-        &mut self,
-        Planning { step, .. }: Planning,
-        push_pull: &mut PushPull,
-    ) -> Result<(), Failure> {
+    fn plan(&mut self, Planning { step, .. }: Planning, push_pull: &mut PushPull) -> Result<()> {
         let mut stage = std::mem::take(&mut self.spare);
         let earlier = self.stages.back().map_or(&[][..], |stage| &stage.keys);
         self.earlier_keys.index(earlier, &mut stage.earlier_slots);
@@ -88,7 +84,7 @@ impl<S: RowSlab> PlacedTable<S> for Pulled {
         Ok(())
     }
 
-    fn receive(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
+    fn receive(&mut self, push_pull: &mut PushPull) -> Result<()> {
         let Some(stage) = self.stages.back_mut() else { return Ok(()) };
         if self.gradients.is_empty() && !stage.earlier_slots.is_empty() {
             // The step range has ended without the step before this one.

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_core::settings::Dense;
 use sparsemill_kernels::{Rule, Updater};
 use sparsemill_store::{OptimizerStep, TableSpec};
@@ -38,7 +38,7 @@ impl<S: RowSlab> Reduced<S> {
         (rows, dense): (usize, Dense),
         (group, place): (Rc<dyn Collective<S>>, &S::Place),
         updater: Updater,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         let slices = if dense == Dense::Sharded { group.ranks().count() } else { 1 };
         let own_rows = rows.div_ceil(slices);
         let (plain, padded_rows) =
@@ -67,7 +67,7 @@ impl<S: RowSlab> Reduced<S> {
 }
 
 impl<S: RowSlab> PlacedTable<S> for Reduced<S> {
-    fn load(&mut self, source: RowSource) -> Option<Result<(), Failure>> {
+    fn load(&mut self, source: RowSource) -> Option<Result<()>> {
         let (width, stride, first_own) =
             (self.spec.width, self.spec.stride(), self.first_own_key());
         let mut all = vec![0.0; self.padded_rows * stride];
@@ -90,7 +90,7 @@ impl<S: RowSlab> PlacedTable<S> for Reduced<S> {
         (self.gathered.is_some() || self.group.ranks().rank() == 0).then_some((keys, &self.own))
     }
 
-    fn acquire(&mut self, step: &mut Step) -> Result<(), Failure> {
+    fn acquire(&mut self, step: &mut Step) -> Result<()> {
         step.slots.extend(step.keys.iter().map(|&key| key as u32));
         self.gradients.clear(self.padded_rows)
     }
@@ -107,7 +107,7 @@ impl<S: RowSlab> PlacedTable<S> for Reduced<S> {
         Some(self.gathered.as_mut().unwrap_or(&mut self.own))
     }
 
-    fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<(), Failure> {
+    fn reduce(&mut self, optimizer_step: OptimizerStep) -> Result<()> {
         let floats = self.own_floats();
         match self.gathered {
             _ if floats == 0 => return Ok(()),

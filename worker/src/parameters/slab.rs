@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_kernels::{Rule, Updater};
 
 /// Rows of weights, each followed by its optimizer state. No list of slots has a repeat.
@@ -13,46 +13,31 @@ pub trait RowSlab: Sized + 'static {
     type Source<'a>;
     type Target<'a>;
 
-    fn zeros(
-        place: &Self::Place,
-        width: usize,
-        stride: usize,
-        slots: usize,
-    ) -> Result<Self, Failure>;
+    fn zeros(place: &Self::Place, width: usize, stride: usize, slots: usize) -> Result<Self>;
 
-    fn reserve(&mut self, slots: usize) -> Result<(), Failure>;
+    fn reserve(&mut self, slots: usize) -> Result<()>;
 
     /// Before training, has `write` set all rows, a run at a time. It is given the first slot of
     /// the run, and rows that are zeros unless they have been set before.
-    fn fill(&mut self, write: impl FnMut(usize, &mut [f32])) -> Result<(), Failure>;
+    fn fill(&mut self, write: impl FnMut(usize, &mut [f32])) -> Result<()>;
 
     /// Appends these columns of each row to `values`.
-    fn read(
-        &self,
-        slots: &[u32],
-        columns: Range<usize>,
-        values: &mut Vec<f32>,
-    ) -> Result<(), Failure>;
+    fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()>;
 
     /// Appends what each row's weights have beyond `synced`, and makes `synced` equal to them.
-    fn take_changes(
-        &self,
-        synced: &mut Self,
-        slots: &[u32],
-        changes: &mut Vec<f32>,
-    ) -> Result<(), Failure>;
+    fn take_changes(&self, synced: &mut Self, slots: &[u32], changes: &mut Vec<f32>) -> Result<()>;
 
     /// Sets whole rows, and `synced` to their weights.
-    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<(), Failure>;
+    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<()>;
 
     /// Sets `synced` to `weights`, and moves the rows by as much.
-    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<(), Failure>;
+    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<()>;
 
     /// Zeroes the first `slots` rows.
-    fn clear(&mut self, slots: usize) -> Result<(), Failure>;
+    fn clear(&mut self, slots: usize) -> Result<()>;
 
     /// Sets the first rows, which have no state, to the weights of these rows of `from`.
-    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<(), Failure>;
+    fn copy_weights(&mut self, from: &Self, slots: &[u32]) -> Result<()>;
 
     /// Updates each listed row once, with the sum of its gradients in the order given. A source is
     /// the row of `gradients` at which it starts, and the slot that each of its rows is for.
@@ -62,7 +47,7 @@ pub trait RowSlab: Sized + 'static {
         gradients: &Self,
         sources: &[(usize, &[u32])],
         updater: &mut Updater,
-    ) -> Result<(), Failure>;
+    ) -> Result<()>;
 
     fn source(&self) -> Self::Source<'_>;
 
@@ -76,10 +61,10 @@ pub trait RowSlab: Sized + 'static {
 }
 
 /// Sets whole rows, with their optimizer state, from the given key on.
-pub type RowSource<'a> = &'a dyn Fn(u64, &mut [f32]) -> Result<(), Failure>;
+pub type RowSource<'a> = &'a dyn Fn(u64, &mut [f32]) -> Result<()>;
 
 /// Before training, sets every row. Slot 0 is for `first_key`.
-pub fn load(slab: &mut impl RowSlab, first_key: u64, source: RowSource) -> Result<(), Failure> {
+pub fn load(slab: &mut impl RowSlab, first_key: u64, source: RowSource) -> Result<()> {
     let mut loaded = Ok(());
     slab.fill(|first, rows| {
         if loaded.is_ok() {

@@ -1,14 +1,15 @@
-//! Moving whole tables while no step is under way: into their homes, out to a checkpoint, and back
+//! Moving whole tables while no step is under way: into their places, out to a checkpoint, and back
 //! to the servers.
 
 use std::ops::Range;
 use std::path::Path;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::NodeId;
+use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::Piece;
+use sparsemill_core::{Failure, Result};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::checkpoint::PieceWriter;
+use sparsemill_store::tensors::ReadRows;
 
 use super::placed::WriteBack;
 use super::{CHUNK_FLOATS, NOT_PLACED, ParameterStore, Placement, RowSlab, RowSource};
@@ -24,15 +25,20 @@ fn as_slots(run: Range<u64>) -> Range<u32> {
     run.start as u32..run.end as u32
 }
 
-impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
+impl<S: RowSlab> ReadRows for ParameterStore<S> {
+    fn width(&self, table: usize) -> usize {
+        self.specs[table].width
+    }
+
+    fn gather(&mut self, table: usize, keys: &[u32]) -> Result<Vec<f32>> {
+        self.weights(table, keys.iter().map(|&key| key.into()))
+    }
+}
+
+impl<S: RowSlab> ParameterStore<S> {
     /// Before the first step, takes a table's rows from `source`. Every worker calls it. If the
     /// table is on the servers, this one sends them the keys `share`.
-    pub fn load(
-        &mut self,
-        table: usize,
-        share: Range<u64>,
-        source: RowSource,
-    ) -> Result<(), Failure> {
+    pub fn load(&mut self, table: usize, share: Range<u64>, source: RowSource) -> Result<()> {
         if let Some(loaded) = self.tables[table].load(source) {
             return loaded;
         }
@@ -48,7 +54,7 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
     }
 
     /// If the table is held, takes its rows from the servers.
-    pub fn fetch_held(&mut self, table: usize) -> Result<(), Failure> {
+    pub fn fetch_held(&mut self, table: usize) -> Result<()> {
         let (Placement::Held(held), Some(remote)) = (&self.placements[table], &mut self.remote)
         else {
             return Ok(());
@@ -69,14 +75,14 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
     }
 
     /// Before the first step, counts `steps` as done.
-    pub fn start_after(&mut self, steps: u64) -> Result<(), Failure> {
+    pub fn start_after(&mut self, steps: u64) -> Result<()> {
         self.steps_done = steps;
         let Some(remote) = &mut self.remote else { return Ok(()) };
         remote.exchange(&mut self.push_pull, ExchangeKind::Start { step: steps })
     }
 
-    /// Returns once the servers have what `what` names.
-    pub fn write_back(&mut self, what: WriteBack) -> Result<(), Failure> {
+    /// Returns once the servers have these rows or parts of rows.
+    pub fn write_back(&mut self, what: WriteBack) -> Result<()> {
         let Some(remote) = &mut self.remote else { return Ok(()) };
         for (table, placed) in self.tables.iter_mut().enumerate() {
             for slots in
@@ -90,7 +96,7 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
     }
 
     /// Writes the rows that no server has into a checkpoint's folder.
-    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>, Failure> {
+    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>> {
         let (mut pieces, mut floats) = (Vec::new(), Vec::new());
         for (placed, spec) in self.tables.iter().zip(&self.specs) {
             let Some((keys, slab)) = placed.kept().filter(|(keys, _)| !keys.is_empty()) else {
@@ -114,7 +120,7 @@ impl<const N: usize, S: RowSlab> ParameterStore<N, S> {
         &mut self,
         table: usize,
         mut keys: impl Iterator<Item = u64> + Clone,
-    ) -> Result<Vec<f32>, Failure> {
+    ) -> Result<Vec<f32>> {
         let width = self.specs[table].width;
         let mut weights = Vec::with_capacity(keys.size_hint().0 * width);
         match (self.placements[table].resident_keys(), self.tables[table].whole(), &mut self.remote)

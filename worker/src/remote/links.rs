@@ -8,9 +8,9 @@ use bytes::BytesMut;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use sparsemill_core::Failure;
 use sparsemill_core::settings::ClusterSettings;
-use sparsemill_proto::transport::{self, Backoff, Line, Setback};
+use sparsemill_core::{Failure, Result};
+use sparsemill_proto::transport::{self, AuthChannel, Backoff, CallError};
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
 use sparsemill_proto::wire::{CreateTableRequest, ExchangeReply, ExchangeRequest, Header, Push};
 use sparsemill_proto::{Access, Member, PROTOCOL_VERSION};
@@ -59,7 +59,7 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn connect(contact: Contact) -> Result<Self, Failure> {
+    pub fn connect(contact: Contact) -> Result<Self> {
         let Contact { addresses, access, incarnation, rank, timeout, job_failed } = contact;
         let waiter = Waiter::new(job_failed)?;
         let links = addresses.into_iter().enumerate().map(|(rank, address)| {
@@ -75,15 +75,15 @@ impl Links {
             sequence: 0,
             session: 1,
         };
-        Ok(Self { links: links.collect::<Result<_, Failure>>()?, header, waiter })
+        Ok(Self { links: links.collect::<Result<_>>()?, header, waiter })
     }
 
-    pub fn create_table(&mut self, server: usize, spec: &TableSpec) -> Result<(), Failure> {
+    pub fn create_table(&mut self, server: usize, spec: &TableSpec) -> Result<()> {
         let (link, request) = (&mut self.links[server], CreateTableRequest::new(self.header, spec));
         let name = Arc::clone(&link.route.name);
         let create = async |stream: &mut Stream| {
             let created = stream.client.create_table(request.clone()).await;
-            created.map(drop).map_err(|status| Setback::of_call(&name, &status))
+            created.map(drop).map_err(|status| CallError::of_call(&name, &status))
         };
         self.waiter.wait(&name, link.persist(create))
     }
@@ -100,7 +100,7 @@ impl Links {
     }
 
     /// A server's next reply, whole, and the bytes that it took.
-    pub fn receive(&mut self, server: usize) -> Result<(ExchangeReply, u64), Failure> {
+    pub fn receive(&mut self, server: usize) -> Result<(ExchangeReply, u64)> {
         let link = &mut self.links[server];
         let name = Arc::clone(&link.route.name);
         let reply = self.waiter.wait(&name, link.persist(async |stream| stream.reply().await));
@@ -131,18 +131,20 @@ impl Link {
     /// Makes `call` on one stream after another, until it is answered.
     async fn persist<T>(
         &mut self,
-        call: impl AsyncFn(&mut Stream) -> Result<T, Setback>,
-    ) -> Result<T, Failure> {
+        call: impl AsyncFn(&mut Stream) -> Result<T, CallError>,
+    ) -> Result<T> {
         let (mut sendings, mut backoff) = (1, Backoff::default());
         loop {
             let name = &self.route.name;
             match call(&mut self.stream).await {
                 Ok(answer) => return Ok(answer),
-                Err(Setback::Refused(failure)) => return Err(failure),
-                Err(Setback::Lost(cause)) if sendings == MAX_SENDINGS => {
+                Err(CallError::Refused(failure)) => return Err(failure),
+                Err(CallError::Lost(cause)) if sendings == MAX_SENDINGS => {
                     return Err(Failure::peer(format!("lost {name} again and again: {cause}")));
                 }
-                Err(Setback::Lost(cause)) => tracing::info!("connecting again to {name}: {cause}"),
+                Err(CallError::Lost(cause)) => {
+                    tracing::info!("connecting again to {name}: {cause}")
+                }
             }
             backoff.pause().await;
             self.stream = self.route.open().await?;
@@ -160,14 +162,14 @@ struct Route {
 }
 
 impl Route {
-    async fn open(&self) -> Result<Stream, Failure> {
+    async fn open(&self) -> Result<Stream> {
         let (deadline, mut backoff) = (Instant::now() + self.timeout, Backoff::default());
         let mut last_cause = "no answer".into();
         while Instant::now() < deadline {
             match timeout_at(deadline, self.try_to_open()).await {
                 Ok(Ok(stream)) => return Ok(stream),
-                Ok(Err(Setback::Refused(failure))) => return Err(failure),
-                Ok(Err(Setback::Lost(cause))) => last_cause = cause,
+                Ok(Err(CallError::Refused(failure))) => return Err(failure),
+                Ok(Err(CallError::Lost(cause))) => last_cause = cause,
                 Err(_) => {}
             }
             backoff.pause().await;
@@ -179,14 +181,17 @@ impl Route {
         )))
     }
 
-    async fn try_to_open(&self) -> Result<Stream, Setback> {
-        let line = transport::dial(&self.name, &self.address, self.timeout, &self.access).await?;
-        let (mut client, (requests, queued)) = (ParameterServerClient::new(line), mpsc::channel(1));
+    async fn try_to_open(&self) -> Result<Stream, CallError> {
+        let channel =
+            transport::dial(&self.name, &self.address, self.timeout, &self.access).await?;
+        let (mut client, (requests, queued)) =
+            (ParameterServerClient::new(channel), mpsc::channel(1));
         let parts = ReceiverStream::new(queued).flat_map(|request| {
             stream::iter(ExchangeRequest::into_parts(Arc::unwrap_or_clone(request)))
         });
         let called = client.exchange(parts).await;
-        let replies = called.map_err(|status| Setback::of_call(&self.name, &status))?.into_inner();
+        let replies =
+            called.map_err(|status| CallError::of_call(&self.name, &status))?.into_inner();
         let (whole, received) = mpsc::channel(1);
         let mut reader = JoinSet::new();
         reader.spawn(read_replies(replies, Arc::clone(&self.name), whole));
@@ -195,7 +200,7 @@ impl Route {
 }
 
 struct Stream {
-    client: ParameterServerClient<Line>,
+    client: ParameterServerClient<AuthChannel>,
     requests: mpsc::Sender<Arc<ExchangeRequest>>,
     replies: mpsc::Receiver<Received>,
     /// Its task ends with the stream.
@@ -203,11 +208,11 @@ struct Stream {
 }
 
 /// A whole reply, and the bytes that it took.
-type Received = Result<(ExchangeReply, u64), Setback>;
+type Received = Result<(ExchangeReply, u64), CallError>;
 
 impl Stream {
     async fn reply(&mut self) -> Received {
-        self.replies.recv().await.unwrap_or_else(|| Err(Setback::hung_up()))
+        self.replies.recv().await.unwrap_or_else(|| Err(CallError::closed()))
     }
 }
 
@@ -229,8 +234,8 @@ async fn read_replies(
 async fn read_reply(parts: &mut Streaming<ExchangeReply>, server: &str) -> Received {
     let (mut earlier, mut bytes) = (BytesMut::new(), 0);
     loop {
-        let part = parts.message().await.map_err(|status| Setback::of_call(server, &status))?;
-        let part = part.ok_or_else(Setback::hung_up)?;
+        let part = parts.message().await.map_err(|status| CallError::of_call(server, &status))?;
+        let part = part.ok_or_else(CallError::closed)?;
         bytes += (FRAMING_BYTES + part.encoded_len()) as u64;
         if !part.more && earlier.is_empty() {
             return Ok((part, bytes));

@@ -6,10 +6,10 @@ mod router;
 
 use std::time::Instant;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::Traffic;
+use sparsemill_core::Result;
 use sparsemill_core::settings::Consistency;
 use sparsemill_core::sharding::Sharding;
+use sparsemill_core::traffic::Traffic;
 use sparsemill_proto::wire;
 use sparsemill_store::{OptimizerStep, TableSpec};
 
@@ -54,7 +54,7 @@ impl ServerClient {
         specs: &[TableSpec],
         sharding: Sharding,
         consistency: Consistency,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self> {
         let router = Router::new(specs, sharding, contact.addresses.len());
         let mut links = Links::connect(contact)?;
         router.shards().try_for_each(|(server, spec)| links.create_table(server, &spec))?;
@@ -121,7 +121,7 @@ impl ServerClient {
     }
 
     /// Waits for the exchange in flight and puts its rows in `push_pull`. Returns whether there was one.
-    pub(crate) fn receive(&mut self, push_pull: &mut [PushPull]) -> Result<bool, Failure> {
+    pub(crate) fn receive(&mut self, push_pull: &mut [PushPull]) -> Result<bool> {
         let Some(kind) = self.awaited.take() else { return Ok(false) };
         self.router.make_room(push_pull);
         for &server in &self.asked {
@@ -143,7 +143,7 @@ impl ServerClient {
         &mut self,
         push_pull: &mut [PushPull],
         kind: ExchangeKind,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         self.send(push_pull, kind);
         self.receive(push_pull).map(drop)
     }

@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use sparsemill_core::Failure;
 use sparsemill_core::sharding::{Sharding, TablePlan};
-use sparsemill_proto::wire::{ExchangeReply, ExchangeRequest, Pull, Push, Watch, push::Kind};
+use sparsemill_core::{Failure, Result};
+use sparsemill_proto::wire::push::Kind;
+use sparsemill_proto::wire::{ExchangeReply, ExchangeRequest, Pull, Push, Watch};
 use sparsemill_store::TableSpec;
 
 use super::push_pull::{PUSH_KINDS, PushPull};
@@ -130,7 +131,7 @@ impl Router {
         server: usize,
         ExchangeReply { values, notices, .. }: &ExchangeReply,
         push_pull: &mut [PushPull],
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let mut reply = &values[..];
         let wrong_length =
             || Failure::run(format!("server {server} sent a reply of the wrong length"));

@@ -2,17 +2,10 @@
 
 use serde_yaml::Value;
 
-use crate::Failure;
-use crate::settings::reader::Reader;
+use crate::settings::check::{Check, parsed};
+use crate::settings::{Resolver, Section};
+use crate::{Result, section};
 
-const COLUMN_KEYS: [&str; 5] = [
-    "data.columns.user",
-    "data.columns.item",
-    "data.columns.rating",
-    "data.columns.time",
-    "data.columns.title",
-];
-const FORM_KEYS: [&str; 4] = ["data.separator", "data.header", "data.encoding", "data.time_format"];
 /// Most separators mean something in YAML or to a shell, so each has a name.
 const SEPARATOR_NAMES: [(&str, &str); 7] = [
     ("comma", ","),
@@ -46,87 +39,84 @@ pub enum TimeFormat {
     Pattern(String),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct TableSettings {
-    /// User, item, rating, time and title.
-    pub columns: [ColumnChoice; 5],
-    pub separator: Option<String>,
-    pub header: Option<bool>,
-    /// A label, which is checked when the data is read.
-    pub encoding: Option<String>,
-    pub time_format: Option<TimeFormat>,
+section! {
+    #[derive(Clone, Debug, Default, PartialEq)]
+    pub struct TableSettings in "data" {
+        pub separator: Option<String> => separator(),
+        pub header: Option<bool> => if_set("true or false", Value::as_bool),
+        /// A label, which is checked when the data is read.
+        pub encoding: Option<String> =>
+            if_set("a name such as windows-1252", |value| value.as_str().map(str::to_owned)),
+        pub time_format: Option<TimeFormat> => time_format(),
+    } derived {
+        /// User, item, rating, time and title.
+        pub columns: [ColumnChoice; 5],
+    }
+}
+
+section! {
+    pub(super) struct Columns in "data.columns" {
+        user: ColumnChoice => column(false),
+        item: ColumnChoice => column(false),
+        rating: ColumnChoice => column(true),
+        time: ColumnChoice => column(true),
+        title: ColumnChoice => column(true),
+    }
 }
 
 impl TableSettings {
-    pub(super) fn read(reader: &mut Reader) -> Result<Self, Failure> {
-        let [separator, header, encoding, time_format] = FORM_KEYS;
-        let separators = "comma, semicolon, tab, pipe, colons, space, or up to 3 marks in quotes";
-        let formats = "dmy, mdy, ymd, seconds, milliseconds, or a pattern such as \"%d%m%Y\"";
-        Ok(Self {
-            columns: read_columns(reader)?,
-            separator: if_set(reader, separator, separators, parse_separator)?,
-            header: if_set(reader, header, "true or false", Value::as_bool)?,
-            encoding: if_set(reader, encoding, "a name such as windows-1252", |value| {
-                value.as_str().map(str::to_owned)
-            })?,
-            time_format: if_set(reader, time_format, formats, parse_time_format)?,
-        })
-    }
-
-    /// For a source that is not a table.
-    pub(super) fn refuse(reader: &Reader, reason: &str) -> Result<Self, Failure> {
-        reader.refuse(&COLUMN_KEYS, reason)?;
-        reader.refuse(&FORM_KEYS, reason)?;
-        Ok(Self::default())
+    pub(super) fn read(job: &mut Resolver) -> Result<Self> {
+        let Columns { user, item, rating, time, title } = job.read()?;
+        let table = Self { columns: [user, item, rating, time, title], ..job.read()? };
+        // `auto` resolves as an unset key does, so that the two count as the same job.
+        let keys = || Columns::KEYS.iter().chain(Self::KEYS);
+        job.resolved
+            .retain(|(name, value)| !(value == "auto" && keys().any(|key| key.name == *name)));
+        Ok(table)
     }
 }
 
-/// An unset key is not recorded, so that it is detected again when the settings are read back.
-fn if_set<T>(
-    reader: &mut Reader,
-    key: &'static str,
-    expected: &str,
-    parse: impl FnOnce(&Value) -> Option<T>,
-) -> Result<Option<T>, Failure> {
-    let is_set = reader.is_set(key) && !reader.is(key, "auto");
-    is_set.then(|| reader.parse(key, (), expected, parse)).transpose()
+/// `None` for what is to be detected.
+fn if_set<T>(expected: &str, parse: impl FnOnce(&Value) -> Option<T>) -> impl Check<Option<T>> {
+    parsed(expected, |value| {
+        if *value == Value::Null || value == "auto" { Some(None) } else { parse(value).map(Some) }
+    })
 }
 
-fn read_columns(reader: &mut Reader) -> Result<[ColumnChoice; 5], Failure> {
-    let mut columns = <[ColumnChoice; 5]>::default();
-    for (at, key) in COLUMN_KEYS.into_iter().enumerate() {
-        let is_optional = at >= 2;
-        let or_none = if is_optional { ", or none" } else { "" };
-        let expected = format!("a name in the header, or a position from 1{or_none}");
-        let choice = if_set(reader, key, &expected, |value| match value.as_str() {
-            Some("none") => is_optional.then_some(ColumnChoice::Ignore),
-            Some(name) => (!name.trim().is_empty()).then(|| ColumnChoice::Name(name.into())),
-            None => usize::try_from(value.as_u64()?).ok()?.checked_sub(1).map(ColumnChoice::Index),
-        })?;
-        columns[at] = choice.unwrap_or_default();
-    }
-    Ok(columns)
+fn column(is_optional: bool) -> impl Check<ColumnChoice> {
+    let or_none = if is_optional { ", or none" } else { "" };
+    let expected = format!("a name in the header, or a position from 1{or_none}");
+    parsed(expected, move |value| match value.as_str() {
+        _ if *value == Value::Null => Some(ColumnChoice::Detect),
+        Some("auto") => Some(ColumnChoice::Detect),
+        Some("none") => is_optional.then_some(ColumnChoice::Ignore),
+        Some(name) => (!name.trim().is_empty()).then(|| ColumnChoice::Name(name.into())),
+        None => usize::try_from(value.as_u64()?).ok()?.checked_sub(1).map(ColumnChoice::Index),
+    })
 }
 
-fn parse_separator(value: &Value) -> Option<String> {
-    let text = value.as_str()?;
-    if let Some((_, separator)) = SEPARATOR_NAMES.iter().find(|(name, _)| *name == text) {
-        return Some((*separator).into());
-    }
-    let is_mark = |c: char| !c.is_alphanumeric() && !matches!(c, '"' | '\r' | '\n');
-    let is_short = (1..=MAX_SEPARATOR_CHARS).contains(&text.chars().count());
-    (is_short && text.chars().all(is_mark)).then(|| text.into())
+fn separator() -> impl Check<Option<String>> {
+    let expected = "comma, semicolon, tab, pipe, colons, space, or up to 3 marks in quotes";
+    if_set(expected, |value| {
+        let text = value.as_str()?;
+        if let Some((_, separator)) = SEPARATOR_NAMES.iter().find(|(name, _)| *name == text) {
+            return Some((*separator).into());
+        }
+        let is_mark = |c: char| !c.is_alphanumeric() && !matches!(c, '"' | '\r' | '\n');
+        let is_short = (1..=MAX_SEPARATOR_CHARS).contains(&text.chars().count());
+        (is_short && text.chars().all(is_mark)).then(|| text.into())
+    })
 }
 
-fn parse_time_format(value: &Value) -> Option<TimeFormat> {
-    Some(match value.as_str()? {
-        "dmy" => TimeFormat::DayFirst,
-        "mdy" => TimeFormat::MonthFirst,
-        "ymd" => TimeFormat::YearFirst,
-        "seconds" => TimeFormat::Seconds,
-        "milliseconds" => TimeFormat::Milliseconds,
-        pattern if pattern.contains('%') => TimeFormat::Pattern(pattern.into()),
-        _ => return None,
+fn time_format() -> impl Check<Option<TimeFormat>> {
+    let expected = "dmy, mdy, ymd, seconds, milliseconds, or a pattern such as \"%d%m%Y\"";
+    if_set(expected, |value| match value.as_str()? {
+        "dmy" => Some(TimeFormat::DayFirst),
+        "mdy" => Some(TimeFormat::MonthFirst),
+        "ymd" => Some(TimeFormat::YearFirst),
+        "seconds" => Some(TimeFormat::Seconds),
+        "milliseconds" => Some(TimeFormat::Milliseconds),
+        pattern => pattern.contains('%').then(|| TimeFormat::Pattern(pattern.into())),
     })
 }
 
@@ -135,10 +125,11 @@ mod tests {
     use std::path::Path;
 
     use super::*;
+    use crate::settings::model::TEST_FAMILY;
     use crate::settings::{RawSettings, Settings};
 
-    fn resolve(yaml: &str) -> Result<Settings, Failure> {
-        let mut raw = RawSettings::default();
+    fn resolve(yaml: &str) -> Result<Settings> {
+        let mut raw = RawSettings::new(&[TEST_FAMILY]);
         raw.read_text(yaml, Path::new("/jobs/job.yaml"))?;
         raw.resolve()
     }

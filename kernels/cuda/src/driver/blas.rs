@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 use cudarc::cublas::sys::{self as cublas, cublasMath_t, cublasOperation_t};
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 
 use super::{Buffer, Context, Ptr, Search};
 
@@ -25,7 +25,7 @@ impl Matrix {
 
     /// Columns of a matrix that has not been transposed.
     pub fn columns(self, first: usize, count: usize) -> Self {
-        Self { start: self.start.add(first), size: [self.size[0], count], ..self }
+        Self { start: self.start.offset(first), size: [self.size[0], count], ..self }
     }
 
     pub fn transposed(self) -> Self {
@@ -52,7 +52,7 @@ impl Blas {
     /// What NVIDIA recommends for Hopper.
     pub const WORKSPACE_BYTES: usize = 32 << 20;
 
-    pub fn new(context: &Rc<Context>, search: &Search) -> Result<Self, Failure> {
+    pub fn new(context: &Rc<Context>, search: &Search) -> Result<Self> {
         search.cublas()?;
         let workspace = Buffer::uninitialised(context, Self::WORKSPACE_BYTES)?;
         let mut handle = null_mut();
@@ -69,7 +69,7 @@ impl Blas {
         blas.allow_tf32(true).map(|()| blas)
     }
 
-    pub fn allow_tf32(&self, is_allowed: bool) -> Result<(), Failure> {
+    pub fn allow_tf32(&self, is_allowed: bool) -> Result<()> {
         let mode = match is_allowed {
             true => cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH,
             false => cublasMath_t::CUBLAS_DEFAULT_MATH,
@@ -79,17 +79,17 @@ impl Blas {
     }
 
     /// Queues `result = left × right`.
-    pub fn multiply(&self, left: Matrix, right: Matrix, result: Matrix) -> Result<(), Failure> {
+    pub fn multiply(&self, left: Matrix, right: Matrix, result: Matrix) -> Result<()> {
         self.gemm(left, right, result, 0.0)
     }
 
     /// Queues `result += left × right`.
-    pub fn add_product(&self, left: Matrix, right: Matrix, result: Matrix) -> Result<(), Failure> {
+    pub fn add_product(&self, left: Matrix, right: Matrix, result: Matrix) -> Result<()> {
         self.gemm(left, right, result, 1.0)
     }
 
     /// cuBLAS is column-major, and sees each matrix transposed: so it is asked for rightᵀ × leftᵀ.
-    fn gemm(&self, left: Matrix, right: Matrix, result: Matrix, kept: f32) -> Result<(), Failure> {
+    fn gemm(&self, left: Matrix, right: Matrix, result: Matrix, kept: f32) -> Result<()> {
         let ([rows, inner], columns) = (left.size, right.size[1]);
         assert!(right.size[0] == inner && result.size == [rows, columns] && !result.is_transposed);
         // SAFETY: the two factors are read before the call returns, and the rest is on the device.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use cudarc::driver::sys::{self as cuda, CUdevice_attribute as Attribute, CUresult};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::libraries::{MAJORS, loaded_path, opens_by_name};
 use super::{Library, Search, Status};
@@ -26,7 +26,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn start() -> Result<Self, Failure> {
+    pub fn start() -> Result<Self> {
         if !opens_by_name("cuda") {
             return Err(Failure::input(format!("no CUDA driver was found; {GET_A_DRIVER}")));
         }
@@ -76,7 +76,7 @@ impl Driver {
         search
     }
 
-    pub fn check_has(&self, ordinal: u32) -> Result<(), Failure> {
+    pub fn check_has(&self, ordinal: u32) -> Result<()> {
         match self.gpus.checked_sub(1) {
             None => Err(Failure::input(
                 "the driver sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
@@ -88,7 +88,7 @@ impl Driver {
         }
     }
 
-    pub fn card(&self, ordinal: u32) -> Result<Card, Failure> {
+    pub fn card(&self, ordinal: u32) -> Result<Card> {
         let (mut device, mut name, mut memory_bytes) = (0, [0u8; 256], 0);
         // SAFETY: the driver has started, and each call writes no more than it is given room for.
         unsafe {
@@ -145,7 +145,7 @@ impl fmt::Display for Card {
     }
 }
 
-type Check = Box<dyn Fn() -> Result<(), Failure>>;
+type Check = Box<dyn Fn() -> Result<()>>;
 
 /// Belongs to the thread that made it, which uses one GPU at a time.
 pub struct Context {
@@ -164,7 +164,7 @@ pub struct Context {
 
 impl Context {
     /// The primary context stays for the rest of the process.
-    pub fn new(card: Card, patience: Duration) -> Result<Rc<Self>, Failure> {
+    pub fn new(card: Card, patience: Duration) -> Result<Rc<Self>> {
         let mut context = null_mut();
         // SAFETY: a card comes from a driver that has started; the first call writes one handle.
         unsafe {
@@ -182,33 +182,30 @@ impl Context {
         self.compute.0
     }
 
-    pub fn free_bytes(&self) -> Result<u64, Failure> {
+    pub fn free_bytes(&self) -> Result<u64> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the context is current, and the call writes two sizes.
         unsafe { call!(cuda::cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free as u64)
     }
 
     /// Waits for all work so far. The compute stream has been told to wait for every copy.
-    pub fn finish(&self) -> Result<(), Failure> {
+    pub fn finish(&self) -> Result<()> {
         self.compute.record(&self.finished)?;
         self.wait(&self.finished)
     }
 
     /// An event that follows all work so far.
-    pub fn record(&self) -> Result<Event, Failure> {
+    pub fn record(&self) -> Result<Event> {
         let event = Event::new()?;
         self.compute.record(&event).map(|()| event)
     }
 
-    pub(super) fn wait(&self, event: &Event) -> Result<(), Failure> {
+    pub(super) fn wait(&self, event: &Event) -> Result<()> {
         self.wait_until(|| event.has_happened())
     }
 
     /// Polls, since the driver's own waits have no deadline.
-    pub fn wait_until(
-        &self,
-        mut is_done: impl FnMut() -> Result<bool, Failure>,
-    ) -> Result<(), Failure> {
+    pub fn wait_until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         let (mut waited, mut last) = (Duration::ZERO, Instant::now());
         let (patience, advice) = self.deadline.get();
         self.failure.get().cloned().map_or(Ok(()), Err)?;
@@ -232,7 +229,7 @@ impl Context {
     }
 
     /// Has `check` run throughout every long wait, which ends if it fails.
-    pub fn check_while_waiting(&self, check: impl Fn() -> Result<(), Failure> + 'static) {
+    pub fn check_while_waiting(&self, check: impl Fn() -> Result<()> + 'static) {
         self.check.replace(Some(Box::new(check)));
     }
 
@@ -246,7 +243,7 @@ impl Context {
     }
 
     /// Runs `release` once no work can need what it frees. Freeing on a GPU that hangs would hang.
-    pub fn release(&self, release: impl FnOnce() -> Result<(), Failure>) {
+    pub fn release(&self, release: impl FnOnce() -> Result<()>) {
         // Whatever fails here is reported by the next call that matters, if there is one.
         let _ = self.finish().and_then(|()| release());
     }
@@ -255,19 +252,19 @@ impl Context {
 pub(super) struct Stream(pub cuda::CUstream);
 
 impl Stream {
-    fn new() -> Result<Self, Failure> {
+    fn new() -> Result<Self> {
         let (mut stream, flags) = (null_mut(), cuda::CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: a context is current, and the call writes one handle.
         unsafe { call!(cuda::cuStreamCreate(&mut stream, flags as u32)) }.map(|()| Self(stream))
     }
 
-    pub fn record(&self, event: &Event) -> Result<(), Failure> {
+    pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { call!(cuda::cuEventRecord(event.0, self.0)) }
     }
 
     /// Holds back later work until `event`, without making the host wait.
-    pub fn follow(&self, event: &Event) -> Result<(), Failure> {
+    pub fn follow(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { call!(cuda::cuStreamWaitEvent(self.0, event.0, 0)) }
     }
@@ -283,13 +280,13 @@ impl Drop for Stream {
 pub struct Event(cuda::CUevent);
 
 impl Event {
-    pub fn new() -> Result<Self, Failure> {
+    pub fn new() -> Result<Self> {
         let (mut event, flags) = (null_mut(), cuda::CUevent_flags::CU_EVENT_DISABLE_TIMING);
         // SAFETY: a context is current, and the call writes one handle.
         unsafe { call!(cuda::cuEventCreate(&mut event, flags as u32)) }.map(|()| Self(event))
     }
 
-    pub fn has_happened(&self) -> Result<bool, Failure> {
+    pub fn has_happened(&self) -> Result<bool> {
         // SAFETY: the handle is live.
         match unsafe { symbol!(cuda::cuEventQuery).map(|()| cuda::cuEventQuery(self.0)) }? {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),

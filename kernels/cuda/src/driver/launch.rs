@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use bytemuck::Pod;
 use cudarc::driver::sys as cuda;
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::Context;
 
@@ -21,7 +21,7 @@ pub struct Module {
 
 impl Module {
     /// `cubin` is the whole of what NVRTC produced.
-    pub fn load(context: &Rc<Context>, cubin: &[u8]) -> Result<Rc<Self>, Failure> {
+    pub fn load(context: &Rc<Context>, cubin: &[u8]) -> Result<Rc<Self>> {
         let mut handle = null_mut();
         // SAFETY: a cubin states its own length, and the call writes one handle.
         unsafe { call!(cuda::cuModuleLoadData(&mut handle, cubin.as_ptr().cast())) }?;
@@ -47,7 +47,7 @@ pub struct Kernel<A> {
 }
 
 impl<A: Pod> Kernel<A> {
-    pub fn new(module: &Rc<Module>, name: &str, shared_bytes: usize) -> Result<Self, Failure> {
+    pub fn new(module: &Rc<Module>, name: &str, shared_bytes: usize) -> Result<Self> {
         let name = CString::new(name).map_err(Failure::run)?;
         let limit = cuda::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let (mut handle, mut blocks_each) = (null_mut(), 0);
@@ -68,7 +68,7 @@ impl<A: Pod> Kernel<A> {
     }
 
     /// Queues the kernel for work that could keep `threads` threads busy.
-    pub fn launch(&self, threads: usize, argument: &A) -> Result<(), Failure> {
+    pub fn launch(&self, threads: usize, argument: &A) -> Result<()> {
         const POINTER: usize = 1;
         const SIZE: usize = 2;
         let blocks = threads.div_ceil(THREADS).clamp(1, self.max_blocks) as u32;
@@ -111,10 +111,7 @@ pub struct Graph {
 
 impl Graph {
     /// Records what `queue` launches, and runs none of it. `queue` must not wait or allocate.
-    pub fn capture(
-        context: &Rc<Context>,
-        queue: impl FnOnce() -> Result<(), Failure>,
-    ) -> Result<Self, Failure> {
+    pub fn capture(context: &Rc<Context>, queue: impl FnOnce() -> Result<()>) -> Result<Self> {
         // cuBLAS may load a kernel on first use, which the stricter modes forbid.
         let mode = cuda::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         let (stream, mut graph, mut handle) = (context.compute.0, null_mut(), null_mut());
@@ -130,7 +127,7 @@ impl Graph {
         Ok(Self { context: Rc::clone(context), handle })
     }
 
-    pub fn launch(&self) -> Result<(), Failure> {
+    pub fn launch(&self) -> Result<()> {
         // SAFETY: both handles are live, and the graph reaches device memory only.
         unsafe { call!(cuda::cuGraphLaunch(self.handle, self.context.compute.0)) }
     }

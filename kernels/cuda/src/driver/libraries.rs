@@ -9,7 +9,7 @@ use std::{fmt, fs};
 
 use cudarc::cublas::sys as cublas;
 use cudarc::nvrtc::sys as nvrtc;
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::folders::{self, entries};
 
@@ -44,7 +44,7 @@ impl Search {
         self.folders.as_deref().unwrap_or_else(|| &folders::FROM_ENV)
     }
 
-    pub fn nvrtc(&self) -> Result<Library, Failure> {
+    pub fn nvrtc(&self) -> Result<Library> {
         let fix = self.fix("nvidia-cuda-nvrtc", "cuda-nvrtc");
         let path = self.load_for_cudarc("NVRTC", ["nvrtc", "nvrtc-builtins"], &fix)?;
         let (mut major, mut minor) = (0, 0);
@@ -61,7 +61,7 @@ impl Search {
         }
     }
 
-    pub fn cublas(&self) -> Result<Library, Failure> {
+    pub fn cublas(&self) -> Result<Library> {
         use cublas::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION};
         let fix = self.fix("nvidia-cublas", "libcublas");
         let path = self.load_for_cudarc("cuBLAS", ["cublas", "cublasLt"], &fix)?;
@@ -73,7 +73,7 @@ impl Search {
         self.check_version("cuBLAS", Library { version, path }, &fix)
     }
 
-    pub(crate) fn open_nccl(&self) -> Result<&'static libloading::Library, Failure> {
+    pub fn open_nccl(&self) -> Result<&'static libloading::Library> {
         const FILE: &str = "libnccl.so.2";
         let in_folders = once_with(|| self.folders()).flatten().map(|folder| folder.join(FILE));
         let mut cause = "was not found".to_owned();
@@ -87,11 +87,11 @@ impl Search {
         Err(Failure::input(format!("NCCL {cause}; {}", self.nccl_installer())))
     }
 
-    pub(crate) fn nccl_installer(&self) -> String {
+    pub fn nccl_installer(&self) -> String {
         format!("run `pip install --upgrade nvidia-nccl-cu{}`", self.newest_major)
     }
 
-    pub fn nccl(&self) -> Result<Library, Failure> {
+    pub fn nccl(&self) -> Result<Library> {
         let library = self.open_nccl()?;
         let mut code: c_int = 0;
         // SAFETY: this is the function's signature in every NCCL 2, and it writes one int.
@@ -112,7 +112,7 @@ impl Search {
         )
     }
 
-    fn check_version(&self, name: &str, library: Library, fix: &str) -> Result<Library, Failure> {
+    fn check_version(&self, name: &str, library: Library, fix: &str) -> Result<Library> {
         let problem = match library.version[0] as u32 {
             major if major > self.newest_major => "is newer than the driver or the GPU allows",
             major if major < MAJORS[1] => "is too old",
@@ -128,7 +128,7 @@ impl Search {
         name: &str,
         [stem, companion]: [&str; 2],
         fix: &str,
-    ) -> Result<PathBuf, Failure> {
+    ) -> Result<PathBuf> {
         if opens_by_name(stem) {
             return Ok(loaded_path(stem));
         }
@@ -171,7 +171,7 @@ fn minor_version(file: &Path) -> Option<u32> {
 }
 
 /// For an NVRTC that has been loaded.
-fn nvrtc_architectures() -> Result<Vec<c_int>, Failure> {
+fn nvrtc_architectures() -> Result<Vec<c_int>> {
     let mut count = 0;
     // SAFETY: the library is loaded, and writes one int.
     unsafe { call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count)) }?;

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use bytemuck::{Pod, Zeroable};
 use bytesize::ByteSize;
 use cudarc::driver::sys::{self as cuda, CUresult};
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::{Context, Status};
 
@@ -19,7 +19,7 @@ pub struct Ptr<T>(pub(super) u64, PhantomData<T>);
 impl<T> Ptr<T> {
     pub const NULL: Self = Self(0, PhantomData);
 
-    pub fn add(self, count: usize) -> Self {
+    pub fn offset(self, count: usize) -> Self {
         Self(self.0 + (count * size_of::<T>()) as u64, PhantomData)
     }
 
@@ -34,7 +34,7 @@ impl<T> Ptr<T> {
 }
 
 impl Context {
-    pub fn zero<T>(&self, first: Ptr<T>, len: usize) -> Result<(), Failure> {
+    pub fn zero<T>(&self, first: Ptr<T>, len: usize) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
@@ -42,7 +42,7 @@ impl Context {
         unsafe { call!(cuda::cuMemsetD8Async(first.0, 0, len * size_of::<T>(), self.compute.0)) }
     }
 
-    pub fn copy<T>(&self, from: Ptr<T>, to: Ptr<T>, len: usize) -> Result<(), Failure> {
+    pub fn copy<T>(&self, from: Ptr<T>, to: Ptr<T>, len: usize) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
@@ -63,7 +63,7 @@ impl<T: Pod> Buffer<T> {
         Self { context: Rc::clone(context), start: Ptr::NULL, len: 0 }
     }
 
-    pub fn uninitialised(context: &Rc<Context>, len: usize) -> Result<Self, Failure> {
+    pub fn uninitialised(context: &Rc<Context>, len: usize) -> Result<Self> {
         let mut buffer = Self::empty(context);
         if len > 0 {
             let bytes = len.saturating_mul(size_of::<T>());
@@ -74,13 +74,13 @@ impl<T: Pod> Buffer<T> {
         Ok(buffer)
     }
 
-    pub fn zeros(context: &Rc<Context>, len: usize) -> Result<Self, Failure> {
+    pub fn zeros(context: &Rc<Context>, len: usize) -> Result<Self> {
         let buffer = Self::uninitialised(context, len)?;
         context.zero(buffer.start, len).map(|()| buffer)
     }
 
     /// Makes room for `len` values, and returns whether that lost the present ones.
-    pub fn reserve(&mut self, len: usize) -> Result<bool, Failure> {
+    pub fn reserve(&mut self, len: usize) -> Result<bool> {
         if len <= self.len {
             return Ok(false);
         }
@@ -91,7 +91,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// For a buffer that is all zeros whenever it is not in use.
-    pub fn reserve_zeros(&mut self, len: usize) -> Result<(), Failure> {
+    pub fn reserve_zeros(&mut self, len: usize) -> Result<()> {
         if self.reserve(len)? { self.context.zero(self.start, self.len) } else { Ok(()) }
     }
 
@@ -99,6 +99,7 @@ impl<T: Pod> Buffer<T> {
         self.start
     }
 
+    #[expect(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -126,7 +127,7 @@ impl Pinned {
     }
 
     /// Makes room for `len` bytes, which may lose the present ones.
-    pub fn reserve(&mut self, len: usize) -> Result<(), Failure> {
+    pub fn reserve(&mut self, len: usize) -> Result<()> {
         if len > self.len {
             let (len, mut start) = (len.max(self.len + self.len / 4), null_mut());
             *self = Self::empty(&self.context);

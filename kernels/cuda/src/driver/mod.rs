@@ -37,16 +37,16 @@ use cudarc::cublas::sys::cublasStatus_t;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::CUresult;
 use cudarc::nvrtc::sys::nvrtcResult;
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
-pub(crate) use self::blas::{Blas, Matrix};
+pub use self::blas::{Blas, Matrix};
 pub use self::context::{Card, Driver};
-pub(crate) use self::context::{Context, Event};
+pub use self::context::{Context, Event};
 pub use self::folders::search_variables;
-pub(crate) use self::launch::{Graph, Kernel, Module, THREADS};
+pub use self::launch::{Graph, Kernel, Module, THREADS};
 pub use self::libraries::{Library, Search};
-pub(crate) use self::memory::{Buffer, Ptr};
-pub(crate) use self::transfer::{Downloader, Uploader};
+pub use self::memory::{Buffer, Ptr};
+pub use self::transfer::{Downloader, Uploader};
 
 pub(crate) const HOW_TO_FIT: &str = "use a narrower model, a smaller batch or cache, servers \
                                      (cluster.mode ps), or train.device cpu";
@@ -56,11 +56,11 @@ pub(crate) fn missing_symbol(name: &str) -> Failure {
 }
 
 pub(crate) trait Status {
-    fn check(self, function: &str) -> Result<(), Failure>;
+    fn check(self, function: &str) -> Result<()>;
 }
 
 impl Status for CUresult {
-    fn check(self, function: &str) -> Result<(), Failure> {
+    fn check(self, function: &str) -> Result<()> {
         match self {
             Self::CUDA_SUCCESS => Ok(()),
             Self::CUDA_ERROR_OUT_OF_MEMORY => {
@@ -76,13 +76,13 @@ impl Status for CUresult {
 }
 
 impl Status for nvrtcResult {
-    fn check(self, function: &str) -> Result<(), Failure> {
+    fn check(self, function: &str) -> Result<()> {
         self.result().map_err(|_| Failure::run(format!("{self:?} in {function}")))
     }
 }
 
 impl Status for cublasStatus_t {
-    fn check(self, function: &str) -> Result<(), Failure> {
+    fn check(self, function: &str) -> Result<()> {
         self.result().map_err(|_| Failure::run(format!("{self:?} in {function}")))
     }
 }

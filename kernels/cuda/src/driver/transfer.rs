@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use bytemuck::Pod;
 use cudarc::driver::sys as cuda;
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 
 use super::context::Event;
 use super::memory::Pinned;
@@ -30,17 +30,17 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    pub fn new(context: &Rc<Context>, staging_buffers: usize) -> Result<Self, Failure> {
+    pub fn new(context: &Rc<Context>, staging_buffers: usize) -> Result<Self> {
         let staging = |_| {
             let (host, device) = (Pinned::empty(context), Buffer::empty(context));
             Ok(StagingBuffer { host, device, arrived: Event::new()?, emptied: Event::new()? })
         };
-        let staging_buffers = (0..staging_buffers).map(staging).collect::<Result<_, Failure>>()?;
+        let staging_buffers = (0..staging_buffers).map(staging).collect::<Result<_>>()?;
         Ok(Self { context: Rc::clone(context), staging_buffers })
     }
 
     /// Returns where each part will be, for the work that is queued before the next `send`.
-    pub fn send<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<[Ptr<u8>; N], Failure> {
+    pub fn send<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<[Ptr<u8>; N]> {
         let (context, last) = (&self.context, self.staging_buffers.len() - 1);
         context.compute.record(&self.staging_buffers[last].emptied)?;
         self.staging_buffers.rotate_left(1);
@@ -66,14 +66,14 @@ impl Uploader {
         unsafe { call!(cuda::cuMemcpyHtoDAsync_v2(to, from, len, context.copies.0)) }?;
         context.copies.record(arrived)?;
         context.compute.follow(arrived)?;
-        Ok(starts.map(|start| device.ptr().add(start)))
+        Ok(starts.map(|start| device.ptr().offset(start)))
     }
 
     /// Copies any amount to a place of its own.
-    pub fn write<T: Pod>(&mut self, values: &[T], to: Ptr<T>) -> Result<(), Failure> {
+    pub fn write<T: Pod>(&mut self, values: &[T], to: Ptr<T>) -> Result<()> {
         for (index, chunk) in bytemuck::cast_slice(values).chunks(CHUNK_BYTES).enumerate() {
             let [staging] = self.send([chunk])?;
-            self.context.copy(staging, to.cast().add(index * CHUNK_BYTES), chunk.len())?;
+            self.context.copy(staging, to.cast().offset(index * CHUNK_BYTES), chunk.len())?;
         }
         Ok(())
     }
@@ -90,10 +90,10 @@ impl Downloader {
     }
 
     /// Fills `values` with what is at `from` once all work so far is done.
-    pub fn read<T: Pod>(&mut self, from: Ptr<T>, values: &mut [T]) -> Result<(), Failure> {
+    pub fn read<T: Pod>(&mut self, from: Ptr<T>, values: &mut [T]) -> Result<()> {
         let chunks = bytemuck::cast_slice_mut::<T, u8>(values).chunks_mut(CHUNK_BYTES);
         for (index, chunk) in chunks.enumerate() {
-            let (len, from) = (chunk.len(), from.cast::<u8>().add(index * CHUNK_BYTES).0);
+            let (len, from) = (chunk.len(), from.cast::<u8>().offset(index * CHUNK_BYTES).0);
             self.host.reserve(len)?;
             let (to, stream) = (self.host.start.cast(), self.context.compute.0);
             // SAFETY: the host's side has `len` bytes, and is read only once the copy has ended.

@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{
     ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use crate::driver::{Library, Search};
 
@@ -65,7 +65,7 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn load(search: &Search) -> Result<Self, Failure> {
+    pub fn load(search: &Search) -> Result<Self> {
         let (library, symbols, install) =
             (search.nccl()?, search.open_nccl()?, search.nccl_installer());
         // NCCL logs to C's stdout. In a pipe that is buffered by the block, so a process that fails
@@ -101,7 +101,7 @@ impl Api {
     }
 
     /// Returns whether the call is complete, and not still in progress.
-    pub fn check(&self, status: Status, what: &str) -> Result<bool, Failure> {
+    pub fn check(&self, status: Status, what: &str) -> Result<bool> {
         match status {
             SUCCESS => Ok(true),
             IN_PROGRESS => Ok(false),

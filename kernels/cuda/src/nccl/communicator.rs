@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 
 use super::api::Api;
 use crate::Gpu;
@@ -73,13 +73,7 @@ pub struct Communicator {
 
 impl Communicator {
     /// It can be used once it [is ready](Self::is_ready).
-    pub fn join(
-        gpu: &Gpu,
-        id: &[u32],
-        rank: usize,
-        ranks: usize,
-        mode: Mode,
-    ) -> Result<Self, Failure> {
+    pub fn join(gpu: &Gpu, id: &[u32], rank: usize, ranks: usize, mode: Mode) -> Result<Self> {
         let (api, mut handle, mut config) = (Api::load(&gpu.search)?, null_mut(), NON_BLOCKING);
         let id = ncclUniqueId { internal: bytemuck::pod_read_unaligned(bytemuck::cast_slice(id)) };
         let (count, rank) = (ranks as c_int, rank as c_int);
@@ -97,7 +91,7 @@ impl Communicator {
     }
 
     /// Whether the last call, which was `what`, is complete. Only this shows an error of the network.
-    pub fn is_ready(&self, what: &str) -> Result<bool, Failure> {
+    pub fn is_ready(&self, what: &str) -> Result<bool> {
         let mut state = 0;
         // SAFETY: the handle is live, and the call writes one int.
         self.api.check(unsafe { (self.api.async_error)(self.handle, &mut state) }, what)?;
@@ -110,7 +104,7 @@ impl Communicator {
         collective: Collective,
         [from, to]: [Ptr<f32>; 2],
         floats: usize,
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool> {
         let (Self { api, handle, .. }, stream) = (self, self.context.stream());
         let (from, to) = (from.foreign(), to.foreign());
         let (float, sum) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);

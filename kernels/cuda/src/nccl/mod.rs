@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use cudarc::nccl::sys::ncclUniqueId;
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 
 use self::api::Api;
 use self::communicator::{Collective, Communicator, Mode};
@@ -22,7 +22,7 @@ pub struct Nccl(Rc<Communicator>);
 
 impl Nccl {
     /// Every rank joins with one rank's id, which serves once.
-    pub fn new_id(gpu: &Gpu) -> Result<[u32; ID_WORDS], Failure> {
+    pub fn new_id(gpu: &Gpu) -> Result<[u32; ID_WORDS]> {
         let (api, mut id) = (Api::load(&gpu.search)?, ncclUniqueId { internal: [0; _] });
         // SAFETY: the call writes one id.
         api.check(unsafe { (api.unique_id)(&mut id) }, "making an id")?;
@@ -30,7 +30,7 @@ impl Nccl {
     }
 
     /// Waits for all ranks. From now on, an error of the network ends any wait for this GPU.
-    pub fn join(gpu: &Rc<Gpu>, id: &[u32], rank: usize, ranks: usize) -> Result<Self, Failure> {
+    pub fn join(gpu: &Rc<Gpu>, id: &[u32], rank: usize, ranks: usize) -> Result<Self> {
         let communicator = Rc::new(Communicator::join(gpu, id, rank, ranks, Mode::Blocking)?);
         gpu.context.wait_until(|| communicator.is_ready("joining"))?;
         let watched = Rc::downgrade(&communicator);
@@ -49,12 +49,7 @@ impl Nccl {
         deadline.set((deadline.get().0.saturating_sub(Gpu::PATIENCE) + patience, advice));
     }
 
-    pub fn all_reduce(
-        &self,
-        own: &DeviceRows,
-        sums: &mut DeviceRows,
-        floats: usize,
-    ) -> Result<(), Failure> {
+    pub fn all_reduce(&self, own: &DeviceRows, sums: &mut DeviceRows, floats: usize) -> Result<()> {
         self.queue(Collective::AllReduce, [own, sums], floats)
     }
 
@@ -64,17 +59,12 @@ impl Nccl {
         all: &DeviceRows,
         own: &mut DeviceRows,
         floats: usize,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         self.queue(Collective::ReduceScatter, [all, own], floats)
     }
 
     /// `all` gets `floats` from each rank.
-    pub fn all_gather(
-        &self,
-        own: &DeviceRows,
-        all: &mut DeviceRows,
-        floats: usize,
-    ) -> Result<(), Failure> {
+    pub fn all_gather(&self, own: &DeviceRows, all: &mut DeviceRows, floats: usize) -> Result<()> {
         self.queue(Collective::AllGather, [own, all], floats)
     }
 
@@ -84,7 +74,7 @@ impl Nccl {
         collective: Collective,
         [from, to]: [&DeviceRows; 2],
         floats: usize,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         let (Self(communicator), context) = (self, &self.0.context);
         let [read, written] = collective.lens(floats, communicator.ranks);
         let queued = communicator.start(collective, [from.start(read), to.start(written)], floats);

@@ -5,7 +5,7 @@
 
 use std::rc::Rc;
 
-use sparsemill_core::Failure;
+use sparsemill_core::{Failure, Result};
 
 use super::communicator::{Collective, Communicator, Mode};
 use crate::Gpu;
@@ -34,7 +34,7 @@ pub struct NcclProbe {
 }
 
 impl NcclProbe {
-    pub fn start(gpu: &Rc<Gpu>, id: &[u32], rank: usize, ranks: usize) -> Result<Self, Failure> {
+    pub fn start(gpu: &Rc<Gpu>, id: &[u32], rank: usize, ranks: usize) -> Result<Self> {
         let share = LARGE_FLOATS.div_ceil(ranks);
         let step = |(collective, floats): (Collective, usize)| {
             let output = Buffer::zeros(&gpu.context, collective.lens(floats, ranks)[1])?;
@@ -49,7 +49,7 @@ impl NcclProbe {
         Ok(Self {
             gpu: Rc::clone(gpu),
             ones: gpu.upload(&vec![1.0; share * ranks])?,
-            steps: steps.into_iter().map(step).collect::<Result<_, Failure>>()?,
+            steps: steps.into_iter().map(step).collect::<Result<_>>()?,
             communicator: Communicator::join(gpu, id, rank, ranks, Mode::NonBlocking)?,
             started: 0,
             end: None,
@@ -58,7 +58,7 @@ impl NcclProbe {
     }
 
     /// Goes as far as it can at once, and returns whether every collective has given the right result.
-    pub fn poll(&mut self) -> Result<bool, Failure> {
+    pub fn poll(&mut self) -> Result<bool> {
         while !self.has_passed && self.communicator.is_ready(self.last_call())? {
             if let Some(Step { collective, floats, output }) = self.steps.get(self.started) {
                 self.communicator.start(*collective, [self.ones.ptr(), output.ptr()], *floats)?;
@@ -79,7 +79,7 @@ impl NcclProbe {
         self.steps[..self.started].last().map_or("joining", |step| step.collective.name())
     }
 
-    fn check(&self, Step { collective, output, .. }: &Step) -> Result<(), Failure> {
+    fn check(&self, Step { collective, output, .. }: &Step) -> Result<()> {
         let expected = match collective {
             Collective::AllGather => 1.0,
             _ => self.communicator.ranks as f32,

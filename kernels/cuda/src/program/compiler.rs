@@ -7,8 +7,8 @@ use std::{fs, io};
 
 use cudarc::nvrtc::sys as nvrtc;
 use sha2::{Digest, Sha256};
-use sparsemill_core::Failure;
 use sparsemill_core::files::AtomicWrite;
+use sparsemill_core::{Failure, Result};
 
 use crate::driver::{Library, Search, call, symbol};
 
@@ -22,13 +22,13 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn new(search: &Search, cache_folder: Option<&Path>) -> Result<Self, Failure> {
+    pub fn new(search: &Search, cache_folder: Option<&Path>) -> Result<Self> {
         let folder = cache_folder.map(|folder| folder.join("kernels"));
         Ok(Self { library: search.nvrtc()?, folder })
     }
 
     /// Machine code, since a driver refuses PTX from a later NVRTC.
-    pub fn cubin(&self, source: &str, architecture: usize) -> Result<Vec<u8>, Failure> {
+    pub fn cubin(&self, source: &str, architecture: usize) -> Result<Vec<u8>> {
         let key = Sha256::digest(format!("{} {architecture} {OPTIONS:?} {source}", self.library));
         let name: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
         let file = self.folder.as_ref().map(|folder| folder.join(name + ".cubin"));
@@ -47,7 +47,7 @@ impl Compiler {
         source: &str,
         architecture: usize,
         extra_options: &[&str],
-    ) -> Result<(Vec<u8>, String), Failure> {
+    ) -> Result<(Vec<u8>, String)> {
         let target = format!("--gpu-architecture=sm_{architecture}");
         let options = OPTIONS.iter().chain(extra_options).copied().chain([&*target]);
         let options: Vec<CString> =
@@ -82,7 +82,7 @@ fn write_whole(file: &Path, cubin: &[u8]) -> io::Result<()> {
 struct Program(nvrtc::nvrtcProgram);
 
 impl Program {
-    fn new(source: &CString) -> Result<Self, Failure> {
+    fn new(source: &CString) -> Result<Self> {
         let (mut handle, name) = (null_mut(), c"sparsemill.cu".as_ptr());
         // SAFETY: both strings end in NUL and are copied, and the call writes one handle.
         unsafe {
@@ -91,13 +91,13 @@ impl Program {
         .map(|()| Self(handle))
     }
 
-    fn compile(&self, options: &[CString]) -> Result<(), Failure> {
+    fn compile(&self, options: &[CString]) -> Result<()> {
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         // SAFETY: the handle is live, and the list has as many strings as it is said to.
         unsafe { call!(nvrtc::nvrtcCompileProgram(self.0, options.len() as i32, options.as_ptr())) }
     }
 
-    fn log(&self) -> Result<String, Failure> {
+    fn log(&self) -> Result<String> {
         let mut len = 0;
         // SAFETY: the handle is live, and the call writes one size.
         unsafe { call!(nvrtc::nvrtcGetProgramLogSize(self.0, &mut len)) }?;
@@ -107,7 +107,7 @@ impl Program {
         Ok(String::from_utf8_lossy(&log).trim_end_matches('\0').into())
     }
 
-    fn cubin(&self) -> Result<Vec<u8>, Failure> {
+    fn cubin(&self) -> Result<Vec<u8>> {
         let mut len = 0;
         // SAFETY: the handle is live, and the call writes one size.
         unsafe { call!(nvrtc::nvrtcGetCUBINSize(self.0, &mut len)) }?;

@@ -1,156 +1,37 @@
-//! Puts the kernels' source together for one model and card, and compiles it.
+//! Puts kernels' source together, and compiles it.
 
-pub(crate) mod arguments;
-mod compiler;
-pub(crate) mod kernels;
-mod tiling;
+pub mod arguments;
+pub mod compiler;
+pub mod declare;
 
-use std::fmt::{self, Write};
-use std::ops::Range;
+use self::arguments::{Applying, Ranking, RowList};
+use self::declare::constants;
+use crate::driver::THREADS;
+use crate::{cuda_kernels, device_files};
 
-use sparsemill_core::shape::{DENSE_ROW_WIDTH, ITEMS, Shape, USERS};
-use sparsemill_kernels::reference::DENSE;
-
-pub use self::compiler::Compiler;
-use self::kernels::{FusedKernels, StepKernels, TableKernels, WideKernels};
-pub(crate) use self::tiling::Tiling;
-use crate::driver::{Card, THREADS};
-
-/// A sample's gradient beyond this counts as divergence. It sets the range of the fixed-point sums.
-pub(crate) const MAX_GRADIENT: usize = 1 << 16;
-/// Samples in a tile, most efficient first.
-const TILES: [usize; 3] = [128, 64, 32];
-/// What the driver takes of a multiprocessor's shared memory for each block.
-const RESERVED_SHARED_BYTES: usize = 1024;
-
-macro_rules! device_files {
-    ($($file:literal),*) => {
-        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../../device/", $file))),*)
-    };
-}
-
-/// How a model's forward and backward pass is computed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tower {
-    /// In one kernel, `tile` samples to a block at a time.
-    Fused { tile: usize },
-    /// By cuBLAS, `chunk_groups` groups at a time.
-    Wide { chunk_groups: usize },
-}
-
-/// Everything that a model's kernels are compiled for.
-#[derive(Clone, Debug)]
-pub struct KernelConfig {
-    pub shape: Shape,
-    pub group_len: usize,
-    pub tower: Tower,
-}
-
-impl KernelConfig {
-    /// Fused if a tile fits in shared memory. Large tiles are for batches that fill the card with
-    /// them, and only if two blocks then fit, so that one computes while the other waits for rows.
-    pub fn new(shape: &Shape, group_len: usize, batch_groups: usize, card: &Card) -> Self {
-        let bytes = |tile| Tiling::new(shape, group_len, tile).bytes();
-        let useful = |&tile: &usize| {
-            tile == TILES[2] || batch_groups * group_len >= tile * card.multiprocessors
-        };
-        let fitting = |limit| TILES.into_iter().filter(useful).find(|&tile| bytes(tile) <= limit);
-        let two_fit = fitting((card.shared_bytes / 2).saturating_sub(RESERVED_SHARED_BYTES));
-        match two_fit.or_else(|| fitting(card.shared_bytes)) {
-            Some(tile) => Self { shape: shape.clone(), group_len, tower: Tower::Fused { tile } },
-            None => Self::wide(shape, group_len, batch_groups),
-        }
-    }
-
-    pub fn wide(shape: &Shape, group_len: usize, batch_groups: usize) -> Self {
-        let chunk_groups = crate::network::chunk_groups(shape, group_len, batch_groups);
-        Self { shape: shape.clone(), group_len, tower: Tower::Wide { chunk_groups } }
-    }
-
-    pub fn source(&self) -> String {
-        let (declarations, files) = match self.tower {
-            Tower::Fused { tile } => (
-                FusedKernels::declarations()
-                    + Tiling::new(&self.shape, self.group_len, tile).source(),
-                device_files!("tiles.cuh", "fused_tower.cuh", "fused.cu"),
-            ),
-            Tower::Wide { .. } => (WideKernels::declarations(), device_files!("wide.cu")),
-        };
-        let shared = device_files!(
-            "common.cuh",
-            "random.cuh",
-            "sums.cuh",
-            "model.cuh",
-            "batch.cu",
-            "optimizer.cuh",
-            "update.cu"
-        );
-        preamble()
-            + &self.constants()
-            + &StepKernels::declarations()
-            + &declarations
-            + shared
-            + files
-    }
-
-    fn constants(&self) -> String {
-        let shape = &self.shape;
-        let sizes = [
-            ("FACTORS", shape.factors),
-            ("HALF", shape.tower_columns),
-            ("ROW_WIDTH", shape.row_width()),
-            ("LAYERS", shape.layers.len()),
-            ("HEAD_INPUTS", shape.head.inputs),
-            ("DENSE_LEN", shape.dense_len()),
-            ("DENSE_ROWS", shape.dense_rows()),
-            ("GROUP_LEN", self.group_len),
-        ];
-        let head = [("HEAD_WEIGHTS_AT", &shape.head.weights), ("HEAD_BIAS_AT", &shape.head.bias)];
-        constants(sizes) + &constants(head.map(|(name, range)| (name, start_if_any(range))))
+cuda_kernels! {
+    struct TableKernels {
+        read_rows: RowList,
+        take_changes: RowList,
+        admit_rows: RowList,
+        renew_rows: RowList,
+        apply_gradients: Applying,
+        rank_first: Ranking,
     }
 }
 
-impl fmt::Display for KernelConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.tower {
-            Tower::Fused { tile } => write!(f, "one fused kernel, tiles of {tile}"),
-            Tower::Wide { .. } if self.shape.layers.is_empty() => f.write_str("unfused kernels"),
-            Tower::Wide { .. } => f.write_str("cuBLAS with TF32"),
-        }
-    }
+/// What every source begins with: the shared types and helpers, and the optimizers.
+pub fn preamble() -> String {
+    let types = "using i32 = int;\nusing u32 = unsigned;\nusing i64 = long long;\n\
+                 using u64 = unsigned long long;\nusing f32 = float;\nusing f64 = double;\n";
+    let methods = arguments::METHODS.into_iter().zip(0..);
+    constants(methods.chain([("THREADS", THREADS)]))
+        + types
+        + &arguments::declarations()
+        + device_files!("common.cuh", "optimizer.cuh")
 }
 
 /// The kernels that are the same for every model.
 pub fn tables_source() -> String {
-    preamble()
-        + &TableKernels::declarations()
-        + device_files!("common.cuh", "optimizer.cuh", "tables.cu")
-}
-
-/// Where some dense weights start, or -1 if the model has none of them.
-pub(crate) fn start_if_any(range: &Range<usize>) -> i32 {
-    if range.is_empty() { -1 } else { range.start as i32 }
-}
-
-fn preamble() -> String {
-    let types = "using i32 = int;\nusing u32 = unsigned;\nusing i64 = long long;\n\
-                 using u64 = unsigned long long;\nusing f32 = float;\nusing f64 = double;\n";
-    let fixed = [
-        ("THREADS", THREADS),
-        ("USERS", USERS),
-        ("ITEMS", ITEMS),
-        ("DENSE", DENSE),
-        ("DENSE_ROW_WIDTH", DENSE_ROW_WIDTH),
-        ("MAX_GRADIENT", MAX_GRADIENT),
-    ];
-    let methods = arguments::METHODS.into_iter().zip(0..);
-    constants(fixed.into_iter().chain(methods)) + types + &arguments::declarations()
-}
-
-fn constants<'a>(values: impl IntoIterator<Item = (&'a str, impl fmt::Display)>) -> String {
-    values.into_iter().fold(String::new(), |mut text, (name, value)| {
-        // Writing to a string cannot fail.
-        let _ = writeln!(text, "constexpr int {name} = {value};");
-        text
-    })
+    preamble() + &TableKernels::declarations() + device_files!("tables.cu")
 }

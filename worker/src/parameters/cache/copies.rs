@@ -1,6 +1,6 @@
 //! The floats of a cache: each row's copy, and the part of it that the server knows of.
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::TableSpec;
 
@@ -23,7 +23,7 @@ pub struct Copies<S> {
 }
 
 impl<S: RowSlab> Copies<S> {
-    pub fn new(spec: &TableSpec, slots: usize, place: &S::Place) -> Result<Self, Failure> {
+    pub fn new(spec: &TableSpec, slots: usize, place: &S::Place) -> Result<Self> {
         let (width, stride) = (spec.width, spec.stride());
         let (rows, synced) =
             (S::zeros(place, width, stride, slots)?, S::zeros(place, width, width, slots)?);
@@ -39,7 +39,7 @@ impl<S: RowSlab> Copies<S> {
         })
     }
 
-    pub fn reserve(&mut self, slots: usize) -> Result<(), Failure> {
+    pub fn reserve(&mut self, slots: usize) -> Result<()> {
         self.rows.reserve(slots).and_then(|()| self.synced.reserve(slots))
     }
 
@@ -72,7 +72,7 @@ impl<S: RowSlab> Copies<S> {
 
     /// Puts the floats that are due into `push_pull`, all at once so that the rows can be prefetched, or
     /// cross from a GPU in one copy. It must be called before the rows next change.
-    pub fn post(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
+    pub fn post(&mut self, push_pull: &mut PushPull) -> Result<()> {
         let changes = &mut push_pull.pushes_mut(Kind::Add).values;
         self.rows.take_changes(&mut self.synced, &self.changes_due, changes)?;
         self.changes_due.clear();
@@ -88,7 +88,7 @@ impl<S: RowSlab> Copies<S> {
         &mut self,
         push_pull: &PushPull,
         mut fetched: impl FnMut(u32, u32),
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         for (slots, pulled) in [
             (&self.awaiting_whole, &push_pull.with_state),
             (&self.awaiting_weights, &push_pull.weights),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
-use sparsemill_core::Failure;
+use sparsemill_core::Result;
 use sparsemill_store::KeyIndex;
 
 use crate::parameters::placed::Step;
@@ -22,7 +22,7 @@ pub struct Lookahead {
 }
 
 impl Lookahead {
-    pub fn new() -> Result<Self, Failure> {
+    pub fn new() -> Result<Self> {
         Ok(Self {
             next_uses: VecDeque::new(),
             first: 0,
@@ -32,7 +32,7 @@ impl Lookahead {
     }
 
     /// Takes in a step unless it is known, and reports its rows that no known step uses earlier.
-    pub fn learn(&mut self, step: &Step, mut first_use: impl FnMut(u64)) -> Result<(), Failure> {
+    pub fn learn(&mut self, step: &Step, mut first_use: impl FnMut(u64)) -> Result<()> {
         if step.number <= self.known_until {
             return Ok(());
         }

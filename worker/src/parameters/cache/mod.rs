@@ -12,8 +12,8 @@ mod rules;
 
 use std::ops::Range;
 
-use sparsemill_core::Failure;
-use sparsemill_core::job::{Spread, Traffic};
+use sparsemill_core::Result;
+use sparsemill_core::traffic::{MeanAndMax, Traffic};
 use sparsemill_kernels::{Rule, prefetch};
 use sparsemill_store::{KeyIndex, OptimizerStep, TableSpec};
 
@@ -78,12 +78,12 @@ pub struct Cache<S> {
     round: Range<u64>,
     /// The first that this process has planned. The servers' counts began with it.
     first_step: Option<u64>,
-    ages: Spread,
+    ages: MeanAndMax,
     fetches: u64,
 }
 
 impl<S: RowSlab> Cache<S> {
-    pub fn new(spec: TableSpec, rules: CacheRules, place: &S::Place) -> Result<Self, Failure> {
+    pub fn new(spec: TableSpec, rules: CacheRules, place: &S::Place) -> Result<Self> {
         Ok(Self {
             copies: Copies::new(&spec, rules.capacity, place)?,
             index: KeyIndex::new()?,
@@ -97,7 +97,7 @@ impl<S: RowSlab> Cache<S> {
             last_step_keys: 0,
             round: 0..0,
             first_step: None,
-            ages: Spread::default(),
+            ages: MeanAndMax::default(),
             fetches: 0,
             spec,
             rules,
@@ -105,11 +105,7 @@ impl<S: RowSlab> Cache<S> {
     }
 
     /// Plans the coming steps that one message is to serve.
-    fn begin_round(
-        &mut self,
-        planning: &mut Planning,
-        push_pull: &mut PushPull,
-    ) -> Result<(), Failure> {
+    fn begin_round(&mut self, planning: &mut Planning, push_pull: &mut PushPull) -> Result<()> {
         // No row gets notices under a bound that is below the number of writers.
         push_pull.watches = self.rules.staleness().is_some_and(|rule| rule.gets_notices(u32::MAX));
         while let Some(slot) = self.due.pop() {
@@ -129,7 +125,7 @@ impl<S: RowSlab> Cache<S> {
             .try_for_each(|step| self.make_resident(step, push_pull))
     }
 
-    fn make_resident(&mut self, step: &mut Step, push_pull: &mut PushPull) -> Result<(), Failure> {
+    fn make_resident(&mut self, step: &mut Step, push_pull: &mut PushPull) -> Result<()> {
         let Step { number, keys, slots } = step;
         self.index.find_all(keys, slots);
         let mut missing = 0;
@@ -187,7 +183,7 @@ impl<S: RowSlab> Cache<S> {
         fresh.for_each(|entry| entry.state = State::Stale);
     }
 
-    fn post(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
+    fn post(&mut self, push_pull: &mut PushPull) -> Result<()> {
         push_pull.staleness = self.rules.staleness();
         self.copies.post(push_pull)
     }
@@ -217,7 +213,7 @@ impl<S: RowSlab> Cache<S> {
         true
     }
 
-    fn foresee(&mut self, planning: &Planning) -> Result<(), Failure> {
+    fn foresee(&mut self, planning: &Planning) -> Result<()> {
         let (Some(lookahead), Some(eviction)) = (&mut self.lookahead, &mut self.eviction) else {
             return Ok(());
         };
@@ -234,7 +230,7 @@ impl<S: RowSlab> Cache<S> {
 }
 
 impl<S: RowSlab> PlacedTable<S> for Cache<S> {
-    fn plan(&mut self, mut planning: Planning, push_pull: &mut PushPull) -> Result<(), Failure> {
+    fn plan(&mut self, mut planning: Planning, push_pull: &mut PushPull) -> Result<()> {
         self.foresee(&planning)?;
         if planning.step.number >= self.round.end {
             self.begin_round(&mut planning, push_pull)?;
@@ -253,7 +249,7 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
         self.post(push_pull)
     }
 
-    fn receive(&mut self, push_pull: &mut PushPull) -> Result<(), Failure> {
+    fn receive(&mut self, push_pull: &mut PushPull) -> Result<()> {
         // The rows that came are newer than the notices, so they are taken in after them.
         if push_pull.all_are_stale {
             self.mark_all_stale();
@@ -271,7 +267,7 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
     }
 
     /// Counts the step's updates beforehand, while it is known which fetch each copy is from.
-    fn acquire(&mut self, step: &mut Step) -> Result<(), Failure> {
+    fn acquire(&mut self, step: &mut Step) -> Result<()> {
         for (at, &slot) in step.slots.iter().enumerate() {
             if let Some(&ahead) = step.slots.get(at + PREFETCH_ENTRIES_AHEAD) {
                 prefetch(&raw const self.entries[ahead as usize]);
@@ -320,7 +316,7 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
         what: WriteBack,
         slots: Range<u32>,
         push_pull: &mut PushPull,
-    ) -> Result<(), Failure> {
+    ) -> Result<()> {
         for slot in slots {
             match self.entries[slot as usize] {
                 Entry { state: State::Free, .. } => {}

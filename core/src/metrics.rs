@@ -1,0 +1,121 @@
+//! Named metrics. Workers report counts, the scheduler adds them up, and the model's family turns
+//! the totals into metrics.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// Begins the name of a metric that was measured on the validation split.
+pub const VALIDATION_PREFIX: &str = "validation_";
+
+/// An evaluation's fields, as `metrics.jsonl` has them.
+pub type Metrics = serde_json::Map<String, serde_json::Value>;
+
+/// What an evaluation has found. Counts, unlike means, add up to the same bits however the work is
+/// divided.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    histograms: BTreeMap<String, Vec<u64>>,
+    /// A bit for each member.
+    sets: BTreeMap<String, Vec<u64>>,
+    /// The same in every part, such as the size of the catalogue.
+    pub constants: BTreeMap<String, u64>,
+}
+
+impl Counts {
+    pub fn count(&mut self, histogram: &str, bin: usize) {
+        *word(&mut self.histograms, histogram, bin) += 1;
+    }
+
+    pub fn insert(&mut self, set: &str, member: usize) {
+        *word(&mut self.sets, set, member / 64) |= 1 << (member % 64);
+    }
+
+    /// Empty bins at the end are left out.
+    pub fn histogram(&self, name: &str) -> &[u64] {
+        self.histograms.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn set_len(&self, name: &str) -> u32 {
+        self.sets.get(name).into_iter().flatten().map(|bits| bits.count_ones()).sum()
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        for (name, bins) in &other.histograms {
+            (0..).zip(bins).for_each(|(at, count)| *word(&mut self.histograms, name, at) += count);
+        }
+        for (name, words) in &other.sets {
+            (0..).zip(words).for_each(|(at, bits)| *word(&mut self.sets, name, at) |= bits);
+        }
+        self.constants.extend(other.constants.clone());
+    }
+}
+
+fn word<'a>(lists: &'a mut BTreeMap<String, Vec<u64>>, name: &str, at: usize) -> &'a mut u64 {
+    let list = lists.entry(name.into()).or_default();
+    list.resize(list.len().max(at + 1), 0);
+    &mut list[at]
+}
+
+/// A family's metrics, with all that is needed to choose the best epoch and to show them.
+pub struct MetricSet {
+    pub specs: &'static [MetricSpec],
+    /// The best epoch is the one in which this is highest on validation.
+    pub objective: MetricSpec,
+    /// What the model is compared with. Its metrics' names begin with this, which ends in `_`.
+    pub baseline_prefix: &'static str,
+    /// Gives no fields for a split that has nothing in it.
+    pub compute: fn(&Counts) -> Metrics,
+    /// How the test's metrics were measured: in a few words, and in a sentence.
+    pub describe_protocol: fn(&Metrics) -> [String; 2],
+    /// Why a model that has these metrics after this many steps should not be trusted, if so.
+    pub doubt: fn(&Metrics, u64) -> Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct MetricSpec {
+    /// Its field in `metrics.jsonl`.
+    pub name: &'static str,
+    /// For people. `{k}` stands for `eval.k`.
+    pub title: &'static str,
+    pub shown: Shown,
+    /// Its name and help text for Prometheus.
+    pub gauge: Option<[&'static str; 2]>,
+}
+
+/// Where a metric is shown, besides `metrics.jsonl`, `eval` and the top of the report.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shown {
+    /// In each epoch's line, a chart and the report's table of epochs.
+    Everywhere,
+    InTable,
+    NowhereElse,
+}
+
+impl MetricSpec {
+    pub fn title(&self, k: impl Display) -> String {
+        self.title.replace("{k}", &k.to_string())
+    }
+
+    /// Its value among `metrics`, under a prefix such as [`VALIDATION_PREFIX`], or none.
+    pub fn value(&self, metrics: &Metrics, prefix: &str) -> Option<f64> {
+        metrics.get(&format!("{prefix}{}", self.name))?.as_f64()
+    }
+}
+
+impl MetricSet {
+    /// For tests of what knows no model.
+    pub const NONE: Self = Self {
+        specs: &[],
+        objective: MetricSpec { name: "", title: "", shown: Shown::NowhereElse, gauge: None },
+        baseline_prefix: "",
+        compute: |_| Metrics::new(),
+        describe_protocol: |_| Default::default(),
+        doubt: |_, _| None,
+    };
+
+    pub fn headline(&self) -> impl Iterator<Item = &MetricSpec> {
+        self.specs.iter().filter(|spec| spec.shown == Shown::Everywhere)
+    }
+}

@@ -1,0 +1,141 @@
+//! What a family of models gives the rest of the program, and the model folder that all of them
+//! write. A family is one crate beside this one, and one line in `src/families.rs`.
+#![doc(hidden)]
+
+pub mod folder;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use serde_json::Value;
+use sparsemill_core::metrics::{Counts, MetricSet};
+use sparsemill_core::orders::DataIdentity;
+use sparsemill_core::settings::{FamilySchema, Settings};
+use sparsemill_core::{Notice, Result};
+use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
+use sparsemill_datasets::Observer;
+use sparsemill_kernels::SimdLevel;
+use sparsemill_worker::{Engine, Model, Worker};
+
+use crate::folder::{Ids, SavedModel};
+
+pub trait Family: Sync {
+    /// Its kinds, and its `model` section of the settings.
+    fn schema(&self) -> FamilySchema;
+
+    fn metrics(&self) -> &'static MetricSet;
+
+    /// The names of all that it may write in a model folder.
+    fn model_files(&self) -> &'static [&'static str];
+
+    /// Reads a job's data, and lets it set the defaults that depend on it.
+    fn load(&self, settings: &mut Settings, observer: &dyn Observer) -> Result<Box<dyn Workload>>;
+
+    /// Opens what [`Workload::save_snapshot`] has written.
+    fn load_snapshot(&self, settings: &Settings, path: &Path) -> Result<Box<dyn Workload>>;
+
+    /// Loads the job's kernels on `gpu`, if the request fits there, and checks them against the CPU.
+    fn check_gpu(
+        &self,
+        settings: &Settings,
+        request: &GpuRequest,
+        gpu: &Rc<Gpu>,
+    ) -> Result<CheckedGpu>;
+
+    /// For `doctor --gpu`.
+    fn gpu_checks(&self) -> Vec<GpuCheck>;
+
+    /// The data that one of its saved models was trained on.
+    fn data_of(&self, model: &SavedModel) -> DataIdentity;
+
+    /// For use by `threads` threads.
+    fn recommender(&self, model: &SavedModel, threads: usize) -> Result<Box<dyn Recommender>>;
+}
+
+/// One of a family's models with its data, ready to be trained or evaluated.
+pub trait Workload: Model {
+    /// What the data holds and how it was read.
+    fn describe_data(&self) -> Vec<Notice>;
+
+    /// The same, for `data inspect --json`.
+    fn data_json(&self) -> Value;
+
+    /// The files that the data was read from; none for generated data.
+    fn source_files(&self) -> &[PathBuf];
+
+    /// The memory that the data takes, once for all the processes of a machine.
+    fn data_bytes(&self) -> u64;
+
+    fn save_snapshot(&self, path: &Path) -> std::io::Result<()>;
+
+    /// Refuses a job that cannot be trained, and otherwise returns what is worth knowing about it.
+    /// A job that `resumes` from a checkpoint does not use its first weights.
+    fn check(&self, resumes: bool) -> Result<Vec<Notice>>;
+
+    /// Gives [`Worker::run`] the sampler and the kernels for this engine.
+    fn train(&self, worker: Worker, engine: Engine) -> Result<()>;
+
+    /// Scores a saved model on the test split.
+    fn evaluate_saved(&self, model: &SavedModel, host: &dyn Host) -> Result<Counts>;
+}
+
+/// What the program does for a family that evaluates a saved model.
+pub trait Host {
+    fn level(&self) -> SimdLevel;
+
+    fn show(&self, notice: &Notice);
+
+    fn choose_device(&self, request: &GpuRequest, threads: usize) -> Result<Engine>;
+}
+
+/// Items by their rows, each with its score, best first.
+pub type Ranked = Vec<(u32, f64)>;
+
+/// Takes a user's row, and returns their best items. It has one thread's kernels and buffers.
+pub type Ranker<'a> = Box<dyn FnMut(usize) -> Result<Ranked> + Send + 'a>;
+
+/// Answers from a saved model. `offered` are the items that may be recommended, ascending.
+pub trait Recommender: Sync {
+    /// Of the users, and of the items.
+    fn ids(&self) -> &[Ids; 2];
+
+    /// By item id; empty if the data had none.
+    fn titles(&self) -> &HashMap<String, String>;
+
+    fn ranker<'a>(
+        &'a self,
+        offered: &'a [u32],
+        k: usize,
+        include_seen: bool,
+        level: SimdLevel,
+    ) -> Ranker<'a>;
+
+    /// For a user whom the model does not know.
+    fn popular(&self, offered: &[u32], k: usize) -> Ranked;
+}
+
+/// Reports a finding of a check, as a line and as figures.
+pub type SendFinding<'a> = &'a dyn Fn(String, Value) -> Result<()>;
+
+/// A check of the first GPU. It runs in a process of its own, under a deadline.
+pub struct GpuCheck {
+    /// `kernels/` and a word, or for one that measures, `speed/` and a word.
+    pub name: &'static str,
+    pub needs_cublas: bool,
+    #[expect(clippy::type_complexity)]
+    pub run: Box<dyn Fn(&Rc<Gpu>, SendFinding) -> Result<()>>,
+}
+
+impl GpuCheck {
+    pub fn new(
+        name: &'static str,
+        run: impl Fn(&Rc<Gpu>, SendFinding) -> Result<()> + 'static,
+    ) -> Self {
+        Self { name, needs_cublas: false, run: Box::new(run) }
+    }
+
+    pub fn with_cublas(self) -> Self {
+        Self { needs_cublas: true, ..self }
+    }
+}

@@ -1,0 +1,167 @@
+//! The arguments of NCF's kernels.
+
+use sparsemill_cuda::arguments::{Rule, Table};
+use sparsemill_cuda::cuda_structs;
+use sparsemill_cuda::driver::Ptr;
+
+use crate::batch::EpochDraws;
+use crate::regularizers::Regularizers;
+
+/// A sample's gradient beyond this counts as divergence. It sets the range of the fixed-point sums.
+pub const MAX_GRADIENT: usize = 1 << 16;
+
+cuda_structs! {
+    /// The summed gradients of the rows that a step touches. See `sums.cuh`.
+    struct Sums {
+        /// For each slot, one more than its place, or 0. A dense row's place is its number.
+        places: Ptr<u32>,
+        /// For each place.
+        slots: Ptr<u32>,
+        values: Ptr<u64>,
+    }
+
+    struct Group {
+        serial: u64,
+        /// A slot.
+        user: u32,
+        /// Those that count: all, or only the positive.
+        samples: u32,
+    }
+
+    struct Penalties {
+        dropout_stream: u64,
+        dropped_below: u32,
+        dropout_scale: f32,
+        embedding_l2: f32,
+        padding: u32,
+    }
+
+    struct Rules {
+        of: [Rule; 3],
+    }
+
+    struct Draws {
+        len: u64,
+        keys: [u64; 6],
+        negatives: u64,
+        low_bits: u32,
+        high_bits: u32,
+        max_retries: u64,
+    }
+
+    /// What changes from step to step, and so is kept in device memory.
+    struct Plan {
+        /// From 1 in each epoch.
+        number: u64,
+        penalties: Penalties,
+        /// These are for steps that sample on the device.
+        rules: Rules,
+        draws: Draws,
+        first_position: u64,
+    }
+
+    struct Progress {
+        /// Of the steps that have ended since it was last taken.
+        loss: f64,
+        /// In fixed point.
+        step_loss: u64,
+        /// The number of the first step that did, or 0. From then on nothing is updated.
+        diverged_at: u64,
+        /// Places taken in the users' and the items' sums, during the claims and after them.
+        claimed: [u32; 2],
+        touched: [u32; 2],
+        /// Picks the next plan.
+        steps: u64,
+    }
+
+    struct Step {
+        tables: [Table; 3],
+        sums: [Sums; 3],
+        groups: Ptr<Group>,
+        /// A slot for each sample.
+        items: Ptr<u32>,
+        plan: Ptr<Plan>,
+        progress: Ptr<Progress>,
+        group_count: u32,
+        /// What 1 is in fixed point.
+        fixed_scale: f32,
+    }
+
+    struct Update {
+        step: Step,
+        rules: Rules,
+    }
+
+    struct Scoring {
+        step: Step,
+        logits: Ptr<f32>,
+    }
+
+    struct Interactions {
+        offsets: Ptr<u64>,
+        items: Ptr<u32>,
+        /// The user of each interaction.
+        owners: Ptr<u32>,
+        users: u32,
+        catalogue: u32,
+    }
+
+    struct Sampling {
+        step: Step,
+        interactions: Interactions,
+        plans: Ptr<Plan>,
+    }
+
+    struct Flattening {
+        step: Step,
+        flat: Ptr<f32>,
+        /// The head's weights and then its bias, with defaults for those that the model lacks.
+        head: Ptr<f32>,
+        is_training: u64,
+    }
+
+    /// Some groups of a batch on their way through a wide tower.
+    struct Chunk {
+        /// With those groups only.
+        step: Step,
+        /// The first layer's two inputs, and later their gradients.
+        inputs: [Ptr<f32>; 2],
+        top: Ptr<f32>,
+        head: Ptr<f32>,
+        /// The loss's gradient in each logit; when scoring, the logits.
+        logit_gradients: Ptr<f32>,
+        strip_groups: i32,
+        padding: u32,
+    }
+
+    struct Activation {
+        chunk: Chunk,
+        outputs: Ptr<f32>,
+        /// Of the user's half of the first layer.
+        user_outputs: Ptr<f32>,
+        /// The gradient in the next layer's input.
+        input_gradients: Ptr<f32>,
+        flat: Ptr<f32>,
+        layer: i32,
+        width: i32,
+        /// Negative if there is no bias.
+        bias_at: i32,
+        padding: u32,
+    }
+}
+
+impl From<Regularizers> for Penalties {
+    fn from(Regularizers { dropout, embedding_l2 }: Regularizers) -> Self {
+        let (dropout_stream, dropped_below, dropout_scale) = dropout
+            .map_or((0, 0, 1.0), |drop| (drop.stream.state(), drop.dropped_below, drop.scale));
+        Self { dropout_stream, dropped_below, dropout_scale, embedding_l2, padding: 0 }
+    }
+}
+
+impl From<EpochDraws> for Draws {
+    fn from(draws: EpochDraws) -> Self {
+        let EpochDraws { groups: len, keys, low_bits, high_bits, .. } = draws;
+        let (negatives, max_retries) = (draws.negatives.state(), draws.max_retries.into());
+        Self { len, keys, negatives, low_bits, high_bits, max_retries }
+    }
+}

@@ -1,0 +1,209 @@
+//! Checks of a real card's results against the CPU's.
+
+use std::rc::Rc;
+
+use sparsemill_core::random::Stream;
+use sparsemill_core::settings::{Optimizer, Settings};
+use sparsemill_core::{Failure, Result};
+use sparsemill_cuda::check::{Differences, FLOAT32_TOLERANCE, difference, judge};
+use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest, Selection};
+use sparsemill_kernels::Dropout;
+
+use super::config::KernelConfig;
+use super::gpu_model::{GpuModel, rules};
+use super::network::Network;
+use super::replay::{PlannedSteps, Replay};
+use crate::batch::{Batch, EpochDraws};
+use crate::reference::{Model, Tensors};
+use crate::regularizers::Regularizers;
+use crate::settings::NcfSettings;
+use crate::shape::{ITEMS, USERS};
+
+const ROWS: u32 = 11;
+/// For the replayed steps: this many users have each seen the same this many items.
+const SEEN: u32 = 8;
+const REPLAYED_GROUPS: usize = 3;
+/// Limits the reference's time on a large model.
+const MAX_WORK: usize = 1 << 26;
+const TF32_TOLERANCE: f64 = 0.05;
+/// Small, so that three steps cannot wreck a large model, whatever the optimizer.
+const LR: f64 = 0.002;
+
+/// More than the largest tile.
+const START_UP_SAMPLES: usize = 140;
+
+/// Loads a job's kernels, and holds them to the reference.
+pub fn at_start_up(settings: &Settings, request: &GpuRequest, gpu: &Rc<Gpu>) -> Result<CheckedGpu> {
+    let (shape, group_len) = (&NcfSettings::of(settings)?.shape, settings.group_len());
+    let config = match request.is_split {
+        true => KernelConfig::wide(shape, group_len, request.batch_groups),
+        false => KernelConfig::new(shape, group_len, request.batch_groups, gpu.card()),
+    };
+    let rows = [USERS, ITEMS].map(|table| request.rows.get(table).copied().unwrap_or(0));
+    gpu.check_fits(request.bytes + Network::memory_bytes(&config, request.batch_groups, rows))?;
+    let (description, network) = (config.to_string(), Network::new(gpu, config)?);
+    let network = step(network, settings.train.optimizer, START_UP_SAMPLES)
+        .map_err(Selection::with_advice)?;
+    Ok(CheckedGpu { gpu: Rc::clone(gpu), description, kernels: Box::new(network) })
+}
+
+/// Holds one step on about `samples` samples of a random model to the reference: loss, gradients,
+/// the update, scores and a rank. Then two small steps that a graph samples and replays.
+pub fn step(network: Network, optimizer: Optimizer, samples: usize) -> Result<Network> {
+    measured_step(network, optimizer, samples, &mut Differences::new())
+}
+
+/// As [`step`]. `differences` are filled in even if the check fails.
+pub fn measured_step(
+    network: Network,
+    optimizer: Optimizer,
+    samples: usize,
+    differences: &mut Differences,
+) -> Result<Network> {
+    // Rounding may tip a ReLU the other way, and so change a gradient outright. That is rare enough
+    // not to happen with two seeds running, and a real fault shows with both. An error from the
+    // driver has no such excuse.
+    match step_with_seed(network, optimizer, (samples, 1), differences)? {
+        (network, Ok(())) => Ok(network),
+        (network, Err(_)) => {
+            let (network, verdict) = step_with_seed(network, optimizer, (samples, 2), differences)?;
+            verdict.map(|()| network)
+        }
+    }
+}
+
+/// The inner result is the first comparison that failed.
+fn step_with_seed(
+    network: Network,
+    optimizer: Optimizer,
+    (samples, seed): (usize, u64),
+    differences: &mut Differences,
+) -> Result<(Network, Result<()>)> {
+    let (stream, shape) = (Stream::new(seed, "check"), &network.config.shape);
+    let group_len = network.config.group_len;
+    let affordable = MAX_WORK / (shape.dense_len() + shape.row_width());
+    let groups = samples.min(affordable).div_ceil(group_len).max(1);
+    let mut batch = Batch::random(groups, group_len, ROWS, stream);
+    // Where a few whole groups are too much for the reference, only the positives count.
+    let has_negatives = REPLAYED_GROUPS * group_len <= affordable;
+    if !has_negatives {
+        batch.lone_positives = (0..groups as u32).collect();
+    }
+    let mut reference = Model::random(shape, ROWS as usize, stream);
+    let gpu_model = GpuModel::new(network, &reference.weights)?;
+    let regularizers = Regularizers { dropout: Dropout::new(0.1, 1, 1), embedding_l2: 0.01 };
+    let (rule, verdict) = ((steady(optimizer), 0.01), Ok(()));
+    let mut pair =
+        Pair { gpu_model, reference: &mut reference, regularizers, rule, differences, verdict };
+    pair.compare_scores()?;
+    pair.compare_step(&batch)?;
+    pair.compare_replay(if has_negatives { ROWS } else { SEEN }, stream)?;
+    pair.gpu_model.network.allow_tf32(true)?;
+    Ok((pair.gpu_model.network, pair.verdict))
+}
+
+struct Pair<'a> {
+    gpu_model: GpuModel,
+    reference: &'a mut Model,
+    regularizers: Regularizers,
+    rule: (Optimizer, f64),
+    differences: &'a mut Differences,
+    verdict: Result<()>,
+}
+
+impl Pair<'_> {
+    /// A comparison that fails does not stop the later ones, which may tell where the fault is.
+    fn record(&mut self, what: &'static str, difference: f64, tolerance: f64) {
+        let largest = self.differences.entry(what).or_default();
+        if difference > *largest || difference.is_nan() {
+            *largest = difference;
+        }
+        if self.verdict.is_ok() {
+            self.verdict = judge(&self.gpu_model.network.gpu, what, difference, tolerance);
+        }
+    }
+
+    /// Leaves TF32 off, since it tips too many ReLUs for gradients to be compared.
+    fn compare_scores(&mut self) -> Result<()> {
+        let items = Vec::from_iter(0..ROWS);
+        let logits = Vec::from_iter(items.iter().map(|&item| self.reference.logit(3, item)));
+        if self.gpu_model.network.allow_tf32(true)? {
+            let scores = self.gpu_model.score(3, &items)?;
+            self.record("scores with TF32", difference(&scores, &logits), TF32_TOLERANCE);
+        }
+        self.gpu_model.network.allow_tf32(false)?;
+        let (scores, found) = (self.gpu_model.score(3, &items)?, self.gpu_model.rank(3, &items)?);
+        self.record("scores", difference(&scores, &logits), FLOAT32_TOLERANCE);
+        let rank = scores[1..].iter().filter(|&&score| score >= scores[0]).count() as f64;
+        self.record("ranks", difference(&[found.into()], &[rank]), 0.0);
+        Ok(())
+    }
+
+    fn compare_step(&mut self, batch: &Batch) -> Result<()> {
+        let (loss, gradients) = self.gpu_model.gradients(batch, self.regularizers)?;
+        let (expected_loss, expected) = self.reference.gradients(batch, self.regularizers);
+        self.record("losses", difference(&[loss], &[expected_loss]), FLOAT32_TOLERANCE);
+        for (gradients, expected) in gradients.iter().zip(&expected) {
+            self.record("gradients", difference(gradients, expected), FLOAT32_TOLERANCE);
+        }
+        let before = self.reference.weights.clone();
+        self.gpu_model.train(batch, self.regularizers, self.rule, (1, LR))?;
+        self.reference.train(batch, self.regularizers, self.rule, (1, LR));
+        self.compare_changes("updates", &before)
+    }
+
+    /// The reference is given the batches that the GPU drew.
+    fn compare_replay(&mut self, catalogue: u32, stream: Stream) -> Result<()> {
+        let offsets = Vec::from_iter((0..=SEEN).map(|user| u64::from(user * SEEN)));
+        let items = Vec::from_iter((0..SEEN * SEEN).map(|at| at % SEEN));
+        let mut replay =
+            Replay::new(&self.gpu_model.network, (&offsets, &items, catalogue), REPLAYED_GROUPS)?;
+        let (keys, bits) = (std::array::from_fn(|round| stream.bits(round as u64)), SEEN.ilog2());
+        let draws = EpochDraws {
+            groups: items.len() as u64,
+            keys,
+            low_bits: bits,
+            high_bits: bits,
+            negatives: stream,
+            max_retries: 16,
+        };
+        let (before, regularizers) = (self.reference.weights.clone(), self.regularizers);
+        let samples = REPLAYED_GROUPS * self.gpu_model.network.config.group_len;
+        for (step, optimizer_step) in (0..).zip([(2, LR / 2.0), (3, LR)]) {
+            let rules = &|_| rules(self.rule, optimizer_step, samples);
+            let planned = PlannedSteps { steps: step..step + 1, draws, regularizers, rules };
+            replay.queue(
+                &mut self.gpu_model.network,
+                self.gpu_model.tables.each_mut(),
+                &planned,
+            )?;
+            let batch = replay.last_batch(REPLAYED_GROUPS)?;
+            if batch.users.iter().chain(&batch.items).any(|&id| id >= ROWS) {
+                let card = self.gpu_model.network.gpu.card();
+                return Err(Failure::run(format!(
+                    "{card} drew a user or item that does not exist"
+                )));
+            }
+            self.reference.train(&batch, regularizers, self.rule, optimizer_step);
+        }
+        self.gpu_model.take_loss().and_then(|_| self.compare_changes("updates in a graph", &before))
+    }
+
+    fn compare_changes(&mut self, what: &'static str, before: &Tensors) -> Result<()> {
+        for (table, found) in self.gpu_model.weights()?.iter().enumerate() {
+            let [found, expected] =
+                [found, &self.reference.weights[table]].map(|after| after - &before[table]);
+            self.record(what, difference(&found, &expected), FLOAT32_TOLERANCE);
+        }
+        Ok(())
+    }
+}
+
+/// With a tiny `eps`, the first update of a weight whose gradient is near 0 is all rounding.
+fn steady(optimizer: Optimizer) -> Optimizer {
+    match optimizer {
+        Optimizer::Adagrad { .. } => Optimizer::Adagrad { eps: 1e-3 },
+        Optimizer::Adam { betas, .. } => Optimizer::Adam { betas, eps: 1e-3 },
+        other => other,
+    }
+}

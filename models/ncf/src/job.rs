@@ -1,0 +1,45 @@
+//! An NCF job's settings and data.
+
+use std::ops::Range;
+
+use sparsemill_core::Result;
+use sparsemill_core::settings::Settings;
+use sparsemill_datasets::Dataset;
+use sparsemill_worker::{Table, TableKind};
+
+use crate::sample::share_of;
+use crate::settings::NcfSettings;
+use crate::shape::TABLES;
+use crate::tables::table_specs;
+
+pub struct Job {
+    pub settings: Settings,
+    pub model: NcfSettings,
+    pub data: Dataset,
+    pub tables: [Table; TABLES],
+}
+
+impl Job {
+    pub fn new(settings: &Settings, data: Dataset) -> Result<Self> {
+        let model = NcfSettings::of(settings)?;
+        let [users, items, dense] = table_specs(settings, &model);
+        let tables = [
+            (users, data.users(), TableKind::Owned, 1),
+            (items, data.items(), TableKind::Shared, settings.group_len()),
+            (dense, model.shape.dense_rows() as u32, TableKind::Dense, 0),
+        ];
+        let tables = tables.map(|(spec, rows, kind, keys_per_group)| Table {
+            spec,
+            rows: rows.into(),
+            kind,
+            keys_per_group,
+        });
+        Ok(Self { settings: settings.clone(), model, data, tables })
+    }
+
+    /// The users that a worker trains and evaluates.
+    pub fn users_of(&self, rank: u32) -> Range<u32> {
+        let workers = self.settings.workers() as usize;
+        share_of(&self.data, &(0..self.data.users()), rank as usize, workers)
+    }
+}

@@ -1,0 +1,101 @@
+//! An NCF job, as the worker's training loop sees it.
+
+use std::ops::Range;
+use std::path::Path;
+
+use sparsemill_core::Result;
+use sparsemill_core::metrics::Counts;
+use sparsemill_core::orders::DataIdentity;
+use sparsemill_core::settings::Settings;
+use sparsemill_family::folder::write_whole;
+use sparsemill_kernels::Team;
+use sparsemill_store::tensors::{ReadRows, Tensor};
+use sparsemill_worker::{Assignment, MayGoOn, Model, RowSource, Share, Table};
+
+use crate::gpu::Replay;
+use crate::job::Job;
+use crate::ranking::{Scorer, Weights};
+use crate::sample::{Sampler, interactions_of};
+use crate::saved;
+use crate::shape::{DENSE, ITEMS, TABLES, USERS};
+use crate::tables::initial_dense_rows;
+use crate::warm_start::WarmStart;
+
+impl Model for Job {
+    fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    fn tables(&self) -> &[Table] {
+        &self.tables
+    }
+
+    fn data_identity(&self) -> DataIdentity {
+        self.data.identity()
+    }
+
+    fn share(&self, rank: u32) -> Share {
+        let owned_keys = self.users_of(rank);
+        let Range { start, end } = interactions_of(&self.data, &owned_keys);
+        Share { groups: end - start, owned_keys }
+    }
+
+    fn host_bytes(&self, share: &Share, threads: usize) -> u64 {
+        // Each thread has the dense weights in three layouts, and their gradient in two. Evaluation
+        // has the items' weights, and the messages that bring them.
+        let shape = &self.model.shape;
+        let floats =
+            threads * 5 * shape.dense_len() + 2 * self.data.items() as usize * shape.row_width();
+        let sampler =
+            Sampler::memory_bytes(&self.data, &share.owned_keys, self.settings.data.negatives);
+        (floats * size_of::<f32>()) as u64 + sampler
+    }
+
+    fn gpu_bytes(&self) -> usize {
+        match self.settings.cluster {
+            None => Replay::memory_bytes(self.data.users() as usize, self.data.train_items().len()),
+            // Evaluation copies the items' weights.
+            Some(_) => self.data.items() as usize * self.model.shape.row_width() * size_of::<f32>(),
+        }
+    }
+
+    fn first_rows(&self, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> Result<()> {
+        let Some(start) = WarmStart::open(self)? else {
+            return load(DENSE, &initial_dense_rows(&self.settings, &self.model));
+        };
+        let set_rows = start.rows()?;
+        (0..TABLES).try_for_each(|table| {
+            load(table, &|first, rows| {
+                set_rows(table, first, rows);
+                Ok(())
+            })
+        })
+    }
+
+    fn evaluate(
+        &self,
+        Assignment { rank, level, .. }: Assignment,
+        weights: &mut dyn ReadRows,
+        team: &mut Team,
+        may_go_on: MayGoOn,
+    ) -> Result<Option<Counts>> {
+        let [items, dense] =
+            [ITEMS, DENSE].map(|table| weights.read(table, 0..self.tables[table].rows as u32));
+        let (items, dense) = (&items?, &dense?);
+        Scorer::in_chunks(self, self.users_of(rank), may_go_on, |scorer, chunk| {
+            let users = &weights.read(USERS, chunk.clone())?;
+            Ok(scorer.evaluate(level, team, chunk, Weights { users, items, dense }))
+        })
+    }
+
+    fn tensors(&self, users: Range<u32>) -> Vec<Tensor> {
+        self.model.shape.tensors([users, 0..self.data.items()])
+    }
+
+    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
+        let tensors = self.tensors(0..self.data.users());
+        write_whole(run, &saved::FILES, |folder| {
+            saved::write(folder, (&self.settings, &self.data), epoch, (&tensors, weights))
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! What computes a step, and how any model's kernels do so on the CPU's threads.
+
+use sparsemill_core::Result;
+use sparsemill_core::metrics::Counts;
+use sparsemill_core::profile::{Phase, Profiler};
+use sparsemill_core::traffic::Traffic;
+use sparsemill_kernels::{Floats, Gradients, Rows, SimdLevel, Team, Updater};
+use sparsemill_store::Slab;
+
+use crate::batches::Slice;
+use crate::model::{Assignment, Batch, MayGoOn};
+use crate::parameters::{ParameterStore, Resident, RowSlab};
+use crate::schedule::TrainStep;
+
+/// What a worker takes its steps with.
+pub struct Resources<S = Slab> {
+    pub store: ParameterStore<S>,
+    pub team: Team,
+    pub profiler: Profiler,
+}
+
+/// The CPU's threads, a GPU, or a pipeline's later stages.
+pub trait Compute {
+    type Batch: Batch;
+    type Slab: RowSlab;
+
+    /// Where its slabs go.
+    fn place(&self) -> &<Self::Slab as RowSlab>::Place;
+
+    /// Applies the gradients of a step. Returns the summed loss of the steps that have ended since
+    /// it was last returned; a GPU's steps end later than this call.
+    fn train(
+        &mut self,
+        step: &TrainStep,
+        slices: &[Slice<Self::Batch>],
+        resident: &Resident,
+        resources: &mut Resources<Self::Slab>,
+    ) -> Result<f64>;
+
+    /// Waits for the steps of a range. Returns the rest of their loss, and its own traffic with
+    /// other processes.
+    fn finish(&mut self, _epoch: u32) -> Result<(f64, Traffic)> {
+        Ok(Default::default())
+    }
+
+    /// As [`Model::evaluate`](crate::Model::evaluate).
+    fn evaluate(
+        &mut self,
+        assignment: Assignment,
+        Resources { store, team, .. }: &mut Resources<Self::Slab>,
+        may_go_on: MayGoOn,
+    ) -> Result<Option<Counts>> {
+        assignment.model.evaluate(assignment, store, team, may_go_on)
+    }
+}
+
+/// One thread's kernels for a model, with their buffers.
+pub trait ThreadKernels: Send {
+    type Batch: Batch;
+
+    /// Takes in what all the slices of a step share, such as the dense weights.
+    fn begin_step(&mut self, step: &TrainStep, slice: &Slice<Self::Batch>, rows: &[Rows]);
+
+    /// Returns the slice's summed loss, and writes a row of summed gradients for each of its slots
+    /// in each table.
+    fn compute(
+        &mut self,
+        slice: &Slice<Self::Batch>,
+        rows: &[Rows],
+        gradients: &mut [Floats],
+    ) -> f64;
+}
+
+/// Each thread computes its slices, and then updates its share of their rows.
+pub struct CpuCompute<K> {
+    /// For each of the system's threads.
+    kernels: Vec<K>,
+    updaters: Vec<Updater>,
+    /// For each slice.
+    outputs: Vec<SliceOutput>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct SliceOutput {
+    /// For each table.
+    gradients: Vec<Floats>,
+    loss: f64,
+}
+
+impl<K> CpuCompute<K> {
+    pub fn new(level: SimdLevel, threads: usize, kernels: impl Fn() -> K) -> Self {
+        let os_threads = Team::os_threads_for(threads);
+        Self {
+            kernels: (0..os_threads).map(|_| kernels()).collect(),
+            updaters: (0..os_threads).map(|_| Updater::new(level)).collect(),
+            outputs: (0..threads).map(|_| SliceOutput::default()).collect(),
+        }
+    }
+}
+
+impl<K: ThreadKernels> Compute for CpuCompute<K> {
+    type Batch = K::Batch;
+    type Slab = Slab;
+
+    fn place(&self) -> &() {
+        &()
+    }
+
+    fn train(
+        &mut self,
+        step: &TrainStep,
+        slices: &[Slice<K::Batch>],
+        resident: &Resident,
+        Resources { store, team, profiler }: &mut Resources,
+    ) -> Result<f64> {
+        let rows = &store.rows(resident);
+        team.each_share(&mut self.kernels, &mut self.outputs, |share, kernels, outputs| {
+            let slices = &slices[share];
+            if let Some(first) = slices.iter().find(|slice| !slice.is_empty()) {
+                kernels.begin_step(step, first, rows);
+            }
+            for (slice, SliceOutput { gradients, loss }) in slices.iter().zip(outputs) {
+                gradients.resize_with(rows.len(), Floats::default);
+                for ((gradients, keys), rows) in gradients.iter_mut().zip(&slice.keys).zip(rows) {
+                    gradients.set_len(keys.slots.len() * rows.width());
+                }
+                *loss =
+                    if slice.is_empty() { 0.0 } else { kernels.compute(slice, rows, gradients) };
+            }
+        });
+        let loss = step.check_loss(self.outputs.iter().map(|output| output.loss).sum())?;
+        profiler.lap(Phase::Compute);
+        let mut sources = Vec::with_capacity(rows.len() * slices.len());
+        for table in 0..rows.len() {
+            sources.extend(self.outputs.iter().zip(slices).map(|(output, slice)| Gradients {
+                slots: &slice.keys[table].slots,
+                values: bytemuck::cast_slice(&output.gradients[table]),
+            }));
+        }
+        let targets = &mut store.update_targets(resident, step.applied);
+        Updater::apply_together(team, &mut self.updaters, targets, &sources);
+        profiler.lap(Phase::Push);
+        Ok(loss)
+    }
+}

@@ -1,0 +1,125 @@
+//! What the training loop needs of a model and its data.
+
+use std::ops::Range;
+use std::path::Path;
+
+use sparsemill_core::Result;
+use sparsemill_core::metrics::Counts;
+use sparsemill_core::orders::DataIdentity;
+use sparsemill_core::settings::Settings;
+use sparsemill_kernels::{SimdLevel, Team};
+use sparsemill_store::TableSpec;
+use sparsemill_store::tensors::{ReadRows, Tensor};
+
+use crate::parameters::RowSource;
+
+/// One of a model's tables. Its keys are the numbers below `rows`.
+pub struct Table {
+    pub spec: TableSpec,
+    pub rows: u64,
+    pub kind: TableKind,
+    /// How many of its keys one group of samples uses, repeats included.
+    pub keys_per_group: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TableKind {
+    /// Each key is used by only one worker, which may therefore hold its row.
+    Owned,
+    /// Any worker may use any key.
+    Shared,
+    /// Dense weights, cut into rows. Every step uses them all.
+    Dense,
+}
+
+/// One worker's part of the data.
+pub struct Share {
+    /// The groups of samples in an epoch.
+    pub groups: u64,
+    /// Its keys in each table of the kind [`TableKind::Owned`].
+    pub owned_keys: Range<u32>,
+}
+
+/// Asked between the parts of an evaluation, which stops short if the answer is no.
+pub type MayGoOn<'a> = &'a mut dyn FnMut() -> Result<bool>;
+
+/// A model with its settings and its data.
+pub trait Model {
+    fn settings(&self) -> &Settings;
+
+    fn tables(&self) -> &[Table];
+
+    fn data_identity(&self) -> DataIdentity;
+
+    fn share(&self, rank: u32) -> Share;
+
+    /// An estimate of what a worker needs for sampling, computing and evaluating, tables apart.
+    fn host_bytes(&self, share: &Share, threads: usize) -> u64;
+
+    /// The same on a GPU, without what the kernels need for a step.
+    fn gpu_bytes(&self) -> usize;
+
+    /// Calls `load` for each table whose first rows are not the ones that its spec gives.
+    fn first_rows(&self, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> Result<()>;
+
+    /// Evaluates a worker's share on the CPU. Returns `None` if it was stopped short.
+    fn evaluate(
+        &self,
+        assignment: Assignment,
+        weights: &mut dyn ReadRows,
+        team: &mut Team,
+        may_go_on: MayGoOn,
+    ) -> Result<Option<Counts>>;
+
+    /// The weights by name, with only these rows of the tables whose keys are owned.
+    fn tensors(&self, owned_keys: Range<u32>) -> Vec<Tensor>;
+
+    /// Writes the model folder of the run folder `run`, with the weights of `epoch`.
+    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()>;
+}
+
+/// Everything that a worker needs to know.
+#[derive(Clone, Copy)]
+pub struct Assignment<'a> {
+    pub model: &'a dyn Model,
+    pub level: SimdLevel,
+    pub rank: u32,
+    /// How many workers share this machine's cores and memory.
+    pub workers_here: usize,
+}
+
+/// Some groups of samples.
+pub trait Batch: Clone + Default + Send + Sync {
+    fn samples(&self) -> u64;
+
+    /// Each use of a key of a table that is not dense.
+    fn keys(&self, table: usize) -> &[u32];
+}
+
+/// A worker's samples. Each epoch has an order of its groups, so a position in that order is all
+/// that a checkpoint has to store.
+pub trait Sampler: Sync {
+    type Batch: Batch;
+
+    /// In an epoch.
+    fn samples(&self) -> u64;
+
+    /// It is called again when an epoch goes on after a pause.
+    fn begin_epoch(&mut self, epoch: u32, team: &mut Team);
+
+    /// Sets `batch` to the groups at `positions`.
+    fn fill(&self, positions: Range<u64>, batch: &mut Self::Batch);
+
+    /// The samples of `batch` as the model sees them, for `debug.print` and `debug.dump`.
+    fn debug_samples(
+        &self,
+        batch: &Self::Batch,
+        weights: &mut dyn ReadRows,
+    ) -> Result<Vec<DebugSample>>;
+}
+
+pub struct DebugSample {
+    /// In the order of the family's sample fields.
+    pub fields: Vec<String>,
+    pub loss: f64,
+}
