@@ -8,7 +8,7 @@ use serde_yaml::Value;
 /// By dotted key.
 pub(super) type Entries = BTreeMap<&'static str, Entry>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Entry {
     pub value: Value,
     /// `job.yaml, line 3` or `--set`, to start a message with.
@@ -17,13 +17,22 @@ pub(super) struct Entry {
     pub folder: PathBuf,
     /// Whether it was given in one of Hetu's forms.
     pub is_hetus: bool,
-    /// Whether it is from the run that is being resumed. If so, it gives way where it does not apply.
-    pub is_inherited: bool,
+    pub layer: Layer,
+}
+
+/// Who chose a value. All but the user's give way where they do not apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Layer {
+    User,
+    /// From a run that is being resumed, or from a saved model.
+    Inherited,
+    /// A default that depends on the job. The data may still change it.
+    Default,
 }
 
 impl Entry {
     pub fn new(value: Value, origin: String, folder: &Path) -> Self {
-        Self { value, origin, folder: folder.to_owned(), is_hetus: false, is_inherited: false }
+        Self { value, origin, folder: folder.to_owned(), is_hetus: false, layer: Layer::User }
     }
 }
 

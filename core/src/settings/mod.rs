@@ -42,11 +42,11 @@ pub use self::debug::{DebugSettings, Watch};
 pub use self::eval::{ALL_NEGATIVES, EvalSettings};
 pub use self::hetu::HetuFlags;
 pub use self::hosts::{Host, Launch};
-pub use self::model::{FamilySchema, ModelOutline};
+pub use self::model::{Defaults, FamilySchema, ModelOutline};
 pub use self::pipeline::{FIRST_LATER_STAGE, Stage};
 pub use self::raw::RawSettings;
 pub use self::section::{Key, Resolver, Section};
-pub use self::train::{Device, Optimizer, TrainSettings};
+pub use self::train::{Device, Loss, Optimizer, TrainSettings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -60,27 +60,33 @@ pub struct Settings {
     pub debug: DebugSettings,
     /// Every key that applies to the job, with the value in force.
     resolved: Vec<(&'static str, Value)>,
+    /// What these were resolved from.
+    raw: RawSettings,
 }
 
 impl RawSettings {
     pub fn resolve(&self) -> Result<Settings> {
-        let raw = self.without_hetus_servers();
+        let mut raw = self.without_hetus_servers();
+        raw.add_defaults_of_kind()?;
         let mut job = Resolver {
             given: &raw.entries,
             known_keys: raw.known_keys().collect(),
             resolved: Vec::new(),
         };
         let data = DataSettings::read(&mut job)?;
-        let model = ModelOutline::read(&mut job, raw.families, &data)?;
+        let (family, kind) = raw.read_kind(&mut job)?;
+        let train = TrainSettings::read(&mut job)?;
+        let model = (family.check)(&mut job, kind, &data, &train)?;
         Ok(Settings {
-            train: TrainSettings::read(&mut job)?,
             eval: EvalSettings::read(&mut job, &data)?,
             cluster: ClusterSettings::read(&mut job, model.pipeline_layers)?,
             checkpoint: job.read()?,
             debug: DebugSettings::read(&mut job, &model)?,
             data,
             model,
+            train,
             resolved: job.resolved,
+            raw: self.clone(),
         })
     }
 
@@ -98,9 +104,10 @@ impl RawSettings {
 const MIN_SAMPLES_PER_THREAD: u32 = 64;
 
 /// How the keys begin that may differ between the processes of one job.
-const PER_PROCESS_KEYS: [&str; 12] = [
+const PER_PROCESS_KEYS: [&str; 13] = [
     "data.source",
     "train.init_from",
+    "train.refit",
     "train.threads",
     "train.device",
     "cluster.scheduler",
@@ -150,13 +157,23 @@ impl Settings {
             && (epoch.is_multiple_of(self.eval.every) || epoch == self.train.epochs)
     }
 
+    /// Whether neither the user nor a stored run or model has chosen the value of `key`.
+    pub fn is_default(&self, key: &str) -> bool {
+        self.raw.is_default(key)
+    }
+
+    /// Gives `key` a default that suits the data. It does nothing if the key's value was chosen,
+    /// or if the key does not apply to the job.
+    pub fn adopt(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
+        self.raw.set_default(key, value)?;
+        self.raw.resolve().map(|adopted| *self = adopted)
+    }
+
     /// Makes the length of a split's own lists of negatives the default of `eval.negatives`.
-    pub fn adopt_given_negatives(&mut self, given: Option<u32>) {
-        let Some(count) = given.filter(|_| !self.eval.negatives_chosen) else { return };
-        self.eval.negatives = count;
-        for (_, value) in self.resolved.iter_mut().filter(|(key, _)| *key == "eval.negatives") {
-            *value = count.into();
-        }
+    pub fn adopt_given_negatives(&mut self, given: Option<u32>) -> Result<()> {
+        let Some(count) = given.filter(|_| !self.eval.negatives_chosen) else { return Ok(()) };
+        self.raw.entries.remove("eval.negatives");
+        self.adopt("eval.negatives", count)
     }
 
     /// Reads a family's section back. A key that does not apply to the job has its default.

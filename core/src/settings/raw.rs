@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_yaml::Value;
 
 use super::access::TLS_KEY;
-use super::entry::{Entries, Entry, show};
+use super::entry::{Entries, Entry, Layer, show};
 use super::line::line_of;
 use super::{FamilySchema, yaml};
 use crate::{Failure, Result};
@@ -25,6 +25,12 @@ pub struct RawSettings {
     pub(super) entries: Entries,
     /// For the user: what was read and has no effect.
     pub notes: Vec<String>,
+}
+
+impl PartialEq for RawSettings {
+    fn eq(&self, other: &Self) -> bool {
+        self.entries == other.entries
+    }
 }
 
 impl RawSettings {
@@ -50,7 +56,7 @@ impl RawSettings {
         // Left to `auto`, the mode follows the flags.
         self.entries
             .retain(|key, entry| (*key, entry.value.as_str()) != ("cluster.mode", Some("local")));
-        self.entries.values_mut().for_each(|entry| entry.is_inherited = true);
+        self.entries.values_mut().for_each(|entry| entry.layer = Layer::Inherited);
         Ok(())
     }
 
@@ -94,6 +100,23 @@ impl RawSettings {
     pub fn set_source(&mut self, source: &str) {
         let entry = Entry::new(source.into(), "--data".into(), Path::new(""));
         self.entries.insert("data.source", entry);
+    }
+
+    /// Gives `key` another default, which stands unless someone has chosen a value other than
+    /// `auto`.
+    pub fn set_default(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
+        let known = self.known_keys().find(|known| *known == key);
+        let key = known.ok_or_else(|| Failure::run(format!("{key} is not a setting")))?;
+        if self.is_default(key) {
+            let entry = Entry::new(value.into(), "the defaults".into(), Path::new(""));
+            self.entries.insert(key, Entry { layer: Layer::Default, ..entry });
+        }
+        Ok(())
+    }
+
+    /// Whether neither the user nor a stored run or model has chosen the value of `key`.
+    pub fn is_default(&self, key: &str) -> bool {
+        self.entries.get(key).is_none_or(|it| it.layer == Layer::Default || it.value == "auto")
     }
 
     pub fn is_set(&self, key: &str) -> bool {

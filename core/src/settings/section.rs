@@ -8,7 +8,7 @@ use serde_path_to_error::Track;
 use serde_yaml::Value;
 
 use super::check::Check;
-use super::entry::{Entries, show};
+use super::entry::{Entries, Layer, show};
 use crate::Failure;
 
 /// A struct that [`section!`](crate::section) declares.
@@ -161,7 +161,7 @@ impl Resolver<'_> {
     }
 
     pub fn complain(&self, key: &str, problem: &str) -> Failure {
-        Failure::input(match self.given.get(key) {
+        Failure::input(match self.given.get(key).filter(|entry| entry.layer != Layer::Default) {
             Some(entry) => format!("{}: {key} is {}, {problem}", entry.origin, show(&entry.value)),
             None => format!("{key}, left at its default, {problem}"),
         })
@@ -173,7 +173,7 @@ impl Resolver<'_> {
 
     /// Fails if the user has set `key`, which does not apply for the given reason.
     pub(super) fn refuse(&self, key: &str, reason: &str) -> Result<(), Failure> {
-        if self.given.get(key).is_none_or(|entry| entry.is_inherited) {
+        if self.given.get(key).is_none_or(|entry| entry.layer != Layer::User) {
             return Ok(());
         }
         let problem = format!("but it does not apply {reason}; remove it, or --set {key}=null");

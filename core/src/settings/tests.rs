@@ -80,7 +80,13 @@ fn the_kind_picks_the_family_and_its_keys() {
     const GRAPH: FamilySchema = FamilySchema {
         kinds: &["graph"],
         keys: Graph::KEYS,
-        check: |job, kind, data| job.read::<Graph>().and((TEST_FAMILY.check)(job, kind, data)),
+        defaults: |_, loss| match loss {
+            None => &[("train.lr", "0.5"), ("train.momentum", "0.5"), ("data.negatives", "9")],
+            Some(_) => &[("train.lr", "0.25")],
+        },
+        check: |job, kind, data, train| {
+            job.read::<Graph>().and((TEST_FAMILY.check)(job, kind, data, train))
+        },
     };
     let resolve = |assignment: &str| {
         let mut raw = RawSettings::new(&[TEST_FAMILY, GRAPH]);
@@ -89,6 +95,8 @@ fn the_kind_picks_the_family_and_its_keys() {
     assert_eq!(resolve("model=null").unwrap().model.kind, "test");
     let settings = resolve("model={kind: graph, hops: 3}").unwrap();
     assert_eq!((settings.model.kind, settings.section::<Graph>().unwrap().hops), ("graph", 3));
+    assert_eq!((settings.train.lr, settings.data.negatives), (0.5, 9));
+    assert_eq!(resolve("model.kind=auto").unwrap().model.kind, "test");
     for (assignment, expected) in [
         ("model.hops=3", "model.hops is 3, but it does not apply to model.kind test"),
         ("model.hop=3", "the nearest is model.hops"),
@@ -97,6 +105,18 @@ fn the_kind_picks_the_family_and_its_keys() {
         let message = resolve(assignment).unwrap_err().message;
         assert!(message.contains(expected), "{message}");
     }
+}
+
+#[test]
+fn the_data_may_change_only_what_nobody_chose() {
+    let mut settings = resolve("train: {epochs: 3}", &[]).unwrap();
+    for key in ["train.epochs", "train.batch_size", "eval.patience"] {
+        settings.adopt(key, 50).unwrap();
+    }
+    assert_eq!((settings.train.epochs, settings.train.batch_size), (3, 50));
+    assert_eq!(settings.eval.patience, None);
+    assert!(settings.is_default("train.batch_size") && !settings.is_default("train.epochs"));
+    assert!(settings.to_yaml().unwrap().contains("batch_size: 50"));
 }
 
 #[test]

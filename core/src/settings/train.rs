@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use serde::Deserialize;
+
 use super::Resolver;
 use super::check::{
     Check, any, as_path, choice, count, fraction, is_fraction, non_negative, one_of, parsed,
@@ -52,6 +54,17 @@ impl Optimizer {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Loss {
+    /// Binary cross-entropy, of each positive and each negative.
+    Bce,
+    /// Bayesian personalized ranking, of each pair of a positive and a negative.
+    Bpr,
+    /// Cross-entropy of a positive among the negatives that its batch shares.
+    Softmax,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
     Auto,
@@ -89,6 +102,7 @@ section! {
     pub struct TrainSettings in "train" {
         pub epochs: u32 = 7 => count(1..=1_000_000),
         pub batch_size: u32 = 1024 => count(1..=1 << 26),
+        pub loss: Loss = bce => choice(&["bce", "bpr", "softmax"]),
         pub optimizer: Optimizer = adam => optimizer(),
         betas: [f64; 2] = [0.9, 0.999] => betas(),
         eps: f64 = 1e-8 => positive(),
@@ -99,6 +113,9 @@ section! {
         pub embedding_l2: f64 = 0.0 => non_negative(),
         /// Absolute paths of at most two saved models.
         pub init_from: Vec<PathBuf> = [] => models(),
+        /// Whether the saved model is trained again on every row, once the job has been measured.
+        pub refit: bool = auto =>
+            parsed("auto, true or false", |value| value.as_bool().or((value == "auto").then_some(false))),
         pub seed: u64 = 123 => any("a whole number, 0 or more"),
         /// `None` for `auto`.
         pub threads: Option<usize> = auto => threads(),
@@ -129,6 +146,7 @@ impl TrainSettings {
             *path = job.locate("train.init_from", path)?;
         }
         job.record("train.init_from", &train.init_from);
+        job.record("train.refit", train.refit);
         Ok(train)
     }
 

@@ -56,7 +56,7 @@ impl Family for Ncf {
 
     fn load(&self, settings: &mut Settings, observer: &dyn Observer) -> Result<Box<dyn Workload>> {
         let data = DatasetLoader::from_env().open(&settings.data, observer)?;
-        settings.adopt_given_negatives(data.given_negative_count());
+        settings.adopt_given_negatives(data.given_negative_count())?;
         let drawn = settings.eval.negatives;
         if let Some(given) = data.given_negative_count().filter(|&given| given != drawn) {
             let drawn = if drawn == ALL_NEGATIVES { "all".into() } else { drawn.to_string() };

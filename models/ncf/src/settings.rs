@@ -4,14 +4,18 @@ use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 use sparsemill_core::settings::check::{Check, any, count, fraction, non_negative, valid};
 use sparsemill_core::settings::{
-    DataSettings, FamilySchema, ModelOutline, Resolver, Section, Settings,
+    DataSettings, FamilySchema, Loss, ModelOutline, Resolver, Section, Settings, TrainSettings,
 };
 use sparsemill_core::{Failure, Result, section};
 
 use crate::shape::{ModelKind, Shape};
 
-pub const SCHEMA: FamilySchema =
-    FamilySchema { kinds: &["neumf", "gmf", "mlp", "mf"], keys: Keys::KEYS, check };
+pub const SCHEMA: FamilySchema = FamilySchema {
+    kinds: &["neumf", "gmf", "mlp", "mf"],
+    keys: Keys::KEYS,
+    defaults: |_, _| &[],
+    check,
+};
 
 /// What each sample of a step has.
 pub const SAMPLE_FIELDS: [&str; 4] = ["user", "item", "label", "prediction"];
@@ -43,7 +47,15 @@ impl NcfSettings {
     }
 }
 
-fn check(job: &mut Resolver, name: &'static str, data: &DataSettings) -> Result<ModelOutline> {
+fn check(
+    job: &mut Resolver,
+    name: &'static str,
+    data: &DataSettings,
+    train: &TrainSettings,
+) -> Result<ModelOutline> {
+    if train.loss != Loss::Bce {
+        return Err(job.must_be("train.loss", format_args!("bce for model.kind {name}")));
+    }
     let (kind, keys) = (kind_named(name)?, job.read::<Keys>()?);
     let shape = Shape::new(kind, keys.factors as usize, &keys.layers, keys.bias);
     if !kind.has_product() {
