@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::random::mix;
 
-use crate::column::{Column, Lists};
+use crate::column::{Column, Lists, span};
 use crate::ids::IdList;
 use crate::summary::Summary;
 
-/// In `held_out` and `validation`, marks a user who has no such item.
-pub(crate) const NO_ITEM: u32 = u32::MAX;
+/// In the fingerprint, stands for a user who has no test item, or no validation item.
+const NO_ITEM: u32 = u32::MAX;
 
 /// Users and items are numbered from 0 in sorted order of their original ids. An accessor
 /// panics on a number outside that range, as indexing does.
@@ -22,11 +22,17 @@ pub struct Dataset {
     /// Empty for an item with no title.
     pub(crate) titles: IdList,
     pub(crate) train: Lists,
-    pub(crate) held_out: Column<u32>,
-    pub(crate) validation: Column<u32>,
+    /// Each user's training, validation and test items, in that order, and each oldest first.
+    pub(crate) positives: Lists,
+    /// Parallel to the items of `positives`; empty with no weight column.
+    pub(crate) weights: Column<f32>,
+    pub(crate) validation_counts: Column<u32>,
     pub(crate) negatives: Lists,
+    pub(crate) dislikes: Lists,
+    pub(crate) unlisted_dislikes: Vec<(String, String)>,
     pub(crate) item_counts: Column<u32>,
     pub(crate) fingerprint: u64,
+    pub(crate) source_fingerprint: u64,
     pub(crate) summary: Summary,
     pub(crate) source_files: Vec<PathBuf>,
     /// The file that it is mapped from, if any.
@@ -56,21 +62,65 @@ impl Dataset {
         &self.train.items
     }
 
-    /// Ascending and distinct. Empty only for a user whom a given split tests but never trains.
+    /// Ascending and distinct. Empty for a user who has only held-out items, or only dislikes.
     #[inline]
     pub fn train_items_of(&self, user: u32) -> &[u32] {
         self.train.get(user)
     }
 
+    /// The training items, oldest first. Ties, and data with no order, go by a hash of the ids.
     #[inline]
-    pub fn held_out(&self, user: u32) -> Option<u32> {
-        Some(self.held_out[user as usize]).filter(|&item| item != NO_ITEM)
+    pub fn history_of(&self, user: u32) -> &[u32] {
+        &self.positives_of(user)[..self.train_items_of(user).len()]
     }
 
-    /// Under `data.validation: last`. It is neither a training item nor the held-out one.
+    /// Parallel to [`Self::history_of`], if there is a weight column. Each is finite and above 0.
     #[inline]
-    pub fn validation_item(&self, user: u32) -> Option<u32> {
-        Some(self.validation[user as usize]).filter(|&item| item != NO_ITEM)
+    pub fn weights_of(&self, user: u32) -> Option<&[f32]> {
+        Some(&self.positive_weights(user)?[..self.train_items_of(user).len()])
+    }
+
+    /// Whether the order of a history means anything.
+    #[inline]
+    pub fn has_order(&self) -> bool {
+        self.summary.has_order
+    }
+
+    /// Oldest first.
+    #[inline]
+    pub fn validation_items(&self, user: u32) -> &[u32] {
+        let untrained = &self.positives_of(user)[self.train_items_of(user).len()..];
+        &untrained[..self.validation_counts[user as usize] as usize]
+    }
+
+    /// Oldest first.
+    #[inline]
+    pub fn test_items(&self, user: u32) -> &[u32] {
+        let untrained = &self.positives_of(user)[self.train_items_of(user).len()..];
+        &untrained[self.validation_counts[user as usize] as usize..]
+    }
+
+    /// The history, then the validation items, and then the test items. No item is there twice.
+    #[inline]
+    pub fn positives_of(&self, user: u32) -> &[u32] {
+        self.positives.get(user)
+    }
+
+    /// Parallel to [`Self::positives_of`], if there is a weight column.
+    #[inline]
+    pub fn positive_weights(&self, user: u32) -> Option<&[f32]> {
+        self.summary.weighted.then(|| &self.weights[span(&self.positives.offsets, user)])
+    }
+
+    /// The items that the user last rated below `data.min_rating`, ascending.
+    #[inline]
+    pub fn disliked(&self, user: u32) -> &[u32] {
+        self.dislikes.get(user)
+    }
+
+    /// The user id and item id of each dislike whose user or item has no positive, and so no number.
+    pub fn unlisted_dislikes(&self) -> &[(String, String)] {
+        &self.unlisted_dislikes
     }
 
     /// As in the file, so the list may hold repeats or the held-out item.
@@ -112,6 +162,11 @@ impl Dataset {
         self.fingerprint
     }
 
+    /// The fingerprint of the data as it was read, before any [merge](Self::merged_with) or refit.
+    pub fn source_fingerprint(&self) -> u64 {
+        self.source_fingerprint
+    }
+
     pub fn identity(&self) -> DataIdentity {
         let counts = [self.users().into(), self.items().into(), self.summary.interactions];
         Self::identity_of(format!("{:016x}", self.fingerprint), counts)
@@ -143,9 +198,24 @@ impl Dataset {
         for lists in [&self.train, &self.negatives] {
             hash = absorb(absorb(hash, &lists.offsets), &lists.items);
         }
-        hash = absorb(hash, &self.held_out);
-        // Stored checkpoints hold the fingerprints of splits that have no validation items.
-        if self.summary.validated_users > 0 { absorb(hash, &self.validation) } else { hash }
+        hash = self.absorb_held_out(hash, Self::test_items);
+        // Stored checkpoints hold the fingerprints of splits with no validation items or weights.
+        if self.summary.validated_users > 0 {
+            hash = self.absorb_held_out(hash, Self::validation_items);
+        }
+        if self.summary.weighted {
+            let weights: &[u32] = bytemuck::cast_slice(&self.weights);
+            hash = absorb(absorb(hash, &self.positives.items), weights);
+        }
+        hash
+    }
+
+    /// With at most one item a user, the hash is that of the first release.
+    fn absorb_held_out(&self, hash: u64, items_of: fn(&Self, u32) -> &[u32]) -> u64 {
+        let lists = (0..self.users()).map(|user| items_of(self, user));
+        let firsts = lists.clone().map(|items| items.first().copied().unwrap_or(NO_ITEM));
+        let hash = absorb(hash, &Vec::from_iter(firsts));
+        if lists.clone().any(|items| items.len() > 1) { lists.fold(hash, absorb) } else { hash }
     }
 }
 

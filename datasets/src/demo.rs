@@ -2,9 +2,9 @@
 //! equally popular, so popularity alone tells little.
 
 use sparsemill_core::random::Stream;
-use sparsemill_core::settings::DataSettings;
+use sparsemill_core::settings::{DataSettings, Holdout, MinRating};
 
-use crate::split::{Interactions, Split};
+use crate::interactions::Interactions;
 use crate::{DataError, Dataset, Summary};
 
 const USERS: u32 = 3_000;
@@ -14,16 +14,23 @@ const FEWEST_PER_USER: u32 = 30;
 const MOST_PER_USER: u32 = 70;
 
 pub fn generate(settings: &DataSettings) -> Result<Dataset, DataError> {
-    if settings.min_rating.is_some() {
-        return Err(DataError::unusable("demo", "has no ratings; remove data.min_rating"));
+    let misfit = match (settings.min_rating, &settings.holdout, &settings.validation) {
+        (MinRating::AtLeast(_), ..) => Some("has no ratings; remove data.min_rating"),
+        (_, Holdout::After(_), _) => Some("has no dates; set data.holdout to last or a share"),
+        (.., Holdout::File(_)) => {
+            Some("is not a file; set data.validation to last, a share or none")
+        }
+        _ => None,
+    };
+    if let Some(problem) = misfit {
+        return Err(DataError::unusable("demo", problem));
     }
     // Not the user's seed: the data is the same in every run.
     let stream = Stream::new(0, "demo");
     let pairs: Vec<(u32, u32)> = (1..=USERS)
         .flat_map(|user| history(stream.fork(user.into())).into_iter().map(move |i| (user, i)))
         .collect();
-    let split = Split::of(settings.holdout);
-    Ok(Interactions::from_pairs(&pairs).into_dataset(split, settings, Summary::generated("demo")))
+    Ok(Interactions::from_pairs(&pairs).into_dataset(settings, Summary::generated("demo")))
 }
 
 /// One user's distinct items, oldest first.
@@ -63,7 +70,7 @@ mod tests {
     /// HR@10 against 99 unseen items.
     fn hit_rate(data: &Dataset, score: impl Fn(u32, u32) -> usize) -> f64 {
         let is_hit = |&user: &u32| {
-            let target = data.held_out(user).unwrap();
+            let target = data.test_items(user)[0];
             let stream = Stream::new(user.into(), "test");
             let bar = score(user, target);
             let negatives = (0..)

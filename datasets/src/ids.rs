@@ -102,19 +102,42 @@ impl Interner {
         &self.names[code as usize]
     }
 
-    /// The ids in sorted order, and for each code its place in that order.
-    pub fn into_sorted(self) -> (IdList, Vec<u32>) {
-        let mut codes: Vec<u32> = (0..self.names.len() as u32).collect();
-        if self.names.iter().all(|name| name.bytes().all(|byte| byte.is_ascii_digit())) {
-            codes.sort_unstable_by_key(|&code| numeric_key(self.name(code)));
-        } else {
-            codes.sort_unstable_by_key(|&code| self.name(code));
-        }
-        let mut numbers = vec![0; codes.len()];
+    pub fn count(&self) -> usize {
+        self.names.len()
+    }
+
+    /// Numbers the ids whose codes are wanted, in sorted order.
+    pub fn numbering(&self, is_wanted: impl Fn(usize) -> bool) -> Numbering {
+        let mut codes = Vec::from_iter((0..self.count() as u32).filter(|&c| is_wanted(c as usize)));
+        sort_by_id(&mut codes, |&code| self.name(code));
+        let mut numbers = vec![UNSEEN; self.count()];
         for (number, &code) in (0..).zip(&codes) {
             numbers[code as usize] = number;
         }
-        (codes.iter().map(|&code| self.name(code)).collect(), numbers)
+        Numbering { ids: codes.iter().map(|&code| self.name(code)).collect(), codes, numbers }
+    }
+}
+
+pub(crate) struct Numbering {
+    pub ids: IdList,
+    /// By number.
+    pub codes: Vec<u32>,
+    numbers: Vec<u32>,
+}
+
+impl Numbering {
+    #[inline]
+    pub fn of(&self, code: u32) -> Option<u32> {
+        Some(self.numbers[code as usize]).filter(|&number| number != UNSEEN)
+    }
+}
+
+/// By value if all the ids are digits, and otherwise bytewise.
+pub(crate) fn sort_by_id<'a, T>(all: &mut [T], id: impl Fn(&T) -> &'a str) {
+    if all.iter().all(|one| id(one).bytes().all(|byte| byte.is_ascii_digit())) {
+        all.sort_unstable_by_key(|one| numeric_key(id(one)));
+    } else {
+        all.sort_unstable_by_key(id);
     }
 }
 
@@ -146,6 +169,10 @@ impl IdList {
     #[inline]
     pub fn get(&self, number: u32) -> &str {
         &self.text[span(&self.offsets, number)]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        (0..self.count()).map(|number| self.get(number))
     }
 
     pub fn count(&self) -> u32 {

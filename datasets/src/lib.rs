@@ -2,13 +2,16 @@
 #![doc(hidden)]
 
 mod archive;
+mod builder;
 mod cache;
 mod column;
 mod dataset;
 mod demo;
 mod download;
 mod error;
+mod history;
 mod ids;
+mod interactions;
 mod loader;
 mod lock;
 mod numbers;
@@ -25,8 +28,9 @@ mod warnings;
 pub use dataset::Dataset;
 pub use demo::generate as generate_demo;
 pub use error::DataError;
+pub use history::{History, NewRows, Positive};
 pub use loader::DatasetLoader;
 pub use observer::Observer;
-pub use read::read_id_list;
+pub use read::{is_given_split, read_id_list};
 pub use summary::Summary;
 pub use synth::synthesize;

@@ -11,7 +11,7 @@ use crate::archive::{Archive, CREDIT};
 use crate::cache::{self, Bounds, Request};
 use crate::download::{Download, Limits};
 use crate::lock::FileLock;
-use crate::read::{self, Input};
+use crate::read::{self, HeldOutFiles, Input};
 use crate::{DataError, Dataset, Observer, demo};
 
 const GROUPLENS_URL: &str = "https://files.grouplens.org/datasets/movielens";
@@ -104,8 +104,8 @@ impl DatasetLoader {
         settings: &DataSettings,
         observer: &dyn Observer,
     ) -> Result<Dataset, DataError> {
-        let input = Input::locate(path)?;
-        let files = input.files();
+        let (input, held_out) = (Input::locate(path)?, HeldOutFiles::locate(settings)?);
+        let files = [input.files(), held_out.files()].concat();
         let parse = || {
             // Only on a cache miss: an entry exists only for a zip that has passed.
             if let Some(archive) = archive {
@@ -113,7 +113,7 @@ impl DatasetLoader {
                 observer.note(&archive.terms());
             }
             observer.note(&format!("Reading {}", path.display()));
-            Ok(Dataset { source_files: files.clone(), ..read::parse(&input, settings)? })
+            Ok(Dataset { source_files: files.clone(), ..read::parse(&input, &held_out, settings)? })
         };
         let mut dataset = if let Some(folder) = &self.folder {
             let checked_sum = archive.map(|archive| archive.sha256);

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use sparsemill_core::Notice;
+use sparsemill_core::settings::Holdout;
 use sparsemill_core::text::escape_controls;
 
 use crate::error::shown;
@@ -17,18 +18,43 @@ pub struct Summary {
     pub credit: Option<String>,
     pub users: u32,
     pub items: u32,
-    /// Distinct pairs kept, the held-out and validation ones included.
+    /// Distinct positive pairs, the test and validation ones included.
     pub interactions: u64,
-    /// Users with a held-out item.
+    /// Whether some user has training rows at different times, or in a known order.
+    pub has_order: bool,
+    pub weighted: bool,
+    pub holdout: Holdout,
+    pub validation: Holdout,
+    pub test_items: u64,
+    pub validation_items: u64,
+    /// Users with a test item.
     pub evaluated_users: u32,
     /// Users with a validation item.
     pub validated_users: u32,
+    /// Users with a test item and nothing to train on.
+    pub untrained_users: u32,
     /// Items with a title.
     pub titled_items: u32,
     /// The longest list of evaluation negatives in a given split.
     pub given_negatives: Option<u32>,
     /// `None` for generated data. For a given split, this describes the training file.
     pub read_as: Option<ReadAs>,
+    /// The same for the files of `data.validation` and `data.test`.
+    pub held_out_read_as: Vec<ReadAs>,
+    /// The lowest rating of a positive, as it was set or decided.
+    pub min_rating: Option<f64>,
+    /// What `data.min_rating: auto` decided and why, as a sentence.
+    pub rating_rule: Option<String>,
+    /// Distinct pairs whose latest rating is below `min_rating`.
+    pub dislikes: u64,
+    /// Those among them that had been positives.
+    pub pairs_rerated: u64,
+    /// Rows that are no positives because their weight is 0.
+    pub rows_without_weight: u64,
+    /// Positives that only the model in `train.init_from` had.
+    pub earlier_pairs: u64,
+    /// Pairs that are not held out because that model was trained on them.
+    pub already_trained: u64,
     /// Rows that repeat an earlier pair.
     pub rows_merged: u64,
     /// Rows below `data.min_rating`.
@@ -37,7 +63,7 @@ pub struct Summary {
     pub rows_skipped: u64,
     /// Where the first skipped row is and what is wrong with it.
     pub first_skipped: Option<String>,
-    /// Test pairs of a given split that were taken out of its training file.
+    /// Pairs of a test or validation file that were taken out of the training rows.
     pub held_out_in_training: u64,
     pub rows_empty: u64,
     /// Rows above the table.
@@ -58,14 +84,14 @@ pub struct ReadAs {
     pub parts: u64,
     /// Whether the parts differ in format, encoding, separator or header.
     pub parts_differ: bool,
-    /// `text`, `JSON Lines` or `Parquet`.
+    /// `text`, `lists`, `JSON Lines` or `Parquet`.
     pub format: String,
     pub encoding: Option<String>,
     /// `LF`, `CRLF` or `CR`.
     pub line_ends: Option<String>,
     pub separator: Option<String>,
     pub header: bool,
-    /// For each column: `user`, `item`, `rating`, `time`, `clock`, `title` or `ignored`.
+    /// For each column: `user`, `item`, `rating`, `like`, `time`, `clock`, `title`, `weight` or `ignored`.
     pub columns: Vec<String>,
     /// Empty with no header.
     pub column_names: Vec<String>,
@@ -105,24 +131,53 @@ impl Summary {
         self.to_string().lines().map(Notice::info).chain(warnings).collect()
     }
 
-    fn write_split(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let users = counted(self.evaluated_users.into(), "user");
-        let timeless = |read: &ReadAs| !read.columns.iter().any(|role| role == "time");
-        match self.given_negatives {
-            _ if self.evaluated_users == 0 => write!(f, "Nothing is held out")?,
-            Some(count) => {
-                write!(f, "The given split tests {users} on {}", counted(count.into(), "negative"))?
+    fn write_test(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (users, items) =
+            (counted(self.evaluated_users.into(), "user"), counted(self.test_items, "item"));
+        let is_timed = |read: &ReadAs| read.columns.iter().any(|role| role == "time");
+        let lacks = match &self.read_as {
+            Some(read) if !is_timed(read) && read.format != "lists" => "With no time column",
+            _ => "With no order among a user's items",
+        };
+        match (self.given_negatives, &self.holdout) {
+            _ if self.evaluated_users == 0 => write!(f, "Nothing is held out"),
+            (Some(count), _) => {
+                write!(f, "The given split tests {users} on {}", counted(count.into(), "negative"))
             }
-            None if self.read_as.as_ref().is_some_and(timeless) => {
-                write!(f, "With no time column, a random item is held out for {users}")?
+            (_, Holdout::File(path)) => {
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                write!(f, "The test is {items} of {users}, from {}", escape_controls(&name))
             }
-            None => write!(f, "The latest item is held out for {users}")?,
+            (_, Holdout::After(time)) => {
+                write!(f, "The test is {items} of {users}, from {} on", escape_controls(time))
+            }
+            (_, Holdout::Share(share)) => {
+                let which = if self.has_order { "the latest" } else { "a random" };
+                let percent = (share * 100.0) as f32;
+                write!(f, "The test is {items} of {users}, {which} {percent}% of each history")
+            }
+            _ if self.has_order => write!(f, "The latest item is held out for {users}"),
+            _ => write!(f, "{lacks}, a random item is held out for {users}"),
         }
+    }
+
+    fn write_split(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write_test(f)?;
         for (count, noun, fate) in [
-            (self.validated_users.into(), "item", "set aside for validation"),
+            (self.untrained_users.into(), "tested user", "with nothing to train on"),
+            (self.validation_items, "item", "set aside for validation"),
+            (if self.weighted { self.interactions } else { 0 }, "pair", "weighted"),
             (self.rows_merged, "repeated row", "merged"),
             (self.rows_filtered, "row", "below data.min_rating"),
-            (self.held_out_in_training, "test pair", "taken out of training"),
+            (self.pairs_rerated, "pair", "liked and then rated low"),
+            (self.rows_without_weight, "row", "of weight 0 left out"),
+            (self.held_out_in_training, "held-out pair", "taken out of training"),
+            (self.earlier_pairs, "pair", "kept from the earlier model"),
+            (
+                self.already_trained,
+                "pair",
+                "not held out, as the earlier model was trained on them",
+            ),
             (self.title_rows, "title row", "passed over"),
             (self.rows_empty, "empty row", "passed over"),
             (self.headers_repeated, "repeated header", "passed over"),
@@ -146,9 +201,10 @@ impl fmt::Display for Summary {
         let (users, items) =
             (counted(self.users.into(), "user"), counted(self.items.into(), "item"));
         writeln!(f, ": {users}, {items}, {}", counted(self.interactions, "interaction"))?;
-        if let Some(read_as) = &self.read_as {
+        for read_as in self.read_as.iter().chain(&self.held_out_read_as) {
             writeln!(f, "{read_as}")?;
         }
+        self.rating_rule.iter().try_for_each(|rule| writeln!(f, "{rule}"))?;
         self.write_split(f)
     }
 }
@@ -176,6 +232,9 @@ impl fmt::Display for ReadAs {
         // With no names, only its place in the list says which column has a role.
         let listed =
             if self.column_names.is_empty() { (0..self.columns.len()).collect() } else { used };
+        if self.format == "lists" {
+            return write!(f, ": a user, then that user's items");
+        }
         let described = Vec::from_iter(listed.iter().map(|&column| self.describe_column(column)));
         write!(f, ": {}", described.join(", "))?;
         if listed.len() < self.columns.len() {

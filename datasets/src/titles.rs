@@ -29,12 +29,10 @@ impl Titles {
         }
     }
 
-    /// `numbers` has each code's place in the result.
-    pub fn renumbered(self, numbers: &[u32]) -> IdList {
-        let mut titles = vec![String::new(); numbers.len()];
-        for (dated, &number) in self.0.into_iter().zip(numbers) {
-            titles[number as usize] = dated.map(|(_, title)| one_line(&title)).unwrap_or_default();
-        }
+    /// The titles of the items with these codes.
+    pub fn in_order(&self, codes: &[u32]) -> IdList {
+        let title = |&code: &u32| Some(one_line(&self.0.get(code as usize)?.as_ref()?.1));
+        let titles = Vec::from_iter(codes.iter().map(|code| title(code).unwrap_or_default()));
         titles.iter().map(String::as_str).collect()
     }
 }

@@ -28,12 +28,36 @@ const ID_CHECKS: [IdCheck; 4] = [
     (is_placeholder, "the look of a missing value, but such rows count as one id's; remove them"),
 ];
 
-pub(crate) fn about(data: &Dataset, holdout: Holdout) -> Vec<String> {
+pub(crate) fn about(data: &Dataset) -> Vec<String> {
     let of_ids = [("user id", &data.user_ids), ("item id", &data.item_ids)]
         .into_iter()
         .flat_map(|(noun, ids)| ID_CHECKS.iter().filter_map(move |s| about_ids(noun, ids, s)));
-    let coverage = about_coverage(data).filter(|_| holdout == Holdout::Last);
-    of_ids.chain(about_repeats(data)).chain(coverage).collect()
+    let coverage = about_coverage(data).filter(|_| data.summary.holdout == Holdout::Last);
+    let others = [about_repeats(data), coverage, about_untrained(data), about_sorted_lists(data)];
+    of_ids.chain(others.into_iter().flatten()).collect()
+}
+
+fn about_untrained(data: &Dataset) -> Option<String> {
+    let (untrained, tested) = (data.summary.untrained_users, data.summary.evaluated_users);
+    (untrained > tested / 2).then(|| {
+        format!(
+            "{} of the {tested} that are tested have nothing to train on, so the figures say little \
+             about the model; check that the test rows have the training rows' user ids",
+            counted(untrained.into(), "user")
+        )
+    })
+}
+
+/// Lists that were written out from a matrix are sorted by id, which says nothing of time.
+fn about_sorted_lists(data: &Dataset) -> Option<String> {
+    const MIN_LISTS: usize = 100;
+    let is_lists = data.summary.read_as.as_ref().is_some_and(|read| read.format == "lists");
+    let lists = (0..data.users()).map(|user| data.history_of(user)).filter(|list| list.len() > 2);
+    let is_sorted = || lists.clone().count() >= MIN_LISTS && lists.clone().all(<[u32]>::is_sorted);
+    (is_lists && data.has_order() && is_sorted()).then(|| {
+        "every list is sorted by item id; if that is not the order of events, set data.order to none"
+            .into()
+    })
 }
 
 fn about_repeats(data: &Dataset) -> Option<String> {
@@ -46,7 +70,7 @@ fn about_repeats(data: &Dataset) -> Option<String> {
 }
 
 fn about_ids(noun: &str, ids: &IdList, (is_suspect, reason): &IdCheck) -> Option<String> {
-    let mut suspects = (0..ids.count()).map(|number| ids.get(number)).filter(|id| is_suspect(id));
+    let mut suspects = ids.iter().filter(|id| is_suspect(id));
     let example = shown(suspects.next()?.as_bytes());
     Some(match suspects.count() as u64 {
         0 => format!("the {noun} {example} has {reason}"),

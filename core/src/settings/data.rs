@@ -1,5 +1,6 @@
 //! The `data` section.
 
+mod split;
 mod table;
 
 use std::fmt;
@@ -7,15 +8,20 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::table::{ColumnChoice, TableSettings, TimeFormat};
-use super::check::{Check, any, choice, count, parsed, valid};
+pub use self::split::{Holdout, MinRating};
+pub use self::table::{ColumnChoice, DataLayout, Order, TableSettings, TimeFormat};
+use super::check::{Check, any, choice, parsed};
 use super::entry::show;
 use super::section::defaults;
 use super::{Key, Resolver, Section};
 use crate::{Result, section};
 
-pub(super) const SECTIONS: [&[Key]; 3] =
-    [DataSettings::KEYS, table::Columns::KEYS, TableSettings::KEYS];
+pub(super) const SECTIONS: [&[Key]; 4] =
+    [DataSettings::KEYS, split::TestFile::KEYS, table::Columns::KEYS, TableSettings::KEYS];
+
+/// As `data.negatives` or `eval.negatives`: every item.
+pub const ALL_NEGATIVES: u32 = u32::MAX;
+const MAX_NEGATIVES: u64 = 100_000;
 
 /// The MovieLens archives that can be fetched by name.
 pub const ARCHIVE_NAMES: [&str; 7] =
@@ -33,13 +39,6 @@ pub enum Source {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Holdout {
-    Last,
-    None,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
 pub enum OnBadRow {
     Error,
     Skip,
@@ -49,12 +48,12 @@ section! {
     #[derive(Clone, Debug, PartialEq)]
     pub struct DataSettings in "data" {
         pub source: Source = demo => source(),
-        pub negatives: u32 = 4 => count(0..=1000),
-        pub min_rating: Option<f64> = null =>
-            valid("a number", |rating: &Option<f64>| rating.is_none_or(f64::is_finite)),
-        pub holdout: Holdout = last => choice(&["last", "none"]),
-        /// Whether each user's latest training item is set aside as well.
-        pub validation: Holdout = none => choice(&["none", "last"]),
+        pub negatives: u32 = 4 => negatives(),
+        pub min_rating: MinRating = none => split::min_rating(),
+        /// What the test items are. With `data.test`, this is that file.
+        pub holdout: Holdout = last => split::holdout(),
+        /// What is set aside from the rest, to choose the epoch by.
+        pub validation: Holdout = none => split::validation(),
         pub seed: u64 = 0 => any("a whole number, 0 or more"),
         pub on_bad_row: OnBadRow = error => choice(&["error", "skip"]),
     } derived {
@@ -79,6 +78,14 @@ impl fmt::Display for Source {
 }
 
 impl DataSettings {
+    pub fn has_test(&self) -> bool {
+        self.holdout != Holdout::None
+    }
+
+    pub fn has_validation(&self) -> bool {
+        self.validation != Holdout::None
+    }
+
     pub(super) fn read(job: &mut Resolver) -> Result<Self> {
         let mut data: Self = job.read()?;
         if let Source::Path(path) = &mut data.source {
@@ -86,14 +93,45 @@ impl DataSettings {
         }
         job.record("data.source", data.source.to_string());
         if data.source == Source::Demo {
-            let of_tables = table::Columns::KEYS.iter().chain(TableSettings::KEYS);
-            let keys = Vec::from_iter(of_tables.map(|key| key.name));
+            let of_files = SECTIONS[1..].iter().copied().flatten();
+            let keys = Vec::from_iter(of_files.map(|key| key.name));
             job.exclude(&keys, "to demo, which is not a file")?;
         } else {
             data.table = TableSettings::read(job)?;
+            if let Some(path) = job.read::<split::TestFile>()?.test {
+                job.exclude_unless(
+                    "data.holdout",
+                    "none",
+                    "with data.test, which has the test rows",
+                )?;
+                data.holdout = Holdout::File(path);
+            }
+        }
+        for (key, rows) in
+            [("data.test", &mut data.holdout), ("data.validation", &mut data.validation)]
+        {
+            if let Holdout::File(path) = rows {
+                *path = job.locate(key, path)?;
+                job.record(key, &path);
+            }
+        }
+        let has_times = data.table.layout == DataLayout::Rows
+            && matches!(data.table.order, Order::Auto | Order::Time);
+        if matches!(data.holdout, Holdout::After(_)) && !has_times {
+            let problem = "but that needs the times of a time column; hold out a share instead, \
+                           or remove data.layout and data.order";
+            return Err(job.complain("data.holdout", problem));
         }
         Ok(data)
     }
+}
+
+fn negatives() -> impl Check<u32> {
+    let expected = format!("all, or a whole number from 0 to {MAX_NEGATIVES}");
+    parsed(expected, |value| match value.as_u64() {
+        Some(count @ 0..=MAX_NEGATIVES) => Some(count as u32),
+        _ => (value == "all").then_some(ALL_NEGATIVES),
+    })
 }
 
 fn source() -> impl Check<Source> {

@@ -2,11 +2,9 @@
 
 use super::check::{Check, count, parsed, valid};
 use super::section::defaults;
-use super::{DataSettings, Holdout, Resolver};
+use super::{ALL_NEGATIVES, DataSettings, Holdout, Resolver};
 use crate::{Result, section};
 
-/// As `eval.negatives`: every item that the user has not seen.
-pub const ALL_NEGATIVES: u32 = u32::MAX;
 const MAX_NEGATIVES: u64 = 10_000_000;
 
 section! {

@@ -36,10 +36,11 @@ pub use self::cache::{CachePolicy, CacheSettings, Capacity};
 pub use self::checkpoint::{CheckpointSettings, Interval};
 pub use self::cluster::{ClusterSettings, Consistency, Dense, Mode, OwnedRows};
 pub use self::data::{
-    ARCHIVE_NAMES, ColumnChoice, DataSettings, Holdout, OnBadRow, Source, TableSettings, TimeFormat,
+    ALL_NEGATIVES, ARCHIVE_NAMES, ColumnChoice, DataLayout, DataSettings, Holdout, MinRating,
+    OnBadRow, Order, Source, TableSettings, TimeFormat,
 };
 pub use self::debug::{DebugSettings, Watch};
-pub use self::eval::{ALL_NEGATIVES, EvalSettings};
+pub use self::eval::EvalSettings;
 pub use self::hetu::HetuFlags;
 pub use self::hosts::{Host, Launch};
 pub use self::model::{Defaults, FamilySchema, ModelOutline};
@@ -106,6 +107,7 @@ const MIN_SAMPLES_PER_THREAD: u32 = 64;
 /// How the keys begin that may differ between the processes of one job.
 const PER_PROCESS_KEYS: [&str; 13] = [
     "data.source",
+    "data.test",
     "train.init_from",
     "train.refit",
     "train.threads",
@@ -199,7 +201,11 @@ impl Settings {
     pub fn shared(&self) -> BTreeMap<String, String> {
         let is_shared = |key: &str| !PER_PROCESS_KEYS.iter().any(|start| key.starts_with(start));
         let shared = self.resolved.iter().filter(|(key, _)| is_shared(key));
-        shared.map(|(key, value)| ((*key).to_owned(), entry::show(value))).collect()
+        let text = |key: &str, value| match self.data.validation {
+            Holdout::File(_) if key == "data.validation" => "a file".into(),
+            _ => entry::show(value),
+        };
+        shared.map(|(key, value)| ((*key).to_owned(), text(key, value))).collect()
     }
 }
 
@@ -210,7 +216,13 @@ pub fn shapes_the_data(key: &str) -> bool {
 
 /// Where two results of [`Settings::shared`] differ: each key, with its value in either.
 pub fn differences(sides: [&BTreeMap<String, String>; 2]) -> BTreeMap<&str, [&str; 2]> {
-    let values = |key: &String| sides.map(|side| side.get(key).map_or("unset", String::as_str));
+    let values = |key: &String| {
+        sides.map(|side| match side.get(key).map_or("unset", String::as_str) {
+            // The first release's checkpoints spell it so.
+            "null" if key == "data.min_rating" => "none",
+            text => text,
+        })
+    };
     let keys = sides.into_iter().flat_map(BTreeMap::keys);
     keys.map(|key| (&**key, values(key))).filter(|(_, [first, second])| first != second).collect()
 }

@@ -162,7 +162,7 @@ impl RawSettings {
             };
             return Ok(());
         }
-        if let Some((grid @ "cluster.sharding", side)) = key.rsplit_once('.') {
+        if let Some((grid @ ("cluster.sharding" | "data.holdout"), side)) = key.rsplit_once('.') {
             let earlier = self.value(grid).and_then(Value::as_mapping);
             let mut sides = earlier.cloned().unwrap_or_default();
             sides.insert(side.into(), value);

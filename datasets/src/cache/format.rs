@@ -16,9 +16,9 @@ use crate::column::{Column, Lists};
 use crate::ids::IdList;
 
 /// Raise this when the layout changes, or when the same file would parse or split differently.
-pub(super) const VERSION: u64 = 4;
+pub(super) const VERSION: u64 = 5;
 const MAGIC: [u8; 8] = *b"SPMLDATA";
-const SECTIONS: usize = 15;
+const SECTIONS: usize = 20;
 const ALIGNMENT: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -31,6 +31,7 @@ struct Header {
     /// Of the entry's name, so that a file copied over another entry is not believed.
     name_checksum: u64,
     fingerprint: u64,
+    source_fingerprint: u64,
     section_bytes: [u64; SECTIONS],
 }
 
@@ -38,6 +39,7 @@ const CHECKED_FROM: usize = size_of::<u64>();
 
 pub(super) fn write(data: &Dataset, name: &str, out: &mut impl Write) -> io::Result<()> {
     let summary = serde_json::to_vec(&data.summary)?;
+    let unlisted_dislikes = serde_json::to_vec(&data.unlisted_dislikes)?;
     let paths = data.source_files.iter().map(|path| path.as_os_str().as_bytes());
     let paths = Vec::from_iter(paths).join(&0);
     let sections: [&[u8]; SECTIONS] = [
@@ -53,8 +55,13 @@ pub(super) fn write(data: &Dataset, name: &str, out: &mut impl Write) -> io::Res
         data.train.items.as_bytes(),
         data.negatives.offsets.as_bytes(),
         data.negatives.items.as_bytes(),
-        data.held_out.as_bytes(),
-        data.validation.as_bytes(),
+        data.positives.offsets.as_bytes(),
+        data.positives.items.as_bytes(),
+        data.weights.as_bytes(),
+        data.validation_counts.as_bytes(),
+        data.dislikes.offsets.as_bytes(),
+        data.dislikes.items.as_bytes(),
+        &unlisted_dislikes,
         data.item_counts.as_bytes(),
     ];
     let mut header = Header {
@@ -63,6 +70,7 @@ pub(super) fn write(data: &Dataset, name: &str, out: &mut impl Write) -> io::Res
         version: VERSION,
         name_checksum: crc32fast::hash(name.as_bytes()).into(),
         fingerprint: data.fingerprint,
+        source_fingerprint: data.source_fingerprint,
         section_bytes: sections.map(|section| section.len() as u64),
     };
     let mut body = sections.into_iter().flat_map(|section| [section, padding(section.len())]);
@@ -102,10 +110,14 @@ pub(super) fn load(path: &Path, name: Option<&str>) -> Option<Dataset> {
         titles: sections.ids()?,
         train: sections.lists()?,
         negatives: sections.lists()?,
-        held_out: sections.column()?,
-        validation: sections.column()?,
+        positives: sections.lists()?,
+        weights: sections.column()?,
+        validation_counts: sections.column()?,
+        dislikes: sections.lists()?,
+        unlisted_dislikes: serde_json::from_slice(&sections.column::<u8>()?).ok()?,
         item_counts: sections.column()?,
         fingerprint: header.fingerprint,
+        source_fingerprint: header.source_fingerprint,
         cache_entry: Some(path.into()),
     })
 }

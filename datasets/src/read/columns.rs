@@ -4,14 +4,17 @@ use sparsemill_core::settings::ColumnChoice;
 use sparsemill_core::text::escape_controls;
 
 use super::dates;
-use super::names::{Match, Rank, Role, plain, recognize};
+use super::names::{Match, Rank, Role, is_like, plain, recognize};
 use crate::error::{listed, shown};
 use crate::numbers::is_number;
 
 /// A third column of numbers this large holds Unix times, and not ratings.
 const SMALLEST_UNIX_TIME: f64 = 1e8;
 
-pub(super) type Choices = [ColumnChoice; 5];
+pub(super) const LISTS_FIX: &str =
+    "if each line is a user and then that user's items, set data.layout: lists";
+
+pub(super) type Choices = [ColumnChoice; 6];
 
 #[derive(Clone)]
 pub(super) struct Columns {
@@ -25,6 +28,10 @@ pub(super) struct Columns {
     /// The time of day, where `time` has only the date.
     pub clock: Option<usize>,
     pub title: Option<usize>,
+    /// It may be the rating column.
+    pub weight: Option<usize>,
+    /// Says whether the user liked the item, where there is no rating.
+    pub like: Option<usize>,
     pub warning: Option<String>,
 }
 
@@ -35,7 +42,7 @@ struct RoleAssignment<'a> {
     /// The first rows, where the format allows a look at them.
     sample: &'a [Vec<String>],
     choices: &'a Choices,
-    places: [Option<usize>; 5],
+    places: [Option<usize>; 6],
     clock: Option<usize>,
     warning: Option<String>,
 }
@@ -48,12 +55,13 @@ impl Columns {
         sample: &[Vec<String>],
         choices: &Choices,
     ) -> Result<Self, String> {
-        let places = [None; 5];
+        let places = [None; 6];
         let mut roles =
             RoleAssignment { names, width, sample, choices, places, clock: None, warning: None };
         roles.follow_settings()?;
         if names.is_empty() { roles.follow_order() } else { roles.follow_names() }?;
-        let [user, item, rating, time, title] = roles.places;
+        let [user, item, rating, time, title, weight] = roles.places;
+        let like = (0..names.len()).find(|&at| roles.is_free(at) && is_like(&names[at]));
         Ok(Self {
             names: names.to_vec(),
             width,
@@ -63,14 +71,19 @@ impl Columns {
             time,
             clock: roles.clock,
             title,
+            weight,
+            like: like.filter(|_| roles.is_open(Role::Rating)),
             warning: roles.warning,
         })
     }
 
     pub fn role_of(&self, column: usize) -> Option<&'static str> {
-        let places = [Some(self.user), Some(self.item), self.rating, self.time, self.title];
+        let places =
+            [Some(self.user), Some(self.item), self.rating, self.time, self.title, self.weight];
         let role = places.iter().position(|&place| place == Some(column));
-        role.map(|role| Role::ALL[role].name()).or((self.clock == Some(column)).then_some("clock"))
+        let other = [(self.clock, "clock"), (self.like, "like")];
+        let other = other.into_iter().find(|&(place, _)| place == Some(column));
+        role.map(|role| Role::ALL[role].name()).or(other.map(|(_, role)| role))
     }
 
     /// Whether two parts can be of one table. The order of named columns may differ.
@@ -125,21 +138,28 @@ impl RoleAssignment<'_> {
     fn follow_settings(&mut self) -> Result<(), String> {
         for role in Role::ALL {
             let key = format!("data.columns.{}", role.name());
-            let column = match &self.choices[role as usize] {
-                ColumnChoice::Detect | ColumnChoice::Ignore => continue,
-                ColumnChoice::Index(column) if *column < self.width => *column,
-                ColumnChoice::Index(column) => {
-                    let (width, position) = (self.width, column + 1);
-                    return Err(format!("has {width} columns, but {key} is {position}; lower it"));
-                }
-                ColumnChoice::Name(wanted) => self.only_called(wanted, &key)?,
-            };
-            if role != Role::Title && !self.is_free(column) {
+            let Some(column) = self.chosen(&self.choices[role as usize], &key)? else { continue };
+            let is_rating = self.places[Role::Rating as usize] == Some(column);
+            if role != Role::Title && !self.is_free(column) && !(role == Role::Weight && is_rating)
+            {
                 return Err(format!("would give column {} two roles; change {key}", column + 1));
             }
             self.places[role as usize] = Some(column);
         }
         Ok(())
+    }
+
+    fn chosen(&self, choice: &ColumnChoice, key: &str) -> Result<Option<usize>, String> {
+        match choice {
+            ColumnChoice::Detect | ColumnChoice::Ignore => Ok(None),
+            ColumnChoice::Index(column) if *column < self.width => Ok(Some(*column)),
+            ColumnChoice::Index(column) => {
+                let (width, position) = (self.width, column + 1);
+                Err(format!("has {width} columns, but {key} is {position}; lower it"))
+            }
+            ColumnChoice::Name(wanted) => self.only_called(wanted, key).map(Some),
+            ColumnChoice::IfPresent(choice) => Ok(self.chosen(choice, key).unwrap_or(None)),
+        }
     }
 
     fn only_called(&self, wanted: &str, key: &str) -> Result<usize, String> {
@@ -157,25 +177,28 @@ impl RoleAssignment<'_> {
 
     fn follow_order(&mut self) -> Result<(), String> {
         let is_misplaced = |role: usize| self.places[role].is_some_and(|at| (at < 2) != (role < 2));
-        if self.width > 4 || (0..5).any(is_misplaced) {
+        if self.width > 4 || (0..6).any(is_misplaced) {
             // The usual order says nothing about the rest of such a file.
             if self.places[..2].contains(&None) {
                 return Err(format!(
-                    "has {} columns and no names for them; set data.columns.user and \
-                     data.columns.item to their positions from 1, or add a header",
+                    "has {} columns and no names for them; {LISTS_FIX}. Otherwise set \
+                     data.columns.user and data.columns.item to their positions from 1, or add a \
+                     header",
                     self.width
                 ));
             }
             self.warn_of_unused_time();
             return Ok(());
         }
-        let ends_in_time = self.width == 3 && self.is_open(Role::Time) && self.mostly(2, is_time);
+        let is_third_last = self.width == 3 || self.places[Role::Weight as usize] == Some(3);
+        let ends_in_time = is_third_last && self.is_open(Role::Time) && self.mostly(2, is_time);
         let third = if ends_in_time { Role::Time } else { Role::Rating };
         for (role, usual) in
             [(Role::User, 0..2), (Role::Item, 0..2), (third, 2..3), (Role::Time, 3..4)]
         {
             if self.is_open(role) {
-                let free = usual.into_iter().find(|&at| at < self.width && self.is_free(at));
+                let free =
+                    usual.into_iter().find(|&at| at < self.width && self.is_free_for(role, at));
                 self.places[role as usize] = free;
             }
         }
@@ -209,7 +232,7 @@ impl RoleAssignment<'_> {
     /// The free columns whose names match the role best.
     fn candidates(&self, role: Role) -> Vec<usize> {
         let matching = |column: usize| Some((column, recognize(role, &self.names[column])?));
-        let free = (0..self.names.len()).filter(|&column| self.is_free(column));
+        let free = (0..self.names.len()).filter(|&column| self.is_free_for(role, column));
         let matches: Vec<(usize, Match)> = free.filter_map(matching).collect();
         let Some((_, best)) = matches.iter().min_by_key(|(_, found)| found.rank) else {
             return Vec::new();
@@ -258,6 +281,12 @@ impl RoleAssignment<'_> {
 
     fn is_free(&self, column: usize) -> bool {
         !self.places.contains(&Some(column)) && self.clock != Some(column)
+    }
+
+    /// Ratings that are used as weights are still ratings.
+    fn is_free_for(&self, role: Role, column: usize) -> bool {
+        self.is_free(column)
+            || role == Role::Rating && self.places[Role::Weight as usize] == Some(column)
     }
 
     fn lacks(&self, role: Role) -> String {

@@ -1,5 +1,6 @@
 //! Rows of separated text.
 
+use super::columns::LISTS_FIX;
 use super::layout::{Layout, filled_width};
 use super::records::Records;
 use super::rows::{Rows, Step};
@@ -78,8 +79,9 @@ impl Rows for DelimitedRows<'_> {
         }
         let (expected, found) = (self.layout.columns.width, self.records.width());
         if found != expected && !self.is_only_padded() {
+            let hint = if self.layout.header { String::new() } else { format!(" ({LISTS_FIX})") };
             return Ok(Step::Bad(format!(
-                "expected {expected} fields, found {found} in {}",
+                "expected {expected} fields, found {found} in {}{hint}",
                 row()
             )));
         }

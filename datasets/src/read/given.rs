@@ -3,50 +3,63 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::settings::{DataSettings, Holdout, TableSettings};
+use sparsemill_core::settings::{DataLayout, DataSettings, Holdout, MinRating, TableSettings};
 
 use super::delimited::DelimitedRows;
 use super::layout::Layout;
-use super::locate::file_name;
+use super::locate::{HeldOutFiles, file_name};
 use super::names::Role;
 use super::part::Part;
 use super::records::Records;
 use super::rows::{Rows, Step, parse_id};
 use super::table::Table;
 use super::text::{Text, with_text};
+use crate::builder::Split;
 use crate::error::shown;
-use crate::split::{Interactions, Row, Split, TestCase};
+use crate::interactions::{Interactions, LATEST, Row, WeightedRow};
 use crate::{DataError, Dataset};
 
+struct TestCase {
+    item: u32,
+    negatives: Vec<u32>,
+}
+
+/// By user.
 type Cases = BTreeMap<u32, TestCase>;
 
 const SAME_SPLIT: &str = "take both test files from the same split";
 
-pub(super) fn parse(files: &[PathBuf; 3], settings: &DataSettings) -> Result<Dataset, DataError> {
+pub(super) fn parse(
+    files: &[PathBuf; 3],
+    held_out: &HeldOutFiles,
+    settings: &DataSettings,
+) -> Result<Dataset, DataError> {
     let [train, test, negatives] = files;
-    if settings.min_rating.is_some() {
-        let problem = "is part of a split, which is used as given; remove data.min_rating";
+    let misfit = match (settings.min_rating, &settings.holdout, settings.table.layout) {
+        (MinRating::AtLeast(_), ..) => Some("data.min_rating"),
+        (_, Holdout::File(_), _) => Some("data.test"),
+        (_, Holdout::Share(_) | Holdout::After(_), _) => Some("data.holdout"),
+        (.., DataLayout::Lists) => Some("data.layout"),
+        _ => None,
+    };
+    if let Some(key) = misfit {
+        let problem = format!("is part of a split, which is used as given; remove {key}");
         return Err(DataError::unusable(train.display(), problem));
     }
+    let settings = &DataSettings { min_rating: MinRating::None, ..settings.clone() };
     let (train, encoding) = ([Part::file(train)], settings.table.encoding.as_deref());
-    let Table { mut all, summary, .. } = Table::read(&train[0].place, &train, settings)?;
+    let Table { mut all, summary, .. } = Table::read(&train, held_out, settings)?;
     let (mut cases, _) = with_text(&Part::file(test), encoding, |text| {
         read_test_pairs(text, &settings.table, &mut all)
     })?;
     read_negatives(negatives, encoding, &file_name(test), &mut all, &mut cases)?;
-    let split = match settings.holdout {
-        Holdout::Last => Split::Given(cases),
-        Holdout::None => {
-            // A test pair is its user's latest.
-            all.rows.extend(cases.iter().map(|(&user, case)| Row {
-                user,
-                item: case.item,
-                time: i64::MAX,
-            }));
-            Split::None
-        }
-    };
-    Ok(all.into_dataset(split, settings, summary))
+    let split = if settings.has_test() { Split::Test } else { Split::Train };
+    for (user, TestCase { item, negatives }) in cases {
+        all.rows.push(Row { user, item, time: LATEST, split });
+        all.weights.extend(summary.weighted.then_some(WeightedRow { user, item, weight: 1.0 }));
+        all.negatives.insert(user, negatives);
+    }
+    Ok(all.into_dataset(settings, summary))
 }
 
 /// A bad row here is never skipped, since that would quietly change the test.

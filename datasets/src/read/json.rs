@@ -62,6 +62,8 @@ pub(super) struct JsonRows<'a> {
     lines: Lines<'a>,
     /// The columns that have a role, with their keys.
     wanted: Vec<(usize, &'a str)>,
+    /// The column that may hold `true` and `false`.
+    rating: Option<usize>,
     cells: Vec<String>,
     empty_rows: u64,
 }
@@ -71,7 +73,13 @@ impl<'a> JsonRows<'a> {
         let keys = columns.names.iter().map(String::as_str).enumerate();
         let wanted = keys.filter(|&(column, _)| columns.role_of(column).is_some()).collect();
         let cells = vec![String::new(); columns.width];
-        Self { lines: text.into_lines(), wanted, cells, empty_rows: 0 }
+        Self {
+            lines: text.into_lines(),
+            wanted,
+            rating: columns.rating.or(columns.like),
+            cells,
+            empty_rows: 0,
+        }
     }
 
     fn fill_cells(&mut self) -> Result<(), String> {
@@ -84,7 +92,10 @@ impl<'a> JsonRows<'a> {
             let fault = |problem| format!("the key {} {problem}", shown(key.as_bytes()));
             self.cells[column].clear();
             if let Some((_, value)) = values.next() {
-                let text = scalar(value).ok_or_else(|| fault("holds neither text nor a number"))?;
+                let flag = (self.rating == Some(column)).then(|| value.get().into());
+                let text = scalar(value)
+                    .or(flag)
+                    .ok_or_else(|| fault("holds neither text nor a number"))?;
                 self.cells[column].push_str(&text);
             }
             if values.next().is_some() {

@@ -1,17 +1,18 @@
 //! Works out a text table's separator, title rows and header from its first rows.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use sparsemill_core::settings::{ColumnChoice, TableSettings};
 
-use super::columns::{Choices, Columns, is_value, names_role};
+use super::columns::{Choices, Columns, LISTS_FIX, is_value, names_role};
 use super::names::Role;
 use super::records::{BLANKS, Records};
 use super::text::Text;
 use crate::DataError;
 use crate::error::shown;
 
-const SEPARATORS: [&str; 6] = ["\t", ",", "::", ";", "|", BLANKS];
+pub(super) const SEPARATORS: [&str; 6] = ["\t", ",", "::", ";", "|", BLANKS];
 pub(super) const SAMPLE_ROWS: usize = 100;
 
 pub(super) struct Layout {
@@ -42,12 +43,19 @@ impl Layout {
         if samples.iter().any(|sample| sample.rows.is_empty() && sample.fault.is_none()) {
             return Ok(None);
         }
+        // Split at its tab alone, a user with a tab and a list of numbers would pass for a row.
+        let has_number_lists = samples.iter().any(|sample| {
+            sample.is_lists() && sample.rows.iter().flatten().all(|id| id.parse::<u64>().is_ok())
+        });
         // Tabs are blanks too, but where they separate, spaces do not.
         if samples.iter().any(|sample| sample.separator == "\t" && sample.fit().splits_most_rows) {
             samples.retain(|sample| sample.separator != BLANKS);
         }
         samples.sort_by_cached_key(|sample| Reverse(sample.fit()));
         let best = samples.remove(0);
+        if has_number_lists || best.is_lists() {
+            return Err(unusable(format!("has lines of many different lengths; {LISTS_FIX}")));
+        }
         if best.agreeing == 0 {
             return Err(best.into_failure(text.place));
         }
@@ -133,6 +141,21 @@ impl<'a> Sample<'a> {
         let mut headers = (0..self.rows.len()).filter(names_ids).peekable();
         let first = *headers.peek()?;
         Some(headers.find(|&at| self.rows[at].len() == self.width).unwrap_or(first))
+    }
+
+    /// Whether the rows differ in length too much for a table, and each starts with another id.
+    fn is_lists(&self) -> bool {
+        let has_column_names = self.named_header.is_some_and(|at| self.rows[at].len() > 2);
+        let rows = Vec::from_iter(self.rows.iter().filter(|row| !is_remark(row)));
+        let widths = HashSet::<usize>::from_iter(rows.iter().map(|row| filled_width(row)));
+        let users = HashSet::<&String>::from_iter(rows.iter().map(|row| &row[0]));
+        let uneven = rows.iter().filter(|row| filled_width(row) != self.width).count();
+        // Empty cells at the end of a table's rows give it a few lengths too.
+        let is_padded = rows.iter().all(|row| row.len() == self.width);
+        !has_column_names
+            && users.len() == rows.len()
+            && widths.len() >= if is_padded { 5 } else { 3 }
+            && 4 * uneven > rows.len()
     }
 
     fn fit(&self) -> Fit {

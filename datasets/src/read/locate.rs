@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sparsemill_core::settings::{DataSettings, Holdout};
+
 use super::selection::{Selection, TITLES_NAMES, is_hidden, is_ratings_name, without_gz};
 use crate::DataError;
+use crate::builder::Split;
 
 const SPLIT_ENDINGS: [&str; 3] = [".train.rating", ".test.rating", ".test.negative"];
 const MAX_DEPTH: usize = 8;
@@ -54,6 +57,48 @@ impl Input {
             }
             Self::Split(paths) => paths.to_vec(),
         }
+    }
+}
+
+/// Whether a source is a split in He et al.'s layout. It looks only at the names of files.
+pub fn is_given_split(path: &Path) -> bool {
+    matches!(Input::locate(path), Ok(Input::Split(_)))
+}
+
+/// The tables of `data.validation` and `data.test`, each with the path that was given.
+#[derive(Default)]
+pub(crate) struct HeldOutFiles(pub(super) Vec<(Split, PathBuf, TableFiles)>);
+
+impl HeldOutFiles {
+    pub fn locate(settings: &DataSettings) -> Result<Self, DataError> {
+        let mut tables = Vec::new();
+        for (split, rows, forms) in [
+            (
+                Split::Validation,
+                &settings.validation,
+                "data.validation is none, last, a share or a table",
+            ),
+            (Split::Test, &settings.holdout, "data.test is a table of test rows"),
+        ] {
+            let Holdout::File(path) = rows else { continue };
+            match Input::locate(path) {
+                Ok(Input::Table(files)) => tables.push((split, path.clone(), files)),
+                Ok(Input::Split(_)) => {
+                    let problem = format!("holds a whole split, but {forms}; pass one file");
+                    return Err(DataError::unusable(path.display(), problem));
+                }
+                Err(DataError::Unusable { place, problem }) => {
+                    return Err(DataError::unusable(place, format!("{problem} ({forms})")));
+                }
+                Err(other) => return Err(other),
+            }
+        }
+        Ok(Self(tables))
+    }
+
+    pub fn files(&self) -> Vec<PathBuf> {
+        let parts = self.0.iter().flat_map(|(.., files)| &files.parts);
+        parts.map(|(_, path)| path.clone()).collect()
     }
 }
 

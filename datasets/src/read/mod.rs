@@ -2,7 +2,8 @@
 //!
 //! - Files: `locate` and `selection` find them, `part` unpacks one within the limit on
 //!   `expansion`, and `text` decodes it.
-//! - Formats: `delimited` (over `layout`, `records` and `lines`), `json` and `parquet` are `rows`.
+//! - Formats: `delimited` (over `layout`, `records` and `lines`), `lists`, `json` and `parquet`
+//!   are `rows`.
 //! - Meaning: `columns` gives roles by `names`, `ratings` and `times` read the values, and `table`
 //!   keeps, filters or skips each row.
 
@@ -15,6 +16,7 @@ mod id_list;
 mod json;
 mod layout;
 mod lines;
+mod lists;
 mod locate;
 mod movies;
 mod names;
@@ -28,37 +30,75 @@ mod table;
 mod text;
 mod times;
 
-use sparsemill_core::settings::DataSettings;
+use sparsemill_core::settings::{DataSettings, Holdout};
 
 pub use id_list::read_id_list;
-pub(crate) use locate::Input;
+pub use locate::is_given_split;
+pub(crate) use locate::{HeldOutFiles, Input};
 
 use crate::error::listed;
-use crate::split::Split;
 use crate::{DataError, Dataset};
 use locate::TableFiles;
 use part::Parts;
 use table::Table;
 
-pub(crate) fn parse(input: &Input, settings: &DataSettings) -> Result<Dataset, DataError> {
-    match input {
-        Input::Table(files) => parse_table(files, settings),
-        Input::Split(files) => given::parse(files, settings),
+pub(crate) fn parse(
+    input: &Input,
+    held_out: &HeldOutFiles,
+    settings: &DataSettings,
+) -> Result<Dataset, DataError> {
+    let data = match input {
+        Input::Table(files) => parse_table(files, held_out, settings),
+        Input::Split(files) => given::parse(files, held_out, settings),
+    }?;
+    match why_unusable(&data, settings) {
+        Some(problem) => Err(DataError::unusable(&settings.source, problem)),
+        None => Ok(data),
     }
 }
 
-fn parse_table(files: &TableFiles, settings: &DataSettings) -> Result<Dataset, DataError> {
+fn parse_table(
+    files: &TableFiles,
+    held_out: &HeldOutFiles,
+    settings: &DataSettings,
+) -> Result<Dataset, DataError> {
     let parts = Parts::of(files)?;
-    let place = match parts.tables.as_slice() {
-        [only] => only.place.clone(),
-        _ => settings.source.to_string(),
-    };
-    let Table { mut all, mut summary, ratings, .. } = Table::read(&place, &parts.tables, settings)?;
-    summary.warnings.extend(ratings.warning());
+    let Table { mut all, mut summary, advice, .. } =
+        Table::read(&parts.tables, held_out, settings)?;
+    summary.warnings.extend(advice);
     summary.warnings.extend(parts.titles.and_then(|part| movies::add_titles(&part, &mut all)));
     if !parts.passed_over.is_empty() {
         let names = listed(&parts.passed_over);
         summary.warnings.push(format!("other files were not read as parts of the table: {names}"));
     }
-    Ok(all.into_dataset(Split::of(settings.holdout), settings, summary))
+    Ok(all.into_dataset(settings, summary))
+}
+
+/// Completes a sentence about the source, if a split that was asked for has come out empty.
+fn why_unusable(data: &Dataset, settings: &DataSettings) -> Option<String> {
+    let (summary, is_untrained) = (data.summary(), data.train_items().is_empty());
+    Some(match &settings.holdout {
+        _ if summary.interactions == 0 => {
+            "has no row left: each pair's latest rating is below data.min_rating; lower it".into()
+        }
+        Holdout::After(time) if is_untrained => {
+            format!("has no row before {time} to train on; give data.holdout a later time")
+        }
+        Holdout::After(time) if summary.test_items == 0 => {
+            format!("has no new pair from {time} on to test; give data.holdout an earlier time")
+        }
+        Holdout::Share(_) if summary.test_items == 0 => {
+            "has too few items for each user to hold out that share; raise data.holdout".into()
+        }
+        Holdout::File(_) if summary.test_items == 0 => {
+            "rates every pair of data.test low at a later time; lower data.min_rating".into()
+        }
+        Holdout::File(_) if is_untrained => {
+            "has no pair to train on that is not held out; give data.test other rows".into()
+        }
+        _ if is_untrained && matches!(settings.validation, Holdout::File(_)) => {
+            "has no pair to train on that is not held out; give data.validation other rows".into()
+        }
+        _ => return None,
+    })
 }

@@ -7,7 +7,7 @@ use super::rows::trimmed;
 use super::text::{Text, with_text};
 use crate::DataError;
 use crate::ids::Id;
-use crate::split::Interactions;
+use crate::interactions::Interactions;
 
 /// The separators of the older files, which have no quoting, and titles with quotes in them.
 const UNQUOTED_SEPARATORS: [&str; 2] = ["::", "|"];

@@ -8,13 +8,15 @@ pub(super) enum Role {
     Rating,
     Time,
     Title,
+    Weight,
 }
 
 impl Role {
-    pub const ALL: [Self; 5] = [Self::User, Self::Item, Self::Rating, Self::Time, Self::Title];
+    pub const ALL: [Self; 6] =
+        [Self::User, Self::Item, Self::Rating, Self::Time, Self::Title, Self::Weight];
 
     pub fn name(self) -> &'static str {
-        ["user", "item", "rating", "time", "title"][self as usize]
+        ["user", "item", "rating", "time", "title", "weight"][self as usize]
     }
 }
 
@@ -47,6 +49,9 @@ const EMAIL_WORDS: &str = "email emailaddress mail";
 const ITEM_CODES: &str = "iid sku variantsku asin parentasin isbn ean upc gtin stockcode";
 const RATINGS: &str = "rating ratings score stars starrating reviewscore userrating bookrating \
     productrating itemrating movierating customerrating reviewrating overall bewertung";
+const LIKES: &str = "like liked isliked islike thumbsup thumbup thumbs thumb votedup";
+const COUNT_WORDS: &str = "count quantity qty plays clicks views listens purchases visits orders \
+    units times freq amount minutes seconds hours duration playtime menge anzahl";
 const STAMPS: &str = "timestamp ts datetime unixtime unixtimestamp unixreviewtime zeitstempel";
 const TIME_WORDS: &str = "date time datetime timestamp datum fecha zeit uhrzeit at on";
 const EVENTS: &str = "order ordered purchase purchased invoice event transaction sale review \
@@ -78,7 +83,23 @@ pub(super) fn recognize(role: Role, name: &str) -> Option<Match> {
         ])
         .or_else(|| is_time_of_event(name).then_some(Match { rank: Rank::Plain, noun: None })),
         Role::Title => title(name).map(|rank| Match { rank, noun: None }),
+        Role::Weight => None,
     }
+}
+
+pub(super) fn is_like(name: &str) -> bool {
+    is_among(LIKES, &plain(name))
+}
+
+pub(super) fn is_count(name: &str) -> bool {
+    let name = plain(name);
+    COUNT_WORDS.split_whitespace().any(|word| name.contains(word)) && !name.contains("review")
+}
+
+/// Programs call any number a `rating` or a `score`, but only ratings `stars`.
+pub(super) fn is_surely_rating(name: &str) -> bool {
+    let name = plain(name);
+    is_among(RATINGS, &name) && !is_among("rating ratings score", &name)
 }
 
 fn with_noun(nouns: &'static str, name: &str) -> Option<Match> {

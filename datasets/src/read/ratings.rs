@@ -1,24 +1,69 @@
-//! Reads the rating column, and notices low ratings that would count as likes.
+//! Reads ratings and weights, and decides from a whole column which ratings are low.
 
+use sparsemill_core::settings::MinRating;
+
+use super::names::{is_count, is_like, is_surely_rating};
 use crate::error::shown;
 use crate::numbers::{finite, standard};
 use crate::summary::counted;
 
-/// The top of a usual scale, the rating below which one is low, and a `data.min_rating` for it.
-const SCALES: [(f64, f64, u32); 3] = [(5.0, 3.0, 4), (10.0, 5.0, 7), (100.0, 50.0, 70)];
+/// The top of a usual scale, and the rating below which one is low.
+const SCALES: [(f64, f64); 3] = [(5.0, 3.0), (10.0, 5.0), (100.0, 50.0)];
+/// Every rating that `auto` may choose as the lowest of a positive. A rating's level is how many
+/// of these it reaches, so one byte a row is enough to apply the choice later.
+const THRESHOLDS: [f64; 6] = [0.0, 1.0, 2.0, 3.0, 5.0, 50.0];
+/// The level of a row that has no rating, or that reaches a `data.min_rating` which was set.
+pub(super) const TOP_LEVEL: u8 = THRESHOLDS.len() as u8;
+/// Counts are mostly small and thin out. Ratings that are mostly low still have many top marks.
+const COUNTS_MIN_LOW_SHARE: f64 = 0.6;
+const COUNTS_MAX_TOP_SHARE: f64 = 0.2;
 
-#[derive(Default)]
+/// What a rating column turns out to hold.
+#[derive(Clone, Copy, PartialEq)]
+enum Meaning {
+    /// The rating below which one is low, and the top of the scale.
+    Scale(f64, f64),
+    /// 0 and 1, or -1 and 1.
+    Flags,
+    /// A scale around 0.
+    Signed,
+    Counts,
+    Constant,
+    Unknown,
+}
+
 pub(super) struct Ratings {
-    min_rating: Option<f64>,
+    min_rating: MinRating,
+    lowest: f64,
     highest: f64,
-    not_positive: u64,
-    low_on_scale: [u64; SCALES.len()],
+    /// How many ratings are the highest.
+    at_highest: u64,
+    by_level: [u64; THRESHOLDS.len() + 1],
+    has_fractions: bool,
     pub has_decimal_commas: bool,
 }
 
+/// What is to be done about low ratings.
+pub(super) struct Decision {
+    pub min_rating: Option<f64>,
+    /// Rows of a lower level are dislikes.
+    pub min_level: u8,
+    /// For `auto`: what was decided and why, as a sentence.
+    pub rule: Option<String>,
+    pub advice: Option<String>,
+}
+
 impl Ratings {
-    pub fn new(min_rating: Option<f64>) -> Self {
-        Self { min_rating, ..Self::default() }
+    pub fn new(min_rating: MinRating) -> Self {
+        Self {
+            min_rating,
+            lowest: f64::INFINITY,
+            highest: f64::NEG_INFINITY,
+            at_highest: 0,
+            by_level: Default::default(),
+            has_fractions: false,
+            has_decimal_commas: false,
+        }
     }
 
     #[inline]
@@ -34,53 +79,161 @@ impl Ratings {
     }
 
     fn parse_any(&mut self, cell: &[u8]) -> Result<f64, String> {
-        let (text, has_comma) = standard(str::from_utf8(cell).unwrap_or_default());
-        let rating = finite(&text).ok_or_else(|| {
-            let cell = shown(cell);
-            format!(
-                "the rating {cell} is not a finite number (data.columns.rating: none ignores it)"
-            )
-        })?;
-        let may_be_thousands = has_comma
-            && text.split_once('.').is_some_and(|(_, fraction)| fraction.len() == 3)
-            && (1.0..1000.0).contains(&rating.abs());
-        if may_be_thousands && self.keeps(rating) != self.keeps(rating * 1000.0) {
-            let (cell, other) = (shown(cell), text.replace('.', ""));
-            return Err(format!("the rating {cell} could be {text} or {other}"));
+        let Some((rating, has_comma, other)) = number(cell) else {
+            return flag(cell).ok_or_else(|| {
+                let cell = shown(cell);
+                format!(
+                    "the rating {cell} is not a finite number (data.columns.rating: none ignores it)"
+                )
+            });
+        };
+        if let (MinRating::AtLeast(lowest), Some(other)) = (self.min_rating, other)
+            && (rating >= lowest) != (other >= lowest)
+        {
+            return Err(format!("the rating {} could be {rating:.3} or {other}", shown(cell)));
         }
         self.has_decimal_commas |= has_comma;
         Ok(rating)
     }
 
+    /// Counts the rating, and returns its level.
     #[inline]
-    pub fn keeps(&self, rating: f64) -> bool {
-        self.min_rating.is_none_or(|lowest| rating >= lowest)
-    }
-
-    #[inline]
-    pub fn count(&mut self, rating: f64) {
+    pub fn count(&mut self, rating: f64) -> u8 {
+        if let MinRating::AtLeast(lowest) = self.min_rating {
+            return if rating >= lowest { TOP_LEVEL } else { 0 };
+        }
         if rating > self.highest {
-            self.highest = rating;
+            (self.highest, self.at_highest) = (rating, 0);
         }
-        self.not_positive += u64::from(rating <= 0.0);
-        for (count, (_, low, _)) in self.low_on_scale.iter_mut().zip(SCALES) {
-            *count += u64::from(rating < low);
+        self.at_highest += u64::from(rating == self.highest);
+        self.lowest = self.lowest.min(rating);
+        self.has_fractions |= rating != rating as i64 as f64;
+        let level = level_of(rating);
+        self.by_level[usize::from(level)] += 1;
+        level
+    }
+
+    fn count_below(&self, threshold: f64) -> u64 {
+        self.by_level[..level_of(threshold).into()].iter().sum()
+    }
+
+    fn meaning(&self, name: &str) -> Meaning {
+        let (lowest, highest) = (self.lowest, self.highest);
+        let total = self.by_level.iter().sum::<u64>() as f64;
+        let is_flags = highest <= 1.0 && lowest >= -1.0 && !self.has_fractions;
+        let scale = SCALES.into_iter().find(|&(top, _)| highest <= top);
+        let looks_counted = |top: f64, low: f64| {
+            let is_mostly_low = self.count_below(low) as f64 > COUNTS_MIN_LOW_SHARE * total;
+            let thins_out = (self.at_highest as f64) < COUNTS_MAX_TOP_SHARE * total;
+            // Two small values are too few to thin out, so the smaller need only be the commoner.
+            let is_mostly_ones = highest == 2.0 && 2.0 * self.count_below(2.0) as f64 > total;
+            let has_half_stars = self.has_fractions && top == SCALES[0].0;
+            is_mostly_low
+                && (thins_out || is_mostly_ones)
+                && !has_half_stars
+                && !is_surely_rating(name)
+        };
+        match scale {
+            _ if is_count(name) => Meaning::Counts,
+            _ if is_like(name) => {
+                if is_flags {
+                    Meaning::Flags
+                } else {
+                    Meaning::Unknown
+                }
+            }
+            _ if lowest == highest && (0.0..=1.0).contains(&highest) && !is_surely_rating(name) => {
+                Meaning::Constant
+            }
+            _ if is_flags && lowest < 1.0 => Meaning::Flags,
+            _ if lowest < 0.0 && (lowest < -1.0 || highest < 3.0) => Meaning::Signed,
+            _ if self.has_fractions && highest < 3.0 => Meaning::Unknown,
+            Some((top, low)) if !looks_counted(top, low) => Meaning::Scale(low, top),
+            _ => Meaning::Counts,
         }
     }
 
-    pub fn warning(&self) -> Option<String> {
-        // Ratings that stay below 3, or pass 100, are flags or counts.
-        let scale = SCALES.iter().position(|&(top, ..)| (3.0..=top).contains(&self.highest));
-        let (count, low, example) = match scale {
-            Some(at) => (self.low_on_scale[at], format!("below {}", SCALES[at].1), SCALES[at].2),
-            None => (self.not_positive, "0 or less".into(), 1),
+    /// `name` is the rating column's, or its position from 1.
+    pub fn decide(&self, name: &str, is_weighted: bool) -> Decision {
+        let mut decision = Decision { min_rating: None, min_level: 0, rule: None, advice: None };
+        if let MinRating::AtLeast(lowest) = self.min_rating {
+            return Decision { min_rating: Some(lowest), min_level: TOP_LEVEL, ..decision };
+        } else if self.lowest > self.highest {
+            return decision;
+        }
+        let meaning = self.meaning(name);
+        let (threshold, words) = match meaning {
+            Meaning::Scale(low, top) => (Some(low), format!("below {low} of {top}")),
+            Meaning::Flags => (Some(1.0), "0 or less".into()),
+            Meaning::Signed => (Some(0.0), "below 0".into()),
+            Meaning::Counts => (None, "look like counts".into()),
+            Meaning::Constant => (None, "are all the same".into()),
+            Meaning::Unknown => (None, "are on no usual scale".into()),
         };
-        (count > 0 && self.highest > 0.0 && self.min_rating.is_none()).then(|| {
-            format!(
-                "low ratings count as likes ({} rated {low}); set data.min_rating, say to \
-                 {example}, to leave them out",
-                counted(count, "row")
-            )
-        })
+        let low = threshold.map_or(0, |threshold| self.count_below(threshold));
+        if self.min_rating == MinRating::Auto {
+            decision.min_rating = threshold;
+            decision.min_level = threshold.map_or(0, level_of);
+            decision.rule = Some(match threshold {
+                Some(_) => {
+                    format!("Ratings {words} are dislikes, and not positives (data.min_rating)")
+                }
+                None => format!(
+                    "The ratings {words}, so none is too low to be a positive (data.min_rating)"
+                ),
+            });
+        } else if low > 0 {
+            decision.advice = Some(format!(
+                "low ratings count as likes ({} rated {words}); set data.min_rating to auto or a \
+                 number to leave them out",
+                counted(low, "row")
+            ));
+        }
+        if meaning == Meaning::Counts && !is_weighted {
+            decision.advice = Some(format!(
+                "the rating column seems to hold counts, and every row is an equal positive; set \
+                 data.columns.weight to {name} to give larger counts more weight"
+            ));
+        }
+        decision
+    }
+}
+
+#[inline]
+fn level_of(rating: f64) -> u8 {
+    THRESHOLDS.iter().map(|&threshold| u8::from(rating >= threshold)).sum()
+}
+
+/// A number, whether it has a decimal comma, and what it is if that comma groups thousands.
+fn number(cell: &[u8]) -> Option<(f64, bool, Option<f64>)> {
+    let (text, has_comma) = standard(str::from_utf8(cell).ok()?);
+    let value = finite(&text)?;
+    let may_be_thousands = has_comma
+        && text.split_once('.').is_some_and(|(_, fraction)| fraction.len() == 3)
+        && (1.0..1000.0).contains(&value.abs());
+    Some((value, has_comma, may_be_thousands.then(|| (value * 1000.0).round())))
+}
+
+fn flag(cell: &[u8]) -> Option<f64> {
+    let is = |words: &str| {
+        words.split(' ').any(|w| cell.trim_ascii().eq_ignore_ascii_case(w.as_bytes()))
+    };
+    is("true yes y t like liked up")
+        .then_some(1.0)
+        .or(is("false no n f dislike disliked down").then_some(0.0))
+}
+
+/// A like column is found by its name alone, so a cell that says nothing clear is no bad row.
+pub(super) fn parse_like(cell: &[u8]) -> Option<f64> {
+    flag(cell).or_else(|| Some(number(cell)?.0))
+}
+
+pub(super) fn parse_weight(cell: &[u8]) -> Result<f32, String> {
+    match number(cell) {
+        Some((weight, _, Some(other))) => {
+            Err(format!("the weight {} could be {weight:.3} or {other}", shown(cell)))
+        }
+        Some((weight, ..)) if weight >= 0.0 && (weight as f32).is_finite() => Ok(weight as f32),
+        _ => Err(format!("the weight {} is not a finite number of 0 or more", shown(cell))),
     }
 }

@@ -220,6 +220,26 @@ impl<'a> Times<'a> {
         Ok(nanos)
     }
 
+    /// The time of `data.holdout: {after: ...}`, once the column has been read. The error
+    /// completes a sentence about the file.
+    pub fn cutoff(&self, text: &str) -> Result<i64, String> {
+        let time = match dates::parse(text, false).filter(|_| text.parse::<f64>().is_err()) {
+            Some(Date::YearFirst(_)) if self.seen.other_numbers => {
+                return Err(format!(
+                    "has plain numbers as its times, which cannot be compared with {text}; give \
+                     data.holdout such a number, or set data.time_format"
+                ));
+            }
+            Some(Date::YearFirst(nanos)) => Some(nanos),
+            _ => self.clone().parse(text.as_bytes()).ok(),
+        };
+        time.ok_or_else(|| {
+            format!(
+                "cannot be split at {text}; give data.holdout a date such as {{after: 2024-06-01}}"
+            )
+        })
+    }
+
     /// How the column was read. The error completes a sentence about the file.
     pub fn settle(&self) -> Result<String, String> {
         if let Some(TimeFormat::Pattern(pattern)) = self.format {

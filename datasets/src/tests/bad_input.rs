@@ -68,7 +68,8 @@ fn an_unusable_file_is_refused_even_when_rows_may_be_skipped() {
 
 #[test]
 fn min_rating_needs_ratings_and_must_leave_a_row() {
-    let sandbox = Sandbox::with(DataSettings { min_rating: Some(4.0), ..Default::default() });
+    let sandbox =
+        Sandbox::with(DataSettings { min_rating: MinRating::AtLeast(4.0), ..Default::default() });
     assert_refused(sandbox.read("1,2\n"), "has no rating column");
     assert_refused(sandbox.read("1,2,3\n1,3,3.9\n"), "all 2 are below data.min_rating");
     assert_refused(sandbox.loader.open(&sandbox.settings, &sandbox.log), "has no ratings");
@@ -134,7 +135,7 @@ fn a_bad_line_of_json_is_reported_or_else_skipped() {
 #[test]
 fn what_would_mislead_is_warned_of() {
     for (text, warning) in [
-        ("1,2,5\n1,3,1\n", "low ratings count as likes (1 row rated below 3)"),
+        ("1,2,5\n1,3,1\n", "low ratings count as likes (1 row rated below 3 of 5)"),
         ("1,2,1\n1,3,0\n", "(1 row rated 0 or less)"),
         ("1,'a'\n1,b\"\n", "2 item ids, such as \"'a'\", have stray quotes"),
         ("1,1.23E+15\n1,3\n", "\"1.23E+15\" has the form that a spreadsheet gives"),

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use sparsemill_core::settings::{Holdout, OnBadRow};
+use sparsemill_core::settings::OnBadRow;
 
 use super::*;
 use crate::cache::{Bounds, prune};
@@ -79,7 +79,7 @@ fn only_settings_that_change_the_data_have_entries_of_their_own() {
         (base(), 1),
         (DataSettings { negatives: 9, ..base() }, 1),
         (DataSettings { seed: 1, ..base() }, 2),
-        (DataSettings { min_rating: Some(1.0), ..base() }, 3),
+        (DataSettings { min_rating: MinRating::AtLeast(1.0), ..base() }, 3),
         (DataSettings { holdout: Holdout::None, ..base() }, 4),
         (DataSettings { on_bad_row: OnBadRow::Skip, ..base() }, 5),
         (base(), 5),

@@ -124,7 +124,8 @@ fn a_tab_wins_over_commas_and_spaces_in_ids() {
 
 #[test]
 fn the_summary_says_how_the_file_was_read() {
-    let sandbox = Sandbox::with(DataSettings { min_rating: Some(3.5), ..Default::default() });
+    let sandbox =
+        Sandbox::with(DataSettings { min_rating: MinRating::AtLeast(3.5), ..Default::default() });
     sandbox.write("r.csv", "item;shop;user;stars\na;x;1;4\na;y;1;5\nb;x;1;3.5\nc;x;2;3.4\n");
     let summary = sandbox.open("r.csv").unwrap().summary().clone();
     let expected = format!(

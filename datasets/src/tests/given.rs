@@ -1,7 +1,5 @@
 //! The three-file split.
 
-use sparsemill_core::settings::Holdout;
-
 use super::*;
 
 const TRAIN: &str = "0\t1\t5\t900\n0\t2\t5\t0\n1\t1\t4\t0\n1\t3\t4\t0\n2\t2\t1\t0\n";
@@ -38,7 +36,7 @@ fn with_no_holdout_the_test_pairs_are_trained_on() {
 fn validation_is_taken_from_what_the_split_trains_on() {
     let data = open(&Sandbox::set("validation: last"), TEST, NEGATIVES).unwrap();
     assert_eq!(listing(&data), ["0: 2 | 10", "1: 1 | 3", "2: 2", "3:  | 1"]);
-    assert_eq!(data.validation_item(0).map(|item| data.item_id(item)), Some("1"));
+    assert_eq!(data.item_id(data.validation_items(0)[0]), "1");
     assert_eq!((data.summary().validated_users, data.summary().interactions), (1, 7));
 }
 
@@ -59,8 +57,16 @@ fn the_test_files_must_agree() {
 
 #[test]
 fn a_split_must_be_whole_and_unfiltered() {
-    let sandbox = Sandbox::with(DataSettings { min_rating: Some(4.0), ..Default::default() });
+    let sandbox =
+        Sandbox::with(DataSettings { min_rating: MinRating::AtLeast(4.0), ..Default::default() });
     assert_refused(open(&sandbox, TEST, NEGATIVES), "remove data.min_rating");
+    assert_refused(open(&Sandbox::set("holdout: 10%"), TEST, NEGATIVES), "remove data.holdout");
+    assert_eq!(
+        open(&Sandbox::set("min_rating: auto"), TEST, NEGATIVES).unwrap().summary().dislikes,
+        0
+    );
+    assert!(crate::is_given_split(&sandbox.path("split")));
+    assert!(!crate::is_given_split(&sandbox.path("split/x.train.rating")));
     fs::remove_file(sandbox.path("split/x.test.rating")).unwrap();
     assert_refused(sandbox.open("split"), "x.test.rating: is missing");
 }

@@ -7,8 +7,12 @@ mod download;
 mod formats;
 mod fuzz;
 mod given;
+mod held_out;
+mod history;
+mod lists;
 mod parquet;
 mod parts;
+mod ratings;
 mod split;
 mod times;
 mod titles;
@@ -18,7 +22,7 @@ use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use sparsemill_core::settings::{DataSettings, Source, for_tests};
+use sparsemill_core::settings::{DataSettings, Holdout, MinRating, Source, for_tests};
 use tempfile::TempDir;
 
 use crate::download::Limits;
@@ -88,18 +92,40 @@ impl Sandbox {
     /// Reads `content` as a file, without the cache.
     fn read(&self, content: impl AsRef<[u8]>) -> Result<Dataset, DataError> {
         self.write("input.txt", content);
-        crate::read::parse(&crate::read::Input::locate(&self.path("input.txt"))?, &self.settings)
+        let input = crate::read::Input::locate(&self.path("input.txt"))?;
+        crate::read::parse(&input, &Default::default(), &self.settings)
     }
 }
 
-/// Each user as `user: training items | held-out item`, in original ids.
+/// Each user as `user: training items | each test item`, in original ids.
 fn listing(data: &Dataset) -> Vec<String> {
     let line = |user| {
         let train: Vec<&str> = data.train_items_of(user).iter().map(|&i| data.item_id(i)).collect();
-        let held_out = data.held_out(user).map(|item| format!(" | {}", data.item_id(item)));
-        format!("{}: {}{}", data.user_id(user), train.join(" "), held_out.unwrap_or_default())
+        let held_out = data.test_items(user).iter().map(|&i| format!(" | {}", data.item_id(i)));
+        format!("{}: {}{}", data.user_id(user), train.join(" "), String::from_iter(held_out))
     };
     (0..data.users()).map(line).collect()
+}
+
+/// Each user as `user: history / validation items / test items / dislikes`, in original ids.
+fn splits(data: &Dataset) -> Vec<String> {
+    let ids = |items: &[u32]| Vec::from_iter(items.iter().map(|&i| data.item_id(i))).join(" ");
+    let line = |user| {
+        let lists = [
+            Dataset::history_of,
+            Dataset::validation_items,
+            Dataset::test_items,
+            Dataset::disliked,
+        ];
+        format!("{}: {}", data.user_id(user), lists.map(|list| ids(list(data, user))).join("/"))
+    };
+    (0..data.users()).map(line).collect()
+}
+
+#[track_caller]
+fn assert_says(data: &Dataset, phrase: &str) {
+    let text = format!("{}\n{}", data.summary(), data.summary().warnings.join("\n"));
+    assert!(text.contains(phrase), "{phrase:?} is not in: {text}");
 }
 
 #[track_caller]

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use sparsemill_core::settings::Holdout;
 
 use super::*;
 
@@ -54,7 +53,7 @@ fn validation_takes_the_latest_training_item_if_another_remains() {
         sandbox.write("r.csv", text);
         let data = sandbox.open("r.csv").unwrap();
         assert_eq!(listing(&data), expected);
-        let item_of = |user| data.validation_item(user).map(|item| data.item_id(item));
+        let item_of = |user| data.validation_items(user).first().map(|&item| data.item_id(item));
         assert_eq!([0, 1, 2].map(item_of), set_aside);
         assert_eq!(data.summary().validated_users as usize, set_aside.iter().flatten().count());
         assert_eq!((data.summary().interactions, data.item_counts()[1]), (6, 0));
@@ -107,7 +106,7 @@ proptest! {
         prop_assert_eq!(data.users() as usize, first_times.len());
         for (user, (id, times)) in (0..).zip(&first_times) {
             prop_assert_eq!(data.user_id(user), id.to_string());
-            let held_out = data.held_out(user).map(original);
+            let held_out = data.test_items(user).first().copied().map(original);
             let latest = times.values().max().filter(|_| times.len() > 1);
             prop_assert_eq!(held_out.map(|item| &times[&item]), latest);
             let rest = times.keys().copied().filter(|&item| Some(item) != held_out);

@@ -9,7 +9,7 @@ fn is_later(settings: &str, times: &[&str]) -> Result<bool, DataError> {
     // A tie would go one way under some seeds and the other way under others.
     let first_is_held_out = |seed| {
         let sandbox = Sandbox::set(&format!("seed: {seed}, {settings}"));
-        Ok(sandbox.read(format!("user\titem\ttime\n{rows}"))?.held_out(0) == Some(0))
+        Ok(sandbox.read(format!("user\titem\ttime\n{rows}"))?.test_items(0) == [0])
     };
     (0..8).try_fold(true, |all, seed| Ok(first_is_held_out(seed)? && all))
 }

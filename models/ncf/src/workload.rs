@@ -139,7 +139,7 @@ fn warn_of_few_negatives(Job { settings, data, .. }: &Job) -> Option<Notice> {
         ),
     };
     let is_short = |&user: &u32| {
-        let set_aside = data.held_out(user).into_iter().chain(data.validation_item(user)).count();
+        let set_aside = data.test_items(user).len() + data.validation_items(user).len();
         set_aside > 0
             && data.train_items_of(user).len() + set_aside + wanted as usize > data.items() as usize
     };

@@ -26,6 +26,28 @@ pub enum ColumnChoice {
     /// From 0.
     Index(usize),
     Name(String),
+    /// A column that a file may lack, as a file of test rows may lack the weights.
+    IfPresent(Box<ColumnChoice>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DataLayout {
+    /// Each line is one interaction.
+    #[default]
+    Rows,
+    /// Each line is a user, and then that user's items, oldest first.
+    Lists,
+}
+
+/// What says which of a user's items came first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// A time column, or the order of a list.
+    #[default]
+    Auto,
+    Time,
+    Rows,
+    None,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +64,8 @@ pub enum TimeFormat {
 section! {
     #[derive(Clone, Debug, Default, PartialEq)]
     pub struct TableSettings in "data" {
+        pub layout: DataLayout => layout(),
+        pub order: Order => order(),
         pub separator: Option<String> => separator(),
         pub header: Option<bool> => if_set("true or false", Value::as_bool),
         /// A label, which is checked when the data is read.
@@ -49,8 +73,8 @@ section! {
             if_set("a name such as windows-1252", |value| value.as_str().map(str::to_owned)),
         pub time_format: Option<TimeFormat> => time_format(),
     } derived {
-        /// User, item, rating, time and title.
-        pub columns: [ColumnChoice; 5],
+        /// User, item, rating, time, title and weight.
+        pub columns: [ColumnChoice; 6],
     }
 }
 
@@ -61,13 +85,21 @@ section! {
         rating: ColumnChoice => column(true),
         time: ColumnChoice => column(true),
         title: ColumnChoice => column(true),
+        weight: ColumnChoice => column(true),
     }
 }
 
 impl TableSettings {
     pub(super) fn read(job: &mut Resolver) -> Result<Self> {
-        let Columns { user, item, rating, time, title } = job.read()?;
-        let table = Self { columns: [user, item, rating, time, title], ..job.read()? };
+        let Columns { user, item, rating, time, title, weight } = job.read()?;
+        let table = Self { columns: [user, item, rating, time, title, weight], ..job.read()? };
+        if table.layout == DataLayout::Lists {
+            let keys = Columns::KEYS.iter().map(|key| key.name).chain(["data.time_format"]);
+            job.exclude(&Vec::from_iter(keys), "to lists, which have no columns")?;
+            if table.order == Order::Time {
+                return Err(job.complain("data.order", "but lists have no times; remove it"));
+            }
+        }
         // `auto` resolves as an unset key does, so that the two count as the same job.
         let keys = || Columns::KEYS.iter().chain(Self::KEYS);
         job.resolved
@@ -92,6 +124,25 @@ fn column(is_optional: bool) -> impl Check<ColumnChoice> {
         Some("none") => is_optional.then_some(ColumnChoice::Ignore),
         Some(name) => (!name.trim().is_empty()).then(|| ColumnChoice::Name(name.into())),
         None => usize::try_from(value.as_u64()?).ok()?.checked_sub(1).map(ColumnChoice::Index),
+    })
+}
+
+fn layout() -> impl Check<DataLayout> {
+    parsed("rows or lists", |value| match value.as_str().or(value.is_null().then_some("rows"))? {
+        "rows" => Some(DataLayout::Rows),
+        "lists" => Some(DataLayout::Lists),
+        _ => None,
+    })
+}
+
+fn order() -> impl Check<Order> {
+    let expected = "auto, time, rows or none";
+    parsed(expected, |value| match value.as_str().or(value.is_null().then_some("auto"))? {
+        "auto" => Some(Order::Auto),
+        "time" => Some(Order::Time),
+        "rows" => Some(Order::Rows),
+        "none" => Some(Order::None),
+        _ => None,
     })
 }
 
@@ -142,7 +193,7 @@ mod tests {
                  separator: {separator}, encoding: latin1, time_format: '%d%m%Y'}}"
             ))
             .unwrap();
-            let [user, item, rating, time, _] = settings.data.table.columns.clone();
+            let [user, item, rating, time, ..] = settings.data.table.columns.clone();
             assert_eq!([user, item], [ColumnChoice::Name("7".into()), ColumnChoice::Index(1)]);
             assert_eq!([rating, time], [ColumnChoice::Detect, ColumnChoice::Ignore]);
             assert_eq!(resolve(&settings.to_yaml().unwrap()).unwrap().data, settings.data);

@@ -23,19 +23,20 @@ pub(super) enum Kind {
         scale: usize,
     },
     Uuid,
+    Flag,
     Time {
         unit_nanos: i64,
     },
 }
 
 impl Kind {
-    /// `None` for lists, flags, times of day and the like.
+    /// `None` for lists, times of day and the like.
     pub fn of(column: &ColumnDescriptor) -> Option<Self> {
         use ConvertedType as Old;
         let time = |unit_nanos| Some(Self::Time { unit_nanos });
         match (column.logical_type_ref(), column.converted_type(), column.physical_type()) {
             _ if column.max_rep_level() > 0 => None,
-            (_, _, Physical::BOOLEAN) => None,
+            (_, _, Physical::BOOLEAN) => Some(Self::Flag),
             (_, _, Physical::INT96) => time(1),
             (Some(LogicalType::Timestamp(stamp)), ..) => match stamp.unit {
                 TimeUnit::MILLIS => time(1_000_000),
@@ -57,8 +58,12 @@ impl Kind {
         }
     }
 
-    pub fn is_time(self) -> bool {
-        matches!(self, Self::Time { .. })
+    pub fn suits(self, role: &str) -> bool {
+        match self {
+            Self::Time { .. } => role == "time",
+            Self::Flag => role == "rating" || role == "like",
+            _ => true,
+        }
     }
 }
 
@@ -115,7 +120,10 @@ impl Cells {
             Some(FixedLenByteArrayColumnReader(reader)) => {
                 batch.fill(reader, rows, |batch, value| batch.bytes(value.data()))
             }
-            Some(BoolColumnReader(_)) | None => Err(general("a column is not of its stated type")),
+            Some(BoolColumnReader(reader)) => {
+                batch.fill(reader, rows, |batch, &flag| batch.integer(flag.into(), flag.into()))
+            }
+            None => Err(general("a column is not of its stated type")),
         }
     }
 
@@ -166,7 +174,9 @@ impl Batch {
             Kind::Time { unit_nanos } => return moment(signed.saturating_mul(unit_nanos)),
             Kind::Decimal { scale } => self.decimal(signed.into(), scale),
             Kind::Unsigned => self.text.extend(digits.format(unsigned).as_bytes()),
-            Kind::Plain | Kind::Uuid => self.text.extend(digits.format(signed).as_bytes()),
+            Kind::Plain | Kind::Uuid | Kind::Flag => {
+                self.text.extend(digits.format(signed).as_bytes())
+            }
         }
         Cell::default()
     }

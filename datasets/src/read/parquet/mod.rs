@@ -44,12 +44,13 @@ impl<'a> ParquetRows<'a> {
         let file = guarded(place, || SerializedFileReader::new(file))?;
         let leaves = file.metadata().file_metadata().schema_descr().columns();
         let names: Vec<String> = leaves.iter().map(|leaf| leaf.path().string()).collect();
-        let columns = Columns::assign(&names, names.len(), &[], choices)
+        let mut columns = Columns::assign(&names, names.len(), &[], choices)
             .map_err(|problem| DataError::unusable(place, problem))?;
+        let kind_of = |column: usize, role| Kind::of(&leaves[column]).filter(|k| k.suits(role));
+        columns.like = columns.like.filter(|&column| kind_of(column, "like").is_some());
         let cells_of = |column: usize| {
             let Some(role) = columns.role_of(column) else { return Ok(None) };
-            let kind = Kind::of(&leaves[column]).filter(|kind| role == "time" || !kind.is_time());
-            let kind = kind.ok_or_else(|| {
+            let kind = kind_of(column, role).ok_or_else(|| {
                 let name = shown(names[column].as_bytes());
                 let problem =
                     format!("has {name} in a type that is no {role}; set data.columns.{role}");

@@ -42,8 +42,8 @@ impl<'a> Candidates<'a> {
     /// The held-out item and then the negatives, or `None` if `user` is not evaluated.
     pub fn of(&mut self, user: u32) -> Option<&[u32]> {
         let held_out = match self.target {
-            Target::Test => self.data.held_out(user)?,
-            Target::Validation => self.data.validation_item(user)?,
+            Target::Test => *self.data.test_items(user).first()?,
+            Target::Validation => *self.data.validation_items(user).first()?,
         };
         self.items.clear();
         self.items.push(held_out);
@@ -59,7 +59,12 @@ impl<'a> Candidates<'a> {
 
     fn draw(&mut self, user: u32, stream: Stream) {
         let (seen, catalogue) = (self.data.train_items_of(user), self.data.items());
-        let also_seen = self.data.validation_item(user).filter(|_| self.target == Target::Test);
+        let also_seen = self
+            .data
+            .validation_items(user)
+            .first()
+            .copied()
+            .filter(|_| self.target == Target::Test);
         self.excluded.insert_all(seen);
         self.excluded.insert_all(also_seen.as_slice());
         self.excluded.insert_all(&self.items);

@@ -60,7 +60,7 @@ proptest! {
             let items = candidates.of(user).map(<[u32]>::to_vec);
             let mut alone = Candidates::new(&data, Target::Test, wanted, 4);
             prop_assert_eq!(items.as_deref(), alone.of(user));
-            prop_assert_eq!(items.as_ref().map(|items| items[0]), data.held_out(user));
+            prop_assert_eq!(items.as_ref().map(|items| items[0]), data.test_items(user).first().copied());
             let (Some(items), seen) = (items, data.train_items_of(user)) else { continue };
             let unseen = data.items() as usize - seen.len() - 1;
             prop_assert_eq!(items.len() - 1, unseen.min(wanted as usize));
@@ -92,7 +92,7 @@ fn negatives_are_fresh_and_uniform_also_when_few_items_are_unseen() {
 fn the_held_out_item_is_drawn_like_any_unseen_one() {
     let data = Dataset::from_pairs(&[(0, 0), (0, 1), (1, 2)], Holdout::Last);
     let drawn = BTreeSet::from_iter(epoch(&data, 0..1, 50, 1, 1).items.split_off(1));
-    assert_eq!((data.held_out(0), drawn), (Some(1), BTreeSet::from([1, 2])));
+    assert_eq!((data.test_items(0).first().copied(), drawn), (Some(1), BTreeSet::from([1, 2])));
 }
 
 #[test]

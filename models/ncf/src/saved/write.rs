@@ -56,7 +56,7 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
 /// Signed integers, since those are what PyTorch indexes with.
 fn write_seen(mut file: Output, data: &Dataset) -> Result<()> {
     let mut counts: Vec<i64> = data.item_counts().iter().map(|&count| count.into()).collect();
-    let untrained = |user| data.held_out(user).into_iter().chain(data.validation_item(user));
+    let untrained = |user| data.test_items(user).iter().chain(data.validation_items(user)).copied();
     let mut offsets = vec![0];
     for user in 0..data.users() {
         let seen = data.train_items_of(user).len()

@@ -1,0 +1,138 @@
+//! Puts a dataset together from each user's pairs, and counts what it holds.
+
+use crate::column::Lists;
+use crate::dataset::Dataset;
+use crate::ids::IdList;
+use crate::summary::Summary;
+
+/// What a pair is used for. Of a pair that is liked in several splits, the last here stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Split {
+    Disliked,
+    Train,
+    Validation,
+    Test,
+}
+
+/// One of a user's distinct items.
+#[derive(Clone, Copy)]
+pub(crate) struct Pair {
+    pub item: u32,
+    pub weight: f32,
+    pub split: Split,
+}
+
+struct GrowingLists {
+    offsets: Vec<u64>,
+    items: Vec<u32>,
+}
+
+impl GrowingLists {
+    fn with_capacity(items: usize) -> Self {
+        Self { offsets: vec![0], items: Vec::with_capacity(items) }
+    }
+
+    fn push(&mut self, items: impl Iterator<Item = u32>) -> &mut [u32] {
+        let start = self.items.len();
+        self.items.extend(items);
+        self.offsets.push(self.items.len() as u64);
+        &mut self.items[start..]
+    }
+
+    fn finish(self) -> Lists {
+        Lists { offsets: self.offsets.into(), items: self.items.into() }
+    }
+}
+
+pub(crate) struct Builder {
+    train: GrowingLists,
+    positives: GrowingLists,
+    negatives: GrowingLists,
+    dislikes: GrowingLists,
+    weights: Vec<f32>,
+    validation_counts: Vec<u32>,
+    pub unlisted_dislikes: Vec<(String, String)>,
+    pub summary: Summary,
+}
+
+impl Builder {
+    /// `summary` says how the rows were read. `pairs` is about how many are to come.
+    pub fn new(summary: Summary, pairs: usize) -> Self {
+        Self {
+            train: GrowingLists::with_capacity(pairs),
+            positives: GrowingLists::with_capacity(pairs),
+            negatives: GrowingLists::with_capacity(0),
+            dislikes: GrowingLists::with_capacity(0),
+            weights: Vec::new(),
+            validation_counts: Vec::new(),
+            unlisted_dislikes: Vec::new(),
+            summary,
+        }
+    }
+
+    /// Adds the next user. Within each split, `pairs` are oldest first.
+    pub fn add_user(&mut self, pairs: &[Pair], negatives: impl Iterator<Item = u32>) {
+        let of = |split| pairs.iter().filter(move |pair| pair.split == split);
+        let positives = || of(Split::Train).chain(of(Split::Validation)).chain(of(Split::Test));
+        self.train.push(of(Split::Train).map(|pair| pair.item)).sort_unstable();
+        self.dislikes.push(of(Split::Disliked).map(|pair| pair.item)).sort_unstable();
+        self.positives.push(positives().map(|pair| pair.item));
+        if self.summary.weighted {
+            self.weights.extend(positives().map(|pair| pair.weight));
+        }
+        self.validation_counts.push(of(Split::Validation).count() as u32);
+        self.negatives.push(negatives);
+    }
+
+    pub fn finish(mut self, user_ids: IdList, item_ids: IdList, titles: IdList) -> Dataset {
+        let mut item_counts = vec![0; item_ids.count() as usize];
+        for &item in &self.train.items {
+            item_counts[item as usize] += 1;
+        }
+        self.unlisted_dislikes.sort_unstable();
+        let mut dataset = Dataset {
+            user_ids,
+            item_ids,
+            titles,
+            train: self.train.finish(),
+            positives: self.positives.finish(),
+            weights: self.weights.into(),
+            validation_counts: self.validation_counts.into(),
+            negatives: self.negatives.finish(),
+            dislikes: self.dislikes.finish(),
+            unlisted_dislikes: self.unlisted_dislikes,
+            item_counts: item_counts.into(),
+            fingerprint: 0,
+            source_fingerprint: 0,
+            summary: self.summary,
+            source_files: Vec::new(),
+            cache_entry: None,
+        };
+        dataset.summary = with_counts(&dataset);
+        dataset.fingerprint = dataset.hash_content();
+        dataset.source_fingerprint = dataset.fingerprint;
+        dataset
+    }
+}
+
+fn with_counts(data: &Dataset) -> Summary {
+    let users = 0..data.user_ids.count();
+    let users_with = |test: &dyn Fn(u32) -> bool| users.clone().filter(|&u| test(u)).count() as u32;
+    let is_tested = |user| !data.test_items(user).is_empty();
+    let negatives = users.clone().map(|user| data.given_negatives(user).len() as u32);
+    Summary {
+        users: users.end,
+        items: data.item_ids.count(),
+        interactions: data.positives.items.len() as u64,
+        test_items: users.clone().map(|user| data.test_items(user).len() as u64).sum(),
+        validation_items: data.validation_counts.iter().map(|&count| u64::from(count)).sum(),
+        evaluated_users: users_with(&is_tested),
+        validated_users: users_with(&|user| !data.validation_items(user).is_empty()),
+        untrained_users: users_with(&|user| is_tested(user) && data.history_of(user).is_empty()),
+        dislikes: (data.dislikes.items.len() + data.unlisted_dislikes.len()) as u64,
+        titled_items: data.titles.offsets.windows(2).filter(|span| span[0] < span[1]).count()
+            as u32,
+        given_negatives: negatives.max().filter(|&longest| longest > 0),
+        ..data.summary.clone()
+    }
+}
