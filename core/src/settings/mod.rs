@@ -105,7 +105,7 @@ impl RawSettings {
 const MIN_SAMPLES_PER_THREAD: u32 = 64;
 
 /// How the keys begin that may differ between the processes of one job.
-const PER_PROCESS_KEYS: [&str; 13] = [
+const PER_PROCESS_KEYS: [&str; 14] = [
     "data.source",
     "data.test",
     "train.init_from",
