@@ -44,8 +44,10 @@ pub enum Command {
     Train(TrainArgs),
     /// Score a saved model
     Eval(EvalArgs),
-    /// List a saved model's best items for some users, or for all
+    /// List a saved model's best items for some users, for all, or for a visitor
     Recommend(RecommendArgs),
+    /// List the items that a saved model finds most like some others
+    Similar(SimilarArgs),
     /// Say how far a job has come
     Status(StatusArgs),
     /// Inspect, download or generate data
@@ -219,8 +221,6 @@ pub struct EvalArgs {
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("whom").required(true).multiple(true))]
 pub struct RecommendArgs {
-    /// A run folder or a model folder
-    pub model: PathBuf,
     /// For these users
     #[arg(long, value_name = "ID", group = "whom", num_args = 1.., allow_negative_numbers = true)]
     pub user: Vec<String>,
@@ -230,20 +230,49 @@ pub struct RecommendArgs {
     /// For every user that the model knows
     #[arg(long, group = "whom", conflicts_with_all = ["user", "users"])]
     pub all: bool,
-    /// How many items each user gets
-    #[arg(short, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
-    pub k: u32,
-    /// Keep the items that a user has seen
+    /// For a visitor who has had these items, oldest first
+    #[arg(long, value_name = "ITEM", group = "whom", num_args = 1.., allow_negative_numbers = true)]
+    #[arg(conflicts_with_all = ["user", "users", "all"])]
+    pub history: Vec<String>,
+    /// Keep the items that a user has seen, but for those that they disliked
     #[arg(long)]
     pub include_seen: bool,
-    /// Recommend only the items in this file, one id to a line
+    #[command(flatten)]
+    pub list: ListArgs,
+}
+
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+pub struct SimilarArgs {
+    /// For these items
+    #[arg(long, value_name = "ID", group = "which", num_args = 1.., allow_negative_numbers = true)]
+    pub item: Vec<String>,
+    /// For every item that the model knows
+    #[arg(long, group = "which")]
+    pub all: bool,
+    #[command(flatten)]
+    pub list: ListArgs,
+}
+
+#[derive(Args)]
+pub struct ListArgs {
+    /// A run folder or a model folder
+    pub model: PathBuf,
+    /// How many items each list has
+    #[arg(short, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    pub k: u32,
+    /// List only the items in this file, one id to a line
     #[arg(long, value_name = "FILE")]
     pub allow: Option<PathBuf>,
-    /// Never recommend the items in this file
+    /// Never list the items in this file
     #[arg(long, value_name = "FILE")]
     pub exclude: Option<PathBuf>,
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    pub format: Format,
+    /// [default: as the name of --out ends; or else table for users, and json otherwise]
+    #[arg(long, value_enum)]
+    pub format: Option<Format>,
+    /// Write this file, whole or not at all, instead of printing
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -251,6 +280,7 @@ pub enum Format {
     Table,
     Csv,
     Json,
+    Parquet,
 }
 
 #[derive(Args)]

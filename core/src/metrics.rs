@@ -24,15 +24,16 @@ pub struct Counts {
 }
 
 impl Counts {
-    pub fn count(&mut self, histogram: &str, bin: usize) {
-        *word(&mut self.histograms, histogram, bin) += 1;
+    pub fn add(&mut self, histogram: &str, bins: &[u64]) {
+        merge(&mut self.histograms, histogram, bins, |total, count| *total += count);
     }
 
-    pub fn insert(&mut self, set: &str, member: usize) {
-        *word(&mut self.sets, set, member / 64) |= 1 << (member % 64);
+    /// `members` has a bit for each.
+    pub fn unite(&mut self, set: &str, members: &[u64]) {
+        merge(&mut self.sets, set, members, |total, bits| *total |= bits);
     }
 
-    /// Empty bins at the end are left out.
+    /// Empty bins at the end may be left out.
     pub fn histogram(&self, name: &str) -> &[u64] {
         self.histograms.get(name).map_or(&[], Vec::as_slice)
     }
@@ -42,20 +43,16 @@ impl Counts {
     }
 
     pub fn absorb(&mut self, other: &Self) {
-        for (name, bins) in &other.histograms {
-            (0..).zip(bins).for_each(|(at, count)| *word(&mut self.histograms, name, at) += count);
-        }
-        for (name, words) in &other.sets {
-            (0..).zip(words).for_each(|(at, bits)| *word(&mut self.sets, name, at) |= bits);
-        }
+        other.histograms.iter().for_each(|(name, bins)| self.add(name, bins));
+        other.sets.iter().for_each(|(name, members)| self.unite(name, members));
         self.constants.extend(other.constants.clone());
     }
 }
 
-fn word<'a>(lists: &'a mut BTreeMap<String, Vec<u64>>, name: &str, at: usize) -> &'a mut u64 {
+fn merge(lists: &mut BTreeMap<String, Vec<u64>>, name: &str, words: &[u64], by: fn(&mut u64, u64)) {
     let list = lists.entry(name.into()).or_default();
-    list.resize(list.len().max(at + 1), 0);
-    &mut list[at]
+    list.resize(list.len().max(words.len()), 0);
+    list.iter_mut().zip(words).for_each(|(total, &word)| by(total, word));
 }
 
 /// A family's metrics, with all that is needed to choose the best epoch and to show them.
@@ -63,14 +60,14 @@ pub struct MetricSet {
     pub specs: &'static [MetricSpec],
     /// The best epoch is the one in which this is highest on validation.
     pub objective: MetricSpec,
-    /// What the model is compared with. Its metrics' names begin with this, which ends in `_`.
+    /// What the model is compared with. Its metrics' names have this after their split's prefix.
     pub baseline_prefix: &'static str,
     /// Gives no fields for a split that has nothing in it.
     pub compute: fn(&Counts) -> Metrics,
-    /// How the test's metrics were measured: in a few words, and in a sentence.
+    /// How the metrics of the judged split were measured: in a few words, and in a sentence.
     pub describe_protocol: fn(&Metrics) -> [String; 2],
-    /// Why a model that has these metrics after this many steps should not be trusted, if so.
-    pub doubt: fn(&Metrics, u64) -> Option<String>,
+    /// Why a model that has these metrics should not be trusted, if so.
+    pub doubt: fn(&Metrics) -> Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -112,8 +109,13 @@ impl MetricSet {
         baseline_prefix: "",
         compute: |_| Metrics::new(),
         describe_protocol: |_| Default::default(),
-        doubt: |_, _| None,
+        doubt: |_| None,
     };
+
+    /// The prefix of the split that a model is judged by: the test's, if that was measured.
+    pub fn judged_split(&self, metrics: &Metrics) -> &'static str {
+        if metrics.contains_key(self.objective.name) { "" } else { VALIDATION_PREFIX }
+    }
 
     pub fn headline(&self) -> impl Iterator<Item = &MetricSpec> {
         self.specs.iter().filter(|spec| spec.shown == Shown::Everywhere)

@@ -39,7 +39,7 @@ pub fn describe_choice(
         }
         false => String::new(),
     };
-    let title = set.objective.title(settings.eval.k);
+    let title = set.objective.title(settings.eval.k[0]);
     format!(
         "{early}The model is that of epoch {epoch}, the best on validation ({title} {objective:.4})"
     )

@@ -20,7 +20,8 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
     args.overrides.apply(&mut changes)?;
     let applies = |key: &str| {
         shapes_the_data(key)
-            || ["eval.k", "eval.negatives", "train.threads", "train.device"].contains(&key)
+            || ["eval.k", "eval.negatives", "eval.users", "train.threads", "train.device"]
+                .contains(&key)
     };
     changes.restrict("eval", applies)?;
 
@@ -39,13 +40,11 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
         Failure { kind, message: message + hint }
     })?;
     workload.describe_data().iter().for_each(console::show);
-    let counts = workload.evaluate_saved(&model, &Evaluator { settings: &settings, level })?;
-    let figures = Figures::of(&settings);
-    let metrics = (figures.set.compute)(&counts);
+    let metrics = workload.evaluate_saved(&model, &Evaluator { settings: &settings, level })?;
     if args.json {
         console::json(&metrics)
     } else {
-        console::result_lines(figures.in_full(&metrics))
+        console::result_lines(Figures::of(&settings).in_full(&metrics))
     }
 }
 

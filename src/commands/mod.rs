@@ -8,6 +8,7 @@ pub mod eval;
 mod local_scheduler;
 pub mod recommend;
 pub mod serve;
+pub mod similar;
 pub mod status;
 pub mod train;
 

@@ -10,7 +10,7 @@ use sparsemill_core::settings::{Settings, Source};
 use sparsemill_core::text::escape_html;
 
 use self::chart::{Series, Stroke, line_chart};
-use crate::figures::Figures;
+use crate::figures::{Compared, Figures};
 use crate::plan::describe_mode;
 
 /// The table of epochs shows the last of them.
@@ -97,7 +97,7 @@ impl Report<'_> {
         self.lines.iter().map(|line| number(line, field)).sum()
     }
 
-    /// The test's figures for the model, or for the latest epoch that has them.
+    /// The figures of the model's epoch, or of the latest that has them.
     fn headline(&self) -> String {
         let card = |name: &str, figure: String, remark: String| {
             format!(
@@ -108,23 +108,32 @@ impl Report<'_> {
         let (figures, mut cards, mut protocol) =
             (Figures::of(self.settings), String::new(), String::new());
         let is_shown = |line: &&Metrics| {
-            line.contains_key(figures.set.objective.name)
+            figures.set.objective.value(line, figures.set.judged_split(line)).is_some()
                 && self.kept_epoch.is_none_or(|epoch| line["epoch"] == epoch)
         };
         if let Some(line) = self.lines.iter().filter_map(Value::as_object).rfind(is_shown) {
-            for spec in figures.set.specs {
-                let Some(figure) = spec.value(line, "") else { continue };
-                let baseline = spec.value(line, figures.set.baseline_prefix).unwrap_or(0.0);
-                let mut title = spec.title(figures.k);
+            for Compared { mut title, model, baseline, .. } in
+                figures.compare(line).into_iter().flatten()
+            {
                 title[..1].make_ascii_uppercase();
                 cards += &card(
                     &title,
-                    format!("{figure:.4}"),
+                    format!("{model:.4}"),
                     format!("{} {baseline:.4}", figures.baseline()),
                 );
             }
             let [_, sentence] = (figures.set.describe_protocol)(line);
-            protocol = format!("<p><small>Epoch {}: {sentence}.</small></p>\n", line["epoch"]);
+            let refit = match self.settings.train.refit && self.kept_epoch.is_some() {
+                true => {
+                    " The saved model was then refitted on every row, so these figures are from before that."
+                }
+                false => "",
+            };
+            protocol =
+                format!("<p><small>Epoch {}: {sentence}.{refit}</small></p>\n", line["epoch"]);
+            if let Some(doubt) = figures.doubt(line).filter(|_| self.kept_epoch.is_some()) {
+                protocol += &format!("<p><b>Warning: {}.</b></p>\n", escape_html(&doubt));
+            }
         }
         let speed =
             self.total("samples") / self.total("train_seconds").max(f64::MIN_POSITIVE) / 1e6;
@@ -138,11 +147,14 @@ impl Report<'_> {
             Series { name, stroke, points: self.lines.iter().filter_map(point).collect() }
         };
         let figures = Figures::of(self.settings);
+        let has_test = self.lines.iter().any(|line| line.get(figures.set.objective.name).is_some());
+        let split = if has_test { "" } else { VALIDATION_PREFIX };
+        let baseline = format!("{split}{}", figures.set.baseline_prefix);
         let quality = figures.set.headline().map(|spec| {
             let all = [
                 ("test", "", Stroke::Main),
                 ("validation", VALIDATION_PREFIX, Stroke::Second),
-                (figures.baseline(), figures.set.baseline_prefix, Stroke::Baseline),
+                (figures.baseline(), &baseline, Stroke::Baseline),
             ];
             let all = all.map(|(name, prefix, stroke)| {
                 series(name, &format!("{prefix}{}", spec.name), stroke, 1.0)

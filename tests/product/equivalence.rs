@@ -9,9 +9,10 @@ use sparsemill_kernels::{Dropout, Team};
 use sparsemill_ncf::batch::Batch;
 use sparsemill_ncf::reference::Model;
 use sparsemill_ncf::regularizers::Regularizers;
-use sparsemill_ncf::sample::{Sampler, share_of};
+use sparsemill_ncf::sample::Sampler;
 use sparsemill_ncf::settings::{NcfSettings, SCHEMA};
 use sparsemill_ncf::tables::{initial_dense, table_specs};
+use sparsemill_ranking::share_of;
 
 use crate::harness::{Sandbox, number};
 

@@ -5,16 +5,17 @@
 pub mod folder;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use serde_json::Value;
-use sparsemill_core::metrics::{Counts, MetricSet};
+use serde_json::{Value, json};
+use sparsemill_core::metrics::{MetricSet, Metrics};
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{FamilySchema, Settings};
 use sparsemill_core::{Notice, Result};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
-use sparsemill_datasets::Observer;
+use sparsemill_datasets::{Dataset, Observer};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::{Engine, Model, Worker};
 
@@ -25,6 +26,11 @@ pub trait Family: Sync {
     fn schema(&self) -> FamilySchema;
 
     fn metrics(&self) -> &'static MetricSet;
+
+    /// What to try when one of its models does no better than the baseline.
+    fn advice(&self) -> &'static str {
+        "`sparsemill tune` searches for a better model and settings"
+    }
 
     /// The names of all that it may write in a model folder.
     fn model_files(&self) -> &'static [&'static str];
@@ -55,19 +61,31 @@ pub trait Family: Sync {
 
 /// One of a family's models with its data, ready to be trained or evaluated.
 pub trait Workload: Model {
+    fn data(&self) -> &Dataset;
+
     /// What the data holds and how it was read.
-    fn describe_data(&self) -> Vec<Notice>;
+    fn describe_data(&self) -> Vec<Notice> {
+        self.data().summary().notices()
+    }
 
     /// The same, for `data inspect --json`.
-    fn data_json(&self) -> Value;
+    fn data_json(&self) -> Value {
+        json!(self.data().summary())
+    }
 
     /// The files that the data was read from; none for generated data.
-    fn source_files(&self) -> &[PathBuf];
+    fn source_files(&self) -> &[PathBuf] {
+        self.data().source_files()
+    }
 
     /// The memory that the data takes, once for all the processes of a machine.
-    fn data_bytes(&self) -> u64;
+    fn data_bytes(&self) -> u64 {
+        (size_of_val(self.data().train_items()) + size_of_val(self.data().train_offsets())) as u64
+    }
 
-    fn save_snapshot(&self, path: &Path) -> std::io::Result<()>;
+    fn save_snapshot(&self, path: &Path) -> std::io::Result<()> {
+        self.data().save_snapshot(path)
+    }
 
     /// Refuses a job that cannot be trained, and otherwise returns what is worth knowing about it.
     /// A job that `resumes` from a checkpoint does not use its first weights.
@@ -76,8 +94,9 @@ pub trait Workload: Model {
     /// Gives [`Worker::run`] the sampler and the kernels for this engine.
     fn train(&self, worker: Worker, engine: Engine) -> Result<()>;
 
-    /// Scores a saved model on the test split.
-    fn evaluate_saved(&self, model: &SavedModel, host: &dyn Host) -> Result<Counts>;
+    /// Scores a saved model: on its test split if this is its own data, and otherwise on the rows
+    /// that it has not seen.
+    fn evaluate_saved(&self, model: &SavedModel, host: &dyn Host) -> Result<Metrics>;
 }
 
 /// What the program does for a family that evaluates a saved model.
@@ -92,10 +111,29 @@ pub trait Host {
 /// Items by their rows, each with its score, best first.
 pub type Ranked = Vec<(u32, f64)>;
 
-/// Takes a user's row, and returns their best items. It has one thread's kernels and buffers.
-pub type Ranker<'a> = Box<dyn FnMut(usize) -> Result<Ranked> + Send + 'a>;
+/// Whom items are ranked for. Each gets one answer.
+#[derive(Clone, Copy)]
+pub enum Subjects<'a> {
+    /// By their ids. One whom the model does not know gets popular items.
+    Users(&'a [&'a str]),
+    /// The rows of a visitor's items, oldest first. With none, the visitor gets popular items.
+    Visitor(&'a [u32]),
+    /// By their ids. Each gets the items that are most like it, or none if it is not known.
+    Items(&'a [&'a str]),
+}
 
-/// Answers from a saved model. `offered` are the items that may be recommended, ascending.
+#[derive(Clone, Copy)]
+pub struct Offer<'a> {
+    /// The rows of the items that may be recommended, ascending.
+    pub items: &'a [u32],
+    pub k: usize,
+    pub includes_seen: bool,
+}
+
+/// Takes a run of the subjects, and returns their best items. It has one thread's kernels and buffers.
+pub type RankSome<'a> = Box<dyn FnMut(Range<usize>) -> Result<Vec<Ranked>> + Send + 'a>;
+
+/// Answers from a saved model.
 pub trait Recommender: Sync {
     /// Of the users, and of the items.
     fn ids(&self) -> &[Ids; 2];
@@ -103,16 +141,14 @@ pub trait Recommender: Sync {
     /// By item id; empty if the data had none.
     fn titles(&self) -> &HashMap<String, String>;
 
-    fn ranker<'a>(
+    /// One for each of `threads`.
+    fn rankers<'a>(
         &'a self,
-        offered: &'a [u32],
-        k: usize,
-        include_seen: bool,
+        subjects: Subjects<'a>,
+        offer: Offer<'a>,
         level: SimdLevel,
-    ) -> Ranker<'a>;
-
-    /// For a user whom the model does not know.
-    fn popular(&self, offered: &[u32], k: usize) -> Ranked;
+        threads: usize,
+    ) -> Vec<RankSome<'a>>;
 }
 
 /// Reports a finding of a check, as a line and as figures.

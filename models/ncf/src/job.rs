@@ -7,7 +7,6 @@ use sparsemill_core::settings::Settings;
 use sparsemill_datasets::Dataset;
 use sparsemill_worker::{Table, TableKind};
 
-use crate::sample::share_of;
 use crate::settings::NcfSettings;
 use crate::shape::TABLES;
 use crate::tables::table_specs;
@@ -39,7 +38,6 @@ impl Job {
 
     /// The users that a worker trains and evaluates.
     pub fn users_of(&self, rank: u32) -> Range<u32> {
-        let workers = self.settings.workers() as usize;
-        share_of(&self.data, &(0..self.data.users()), rank as usize, workers)
+        sparsemill_ranking::users_of(&self.settings, &self.data, rank)
     }
 }

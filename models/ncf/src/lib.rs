@@ -6,20 +6,17 @@ pub mod cpu;
 mod doctor;
 pub mod gpu;
 mod job;
-mod metrics;
 mod model;
 pub mod pipeline;
-mod ranking;
-mod recommender;
 pub mod reference;
 pub mod regularizers;
 pub mod sample;
 mod samples;
 mod saved;
+mod scorer;
 pub mod settings;
 pub mod shape;
 pub mod tables;
-mod top;
 mod warm_start;
 mod workload;
 
@@ -29,41 +26,38 @@ use std::rc::Rc;
 use sparsemill_core::Result;
 use sparsemill_core::metrics::MetricSet;
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::{ALL_NEGATIVES, FamilySchema, Settings};
+use sparsemill_core::settings::{FamilySchema, Settings};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
-use sparsemill_datasets::{Dataset, DatasetLoader, Observer};
+use sparsemill_datasets::{Dataset, Observer};
 use sparsemill_family::folder::SavedModel;
 use sparsemill_family::{Family, GpuCheck, Recommender, Workload};
+use sparsemill_ranking::saved::{FILES, SavedRecommender, data_of};
 
 use crate::job::Job;
-use crate::recommender::NcfRecommender;
-use crate::saved::NcfModel;
+use crate::scorer::NcfScorer;
+use crate::settings::{NcfSettings, SCHEMA};
 
 pub struct Ncf;
 
 impl Family for Ncf {
     fn schema(&self) -> FamilySchema {
-        settings::SCHEMA
+        SCHEMA
     }
 
     fn metrics(&self) -> &'static MetricSet {
-        &metrics::METRICS
+        &sparsemill_ranking::METRICS
+    }
+
+    fn advice(&self) -> &'static str {
+        "try model.kind pooled, or let `sparsemill tune` search for a better model and settings"
     }
 
     fn model_files(&self) -> &'static [&'static str] {
-        &saved::FILES
+        &FILES
     }
 
     fn load(&self, settings: &mut Settings, observer: &dyn Observer) -> Result<Box<dyn Workload>> {
-        let data = DatasetLoader::from_env().open(&settings.data, observer)?;
-        settings.adopt_given_negatives(data.given_negative_count())?;
-        let drawn = settings.eval.negatives;
-        if let Some(given) = data.given_negative_count().filter(|&given| given != drawn) {
-            let drawn = if drawn == ALL_NEGATIVES { "all".into() } else { drawn.to_string() };
-            observer.note(&format!(
-                "eval.negatives is {drawn}, so the split's own lists of {given} are not used"
-            ));
-        }
+        let data = sparsemill_ranking::load(settings, observer)?;
         Ok(Box::new(Job::new(settings, data)?))
     }
 
@@ -85,10 +79,14 @@ impl Family for Ncf {
     }
 
     fn data_of(&self, model: &SavedModel) -> DataIdentity {
-        NcfModel(model).data()
+        data_of(model)
     }
 
     fn recommender(&self, model: &SavedModel, threads: usize) -> Result<Box<dyn Recommender>> {
-        Ok(Box::new(NcfRecommender::open(NcfModel(model), threads)?))
+        let saved = SavedRecommender::new(model)?;
+        let shape = NcfSettings::of(&model.settings(&[SCHEMA])?.resolve()?)?.shape;
+        let tables = saved::read_tables(&saved, &shape, threads)?;
+        saved.check_finite(&tables)?;
+        sparsemill_ranking::recommender(saved, NcfScorer::new(&shape, tables))
     }
 }

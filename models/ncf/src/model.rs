@@ -7,16 +7,15 @@ use sparsemill_core::Result;
 use sparsemill_core::metrics::Counts;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Settings;
-use sparsemill_family::folder::write_whole;
 use sparsemill_kernels::Team;
+use sparsemill_ranking::{Evaluation, interactions_of, saved};
 use sparsemill_store::tensors::{ReadRows, Tensor};
 use sparsemill_worker::{Assignment, MayGoOn, Model, RowSource, Share, Table};
 
 use crate::gpu::Replay;
 use crate::job::Job;
-use crate::ranking::{Scorer, Weights};
-use crate::sample::{Sampler, interactions_of};
-use crate::saved;
+use crate::sample::Sampler;
+use crate::scorer::NcfScorer;
 use crate::shape::{DENSE, ITEMS, TABLES, USERS};
 use crate::tables::initial_dense_rows;
 use crate::warm_start::WarmStart;
@@ -81,11 +80,18 @@ impl Model for Job {
     ) -> Result<Option<Counts>> {
         let [items, dense] =
             [ITEMS, DENSE].map(|table| weights.read(table, 0..self.tables[table].rows as u32));
-        let (items, dense) = (&items?, &dense?);
-        Scorer::in_chunks(self, self.users_of(rank), may_go_on, |scorer, chunk| {
-            let users = &weights.read(USERS, chunk.clone())?;
-            Ok(scorer.evaluate(level, team, chunk, Weights { users, items, dense }))
-        })
+        let (shape, job) = (&self.model.shape, (&self.settings, &self.data));
+        let mut scorer = NcfScorer::new(shape, [Vec::new(), items?, dense?]);
+        Evaluation::in_chunks(
+            job,
+            self.users_of(rank),
+            shape.row_width(),
+            may_go_on,
+            |split, chunk| {
+                scorer.set_users(chunk.start, weights.read(USERS, chunk.clone())?);
+                Ok(split.score(&scorer, chunk, level, team))
+            },
+        )
     }
 
     fn tensors(&self, users: Range<u32>) -> Vec<Tensor> {
@@ -94,8 +100,6 @@ impl Model for Job {
 
     fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
         let tensors = self.tensors(0..self.data.users());
-        write_whole(run, &saved::FILES, |folder| {
-            saved::write(folder, (&self.settings, &self.data), epoch, (&tensors, weights))
-        })
+        saved::write(run, (&self.settings, &self.data), epoch, (&tensors, weights))
     }
 }

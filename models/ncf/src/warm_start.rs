@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use sparsemill_core::settings::differences;
-use sparsemill_core::{Failure, Notice, Result};
-use sparsemill_datasets::Dataset;
+use sparsemill_core::{Failure, Result};
 use sparsemill_family::folder::SavedModel;
+use sparsemill_ranking::saved::SavedRecommender;
 
 use crate::job::Job;
-use crate::saved::{FILES, NcfModel, ids_of};
-use crate::settings::NcfSettings;
+use crate::saved::read_tables;
+use crate::settings::{NcfSettings, SCHEMA};
 use crate::shape::{DENSE, DENSE_ROW_WIDTH, Linear, Shape, TABLES};
 
 /// The settings that a model's tensors follow from.
@@ -39,8 +39,7 @@ impl<'a> WarmStart<'a> {
             let refuse = |problem| {
                 Failure::input(format!("train.init_from has {}, {problem}", path.display()))
             };
-            let model = SavedModel::open(path, &FILES)?;
-            let saved = NcfModel(&model).settings()?;
+            let (model, saved) = SavedRecommender::open_for_warm_start(path, settings, &[SCHEMA])?;
             let theirs = saved.shared();
             let columns = match (is_pair, &*theirs["model.kind"], &*ours["model.kind"]) {
                 (false, ..) => 0..shape.row_width(),
@@ -71,59 +70,31 @@ impl<'a> WarmStart<'a> {
         Ok((!parts.is_empty()).then_some(Self { job, parts }))
     }
 
-    pub fn describe(&self) -> Result<Vec<Notice>> {
-        let mut lines = Vec::new();
-        for Part { model, .. } in &self.parts {
-            let (saved, folder) = (NcfModel(model).ids()?, model.folder().display());
-            let [users, items] = [0, 1].map(|table| {
-                ids_of(&self.job.data, table).filter(|id| saved[table].row_of(id).is_some()).count()
-            });
-            let (all_users, all_items) = (self.job.data.users(), self.job.data.items());
-            lines.push(Notice::Info(format!(
-                "Starting from {folder}, which has {users} of the {all_users} users and {items} of the {all_items} items"
-            )));
-            if self.job.settings.eval.every != 0
-                && NcfModel(model).data().fingerprint != self.job.data.identity().fingerprint
-            {
-                lines.push(Notice::Warning(format!(
-                    "{folder} was trained on another split; if it has seen the items that are now \
-                     held out, the figures are too high"
-                )));
-            }
-        }
-        Ok(lines)
-    }
-
     /// Reads the models. The result sets whole rows of a table, from a key on, with no optimizer state.
     pub fn rows(&self) -> Result<impl Fn(usize, u64, &mut [f32])> {
         let mut loaded = Vec::new();
         for Part { model, shape, .. } in &self.parts {
-            let ids = NcfModel(model).ids()?;
-            let tables = NcfModel(model).tables(shape, ids.each_ref().map(|ids| ids.count()))?;
-            if !tables.iter().flatten().all(|weight| weight.is_finite()) {
-                return Err(Failure::reading(model.folder(), "its weights hold NaN or infinity"));
-            }
-            loaded.push((ids, tables));
+            let saved = SavedRecommender::new(model)?;
+            let tables = read_tables(&saved, shape, 0)?;
+            saved.check_finite(&tables)?;
+            loaded.push((saved, tables));
         }
         let dense = self.dense(&Vec::from_iter(loaded.iter().map(|(_, tables)| tables)));
         let specs = self.job.tables.each_ref().map(|table| &table.spec);
         Ok(move |table: usize, first: u64, rows: &mut [f32]| {
-            let initialize = specs[table].initializer();
+            let (initialize, stride) = (specs[table].initializer(), specs[table].stride());
             rows.fill(0.0);
-            for (row, key) in rows.chunks_mut(specs[table].stride()).zip(first as usize..) {
+            for (row, key) in rows.chunks_mut(stride).zip(first..) {
                 if table == DENSE {
-                    let weights = dense.chunks(DENSE_ROW_WIDTH).nth(key).unwrap_or_default();
+                    let weights =
+                        dense.chunks(DENSE_ROW_WIDTH).nth(key as usize).unwrap_or_default();
                     row[..weights.len()].copy_from_slice(weights);
                     continue;
                 }
-                initialize(key as u64, row);
-                let id = [Dataset::user_id, Dataset::item_id][table](&self.job.data, key as u32);
-                for (Part { columns, .. }, (ids, tables)) in self.parts.iter().zip(&loaded) {
-                    if let Some(saved) = ids[table].row_of(id) {
-                        row[columns.clone()].copy_from_slice(
-                            &tables[table][saved * columns.len()..][..columns.len()],
-                        );
-                    }
+                initialize(key, row);
+                for (Part { columns, .. }, (saved, tables)) in self.parts.iter().zip(&loaded) {
+                    let part = &mut row[columns.clone()];
+                    saved.copy_rows((&self.job.data, table), &tables[table], (key, stride), part);
                 }
             }
         })

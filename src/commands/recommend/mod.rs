@@ -1,81 +1,122 @@
-//! `sparsemill recommend`.
+//! `sparsemill recommend`, and what `similar` shares with it.
 
 mod formats;
+mod listing;
+mod output;
+mod parquet_file;
 
+use std::collections::HashSet;
 use std::path::Path;
 
+use sparsemill_core::settings::Source;
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_datasets::read_id_list;
 use sparsemill_family::folder::Ids;
-use sparsemill_kernels::{SimdLevel, Team};
+use sparsemill_family::{Offer, Recommender, Subjects};
 
-use self::formats::{Answer, Printer};
-use crate::cli::RecommendArgs;
-use crate::console::{self, print};
+use self::listing::Listing;
+use self::output::Output;
+use crate::cli::{Format, ListArgs, RecommendArgs};
 use crate::shutdown::Shutdown;
-use crate::{families, memory};
-
-/// A thread's share of the users between two writes, in items scored or printed.
-const ROUND_WORK: usize = 1 << 22;
-const WORK_PER_LINE: usize = 16;
+use crate::{console, families, memory};
 
 pub fn run(args: &RecommendArgs, shutdown: &Shutdown) -> Result<()> {
-    memory::end_when_exhausted(shutdown);
-    let (model, level, k) =
-        (families::open_model(&args.model)?, SimdLevel::from_env()?, args.k as usize);
+    if !args.history.is_empty() {
+        return for_visitor(args, &Lister::open(&args.list, (Format::Json, None), 1, shutdown)?);
+    }
     let most_users = if args.all || args.users.is_some() { usize::MAX } else { args.user.len() };
-    let threads = machine::cores().min(most_users);
-    let family = families::of(&families::settings_of(&model)?.resolve()?);
-    let recommender = family.recommender(&model, threads)?;
-    let [known_users, items] = recommender.ids();
-    let mut offered = Vec::from_iter(0..items.count() as u32);
-    for (file, is_allowed) in [(&args.allow, true), (&args.exclude, false)] {
-        if let Some(file) = file {
-            let is_listed = listed_items(file, items)?;
-            offered.retain(|&item| is_listed[item as usize] == is_allowed);
-        }
-    }
-    if offered.is_empty() {
-        return Err(Failure::input(
-            "--allow and --exclude leave no item to recommend; check their ids",
-        ));
-    }
-    let listed = args.users.as_deref().map(|file| read_ids(file, known_users)).transpose()?;
+    let lister =
+        Lister::open(&args.list, (Format::Table, args.users.as_deref()), most_users, shutdown)?;
+    let [known, _] = lister.recommender.ids();
+    let listed = args.users.as_deref().map(|file| read_ids(file, known)).transpose()?;
     let users = match args.all {
-        true => Vec::from_iter((0..known_users.count()).map(|row| known_users.id(row))),
+        true => Vec::from_iter(known.iter()),
         false => args.user.iter().chain(listed.iter().flatten()).map(String::as_str).collect(),
     };
-    let popular = recommender.popular(&offered, k);
-    let printer = Printer::new(args.format, &users, items, recommender.titles());
-
-    let mut team = Team::new(threads.min(users.len()).max(1))?;
-    let share = ROUND_WORK.div_ceil(offered.len() + WORK_PER_LINE * k.min(offered.len()));
-    let mut parts = Vec::from_iter((0..team.threads()).map(|_| {
-        (recommender.ranker(&offered, k, args.include_seen, level), Ok(String::new()), 0)
-    }));
-    let mut is_read = print(&printer.header())?;
-    for round in users.chunks(share * team.threads()) {
-        if !is_read {
-            return Ok(());
-        }
-        let share = round.len().div_ceil(team.threads());
-        team.each(&mut parts, |thread, (ranker, text, short_lists)| {
-            let mut own = round.iter().skip(thread * share).take(share);
-            *text = own.try_fold(String::new(), |mut text, &user| {
-                let row = known_users.row_of(user);
-                let found = row.map(&mut *ranker).transpose()?;
-                let items = found.as_deref().unwrap_or(&popular);
-                *short_lists += usize::from(items.len() < k);
-                printer.append(&Answer { user, is_known: row.is_some(), items }, &mut text);
-                Ok::<_, Failure>(text)
-            });
-        });
-        for (_, text, _) in &parts {
-            is_read &= print(text.as_ref().map_err(Failure::clone)?)?;
-        }
-    }
-    remark(&users, known_users, parts.iter().map(|part| part.2).sum(), k);
+    let short_lists = lister.answer(Subjects::Users(&users), &users, args.include_seen)?;
+    remark(&users, known, short_lists, args.list.k);
     Ok(())
+}
+
+fn for_visitor(args: &RecommendArgs, lister: &Lister) -> Result<()> {
+    let ([_, items], ids) = (lister.recommender.ids(), args.history.iter().map(String::as_str));
+    // As in a user's history, an item counts once, at its latest place.
+    let mut later = HashSet::new();
+    let rows = ids.clone().rev().filter_map(|id| Some(items.row_of(id)? as u32));
+    let mut history = Vec::from_iter(rows.filter(|&row| later.insert(row)));
+    history.reverse();
+    let unknown = Vec::from_iter(ids.filter(|id| items.row_of(id).is_none()));
+    if !unknown.is_empty() {
+        let outcome = match history.is_empty() {
+            true => "the visitor gets the most popular items",
+            false => "only the rest of the history counts",
+        };
+        console::warn(format_args!(
+            "the model does not know item {}, so {outcome}",
+            name_some(&unknown)
+        ));
+    }
+    lister.answer(Subjects::Visitor(&history), &[""], args.include_seen).map(drop)
+}
+
+/// Quotes the first few of `ids`, and counts the rest.
+pub fn name_some(ids: &[&str]) -> String {
+    const NAMED: usize = 10;
+    let named = Vec::from_iter(ids.iter().take(NAMED).map(|id| format!("{id:?}"))).join(", ");
+    if ids.len() > NAMED { format!("{named} and {} more", ids.len() - NAMED) } else { named }
+}
+
+/// A saved model, with the items that it may offer and the place where its answers go.
+pub struct Lister<'a> {
+    pub recommender: Box<dyn Recommender>,
+    offered: Vec<u32>,
+    k: usize,
+    output: Output,
+    shutdown: &'a Shutdown,
+}
+
+impl<'a> Lister<'a> {
+    /// `usual` is the command's default format, and `input` a further file that it reads.
+    pub fn open(
+        args: &ListArgs,
+        (usual, input): (Format, Option<&Path>),
+        most_answers: usize,
+        shutdown: &'a Shutdown,
+    ) -> Result<Self> {
+        memory::end_when_exhausted(shutdown);
+        let model = families::open_model(&args.model)?;
+        let settings = families::settings_of(&model)?.resolve()?;
+        let data =
+            if let Source::Path(path) = &settings.data.source { Some(&**path) } else { None };
+        let inputs = [input, args.allow.as_deref(), args.exclude.as_deref(), data];
+        let inputs = Vec::from_iter(inputs.into_iter().flatten());
+        let output = Output::new(args, usual, &model.files.paths(), &inputs)?;
+        let recommender =
+            families::of(&settings).recommender(&model, machine::cores().min(most_answers))?;
+        let [_, items] = recommender.ids();
+        let mut offered = Vec::from_iter(0..items.count() as u32);
+        for (file, is_allowed) in [(&args.allow, true), (&args.exclude, false)] {
+            if let Some(file) = file {
+                let is_listed = listed_items(file, items)?;
+                offered.retain(|&item| is_listed[item as usize] == is_allowed);
+            }
+        }
+        if offered.is_empty() {
+            return Err(Failure::input(
+                "--allow and --exclude leave no item to recommend; check their ids",
+            ));
+        }
+        Ok(Self { recommender, offered, k: args.k as usize, output, shutdown })
+    }
+
+    /// Gives an answer for each of `ids`, and returns how many had fewer items than were asked for.
+    pub fn answer(&self, subjects: Subjects, ids: &[&str], includes_seen: bool) -> Result<usize> {
+        let offer = Offer { items: &self.offered, k: self.k, includes_seen };
+        self.output.write(
+            &Listing { recommender: &*self.recommender, subjects, ids, offer },
+            self.shutdown,
+        )
+    }
 }
 
 /// An id may hold a comma, so only the model's ids can show that a line has several columns.
@@ -111,7 +152,7 @@ fn listed_items(file: &Path, items: &Ids) -> Result<Vec<bool>> {
     Ok(is_listed)
 }
 
-fn remark(users: &[&str], known: &Ids, short_lists: usize, k: usize) {
+fn remark(users: &[&str], known: &Ids, short_lists: usize, k: u32) {
     let mut unknown = users.iter().filter(|user| known.row_of(user).is_none());
     if let Some(first) = unknown.next() {
         let others = match unknown.count() {

@@ -103,6 +103,10 @@ impl Ids {
         &self.0[row]
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(String::as_str)
+    }
+
     pub fn row_of(&self, id: &str) -> Option<usize> {
         self.0.get_index_of(id)
     }

@@ -8,6 +8,7 @@ use sparsemill_core::profile::Phase;
 use sparsemill_core::traffic::Traffic;
 use sparsemill_core::{Failure, Result};
 use sparsemill_cuda::{DeviceRows, Gpu};
+use sparsemill_ranking::Evaluation;
 use sparsemill_store::tensors::ReadRows;
 use sparsemill_worker::{
     ActiveRange, Assignment, Compute, MayGoOn, NOT_PLACED, ParameterStore, Resident, Resources,
@@ -20,7 +21,6 @@ use super::ranking;
 use super::replay::{PlannedSteps, Replay};
 use crate::batch::Batch;
 use crate::job::Job;
-use crate::ranking::Scorer;
 use crate::regularizers::Regularizers;
 use crate::sample::Sampler;
 use crate::shape::{DENSE, ITEMS, USERS, per_table};
@@ -142,7 +142,9 @@ impl Compute for GpuCompute<'_> {
             copy_unless_resident(&network.gpu, store, table, 0..job.tables[table].rows as u32)
         });
         let (items, dense) = (items?, dense?);
-        Scorer::in_chunks(job, job.users_of(rank), may_go_on, |scorer, chunk| {
+        let (shape, users) = (&job.model.shape, job.users_of(rank));
+        let job = (&job.settings, &job.data);
+        Evaluation::in_chunks(job, users, shape.row_width(), may_go_on, |split, chunk| {
             let users = copy_unless_resident(&network.gpu, store, USERS, chunk.clone())?;
             let resident_users = store.placements()[USERS].resident_keys();
             let first_user = resident_users.map_or(chunk.start, |keys| keys.start as u32);
@@ -151,7 +153,13 @@ impl Compute for GpuCompute<'_> {
             let [Some(users), Some(items), Some(dense)] = tables else {
                 return Err(Failure::run(NOT_PLACED));
             };
-            ranking::evaluate(scorer, team, chunk, network, ([users, items, dense], first_user))
+            ranking::evaluate(
+                split,
+                team,
+                chunk,
+                (network, shape),
+                ([users, items, dense], first_user),
+            )
         })
     }
 }

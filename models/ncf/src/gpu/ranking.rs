@@ -6,50 +6,49 @@ use sparsemill_core::Result;
 use sparsemill_core::metrics::Counts;
 use sparsemill_cuda::{DeviceRows, Source};
 use sparsemill_kernels::Team;
+use sparsemill_ranking::Evaluation;
 
 use super::batch::SlotBatch;
 use super::network::Network;
-use crate::ranking::Scorer;
-use crate::shape::TABLES;
+use crate::shape::{Shape, TABLES};
 
 /// How many candidates a thread lists for the GPU at a time.
 const BATCH_SAMPLES: usize = 1 << 20;
 
 /// The threads list the candidates, and the GPU scores them. It ranks them too, unless the host
-/// needs the scores for coverage. `first_user` is the one in slot 0 of the users' table.
+/// needs the scores. `first_user` is the one in slot 0 of the users' table.
 pub fn evaluate(
-    scorer: Scorer,
+    evaluation: &Evaluation,
     team: &mut Team,
     users: Range<u32>,
-    network: &mut Network,
+    (network, shape): (&mut Network, &Shape),
     (tables, first_user): ([&DeviceRows; TABLES], u32),
 ) -> Result<Counts> {
     let (group_len, threads) = (network.config.group_len, team.threads());
-    let round_users = threads * BATCH_SAMPLES.div_ceil(scorer.list_len() + group_len);
-    let mut parts = vec![(SlotBatch::default(), Counts::default()); threads];
-    for first in users.clone().step_by(round_users) {
-        team.each(&mut parts, |thread, (batch, counts)| {
+    let round_users = threads * BATCH_SAMPLES.div_ceil(evaluation.list_len() + group_len);
+    let recorders = evaluation.recorders(threads).into_iter();
+    let mut parts = Vec::from_iter(recorders.map(|recorder| (SlotBatch::default(), recorder)));
+    for round in evaluation.users_in(users).chunks(round_users) {
+        let shares = Vec::from_iter(round.chunks(round.len().div_ceil(threads)));
+        team.each(&mut parts, |thread, (batch, recorder)| {
             batch.clear();
-            batch.dense_slots.extend(0..scorer.job.model.shape.dense_rows() as u32);
-            let mut candidates = scorer.candidates();
-            for user in (first..users.end).take(round_users).skip(thread).step_by(threads) {
-                let Some(items) = candidates.of(user) else { continue };
-                batch.push_list(group_len, user - first_user, items);
-                scorer.record_popularity(items, counts);
+            batch.dense_slots.extend(0..shape.dense_rows() as u32);
+            for &user in shares.get(thread).copied().unwrap_or_default() {
+                batch.push_list(group_len, user - first_user, recorder.candidates(user));
             }
         });
-        for (batch, counts) in parts.iter_mut().filter(|(batch, _)| !batch.is_empty()) {
+        for ((batch, recorder), users) in parts.iter_mut().zip(shares) {
             let sources = tables.map(Source::Device);
-            if scorer.ranks_all() {
-                let logits = network.logits(batch, sources)?;
-                batch.lists().for_each(|(places, items)| {
-                    scorer.record_logits(items, &logits[places], counts)
-                });
-            } else {
+            if evaluation.needs_only_ranks(users) {
                 let ranks = network.ranks(batch, sources)?.into_iter();
-                ranks.for_each(|rank| scorer.record_rank(rank as usize, counts));
+                ranks.for_each(|rank| recorder.record_rank(rank as usize));
+            } else {
+                let logits = network.logits(batch, sources)?;
+                for (&user, (places, items)) in users.iter().zip(batch.lists()) {
+                    recorder.record_scores(user, items, &logits[places]);
+                }
             }
         }
     }
-    Ok(scorer.total(parts.iter().map(|(_, counts)| counts)))
+    Ok(evaluation.total(parts.iter().map(|(_, recorder)| recorder)))
 }

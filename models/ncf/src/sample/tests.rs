@@ -1,10 +1,13 @@
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Holdout;
+use sparsemill_datasets::Dataset;
 use sparsemill_kernels::Team;
+use sparsemill_ranking::share_of;
 
 use super::permutation::Permutation;
 use super::*;
@@ -50,23 +53,6 @@ proptest! {
         used.sort_unstable();
         let of_user = |user| data.train_items_of(user).iter().map(move |&item| (user, item));
         prop_assert_eq!(used, (0..data.users()).flat_map(of_user).collect::<Vec<_>>());
-    }
-
-    #[test]
-    fn evaluation_negatives_are_distinct_unseen_and_fixed(pairs in pairs(), wanted in 1..20u32) {
-        let data = Dataset::from_pairs(&pairs, Holdout::Last);
-        let mut candidates = Candidates::new(&data, Target::Test, wanted, 4);
-        for user in 0..data.users() {
-            let items = candidates.of(user).map(<[u32]>::to_vec);
-            let mut alone = Candidates::new(&data, Target::Test, wanted, 4);
-            prop_assert_eq!(items.as_deref(), alone.of(user));
-            prop_assert_eq!(items.as_ref().map(|items| items[0]), data.test_items(user).first().copied());
-            let (Some(items), seen) = (items, data.train_items_of(user)) else { continue };
-            let unseen = data.items() as usize - seen.len() - 1;
-            prop_assert_eq!(items.len() - 1, unseen.min(wanted as usize));
-            let all: BTreeSet<_> = items.iter().chain(seen).collect();
-            prop_assert_eq!(all.len(), items.len() + seen.len());
-        }
     }
 }
 

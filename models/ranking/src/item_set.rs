@@ -1,4 +1,4 @@
-//! One user's items as a bitmap over the catalogue.
+//! Some items, as a bitmap over the catalogue.
 
 pub struct ItemSet(Vec<u64>);
 
@@ -10,6 +10,18 @@ impl ItemSet {
     #[inline]
     pub fn contains(&self, item: u32) -> bool {
         self.0[item as usize / 64] >> (item % 64) & 1 == 1
+    }
+
+    /// Returns whether it was absent.
+    #[inline]
+    pub fn insert(&mut self, item: u32) -> bool {
+        let is_new = !self.contains(item);
+        self.insert_all(&[item]);
+        is_new
+    }
+
+    pub fn words(&self) -> &[u64] {
+        &self.0
     }
 
     #[inline]

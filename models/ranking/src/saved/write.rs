@@ -1,4 +1,4 @@
-//! Writes NCF's model folder.
+//! Writes a recommender's model folder.
 
 use std::path::Path;
 
@@ -8,13 +8,24 @@ use serde_json::{Value, json};
 use sparsemill_core::settings::Settings;
 use sparsemill_core::{Failure, Result};
 use sparsemill_datasets::Dataset;
-use sparsemill_family::folder::{DESCRIPTION_FILE, FORMAT_VERSION, SAVED_SECTIONS, WEIGHTS_FILE};
+use sparsemill_family::folder::{
+    DESCRIPTION_FILE, FORMAT_VERSION, SAVED_SECTIONS, WEIGHTS_FILE, write_whole,
+};
 use sparsemill_store::tensors::{Output, ReadRows, Tensor, write_tensors};
 
-use super::{ID_FILES, SEEN_FILE, TITLES_FILE, ids_of};
-use crate::shape::{ITEMS, USERS};
+use super::{FILES, ID_FILES, ITEMS, SEEN_FILE, TITLES_FILE, USERS, ids_of};
 
+/// For `Model::save`: writes the model folder of the run folder `run`.
 pub fn write(
+    run: &Path,
+    job: (&Settings, &Dataset),
+    kept_epoch: u32,
+    weights: (&[Tensor], &mut dyn ReadRows),
+) -> Result<()> {
+    write_whole(run, &FILES, |folder| write_files(folder, job, kept_epoch, weights))
+}
+
+fn write_files(
     folder: &Path,
     (settings, data): (&Settings, &Dataset),
     kept_epoch: u32,
@@ -50,6 +61,10 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
     for section in SAVED_SECTIONS {
         description[section] = all[section].clone();
     }
+    // A warm start takes these up again, but for those that belong to one machine or one night.
+    let mut train = all["train"].as_object().cloned().unwrap_or_default();
+    train.retain(|key, _| !["init_from", "threads", "device"].contains(&key.as_str()));
+    description["train"] = train.into();
     Ok(description)
 }
 

@@ -1,0 +1,27 @@
+//! What every family of recommenders needs: evaluation, the model folder, and answers from a saved
+//! model. It knows no one family.
+#![doc(hidden)]
+
+mod candidates;
+mod evaluation;
+mod item_set;
+mod job;
+mod metrics;
+mod model;
+mod rank_counts;
+mod ranker;
+mod recommender;
+pub mod saved;
+mod shares;
+mod shortlist;
+#[cfg(test)]
+mod tests;
+mod top;
+
+pub use self::evaluation::{Evaluation, Recorder, evaluate};
+pub use self::item_set::ItemSet;
+pub use self::job::{check, evaluate_saved, evaluate_saved_vectors, load};
+pub use self::metrics::METRICS;
+pub use self::model::{ItemVectors, ListScorer, Query, Scorer, VectorModel};
+pub use self::recommender::recommender;
+pub use self::shares::{interactions_of, share_of, users_of};

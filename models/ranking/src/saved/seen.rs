@@ -1,0 +1,114 @@
+//! Reads `seen.safetensors`, a run of users at a time.
+
+use std::ops::Range;
+
+use safetensors::Dtype;
+use sparsemill_core::Result;
+use sparsemill_family::folder::{ModelFiles, Place, TensorFile};
+
+use super::SEEN_FILE;
+
+pub struct Seen {
+    file: TensorFile,
+    offsets: Vec<i64>,
+    items: Place,
+    /// This and the tensors below are missing from a model of version 0.1.0.
+    history: Option<Place>,
+    weights: Option<Place>,
+    disliked_offsets: Vec<i64>,
+    disliked: Vec<u32>,
+    /// How many users have seen each item.
+    pub item_counts: Vec<i64>,
+}
+
+/// The positives of some consecutive users. Each item is a row of the model's.
+pub struct SeenRun<'a> {
+    seen: &'a Seen,
+    start: usize,
+    items: Vec<u32>,
+    history: Option<Vec<u32>>,
+    weights: Option<Vec<f32>>,
+}
+
+impl Seen {
+    pub(super) fn open(files: &ModelFiles, [users, items]: [usize; 2]) -> Result<Self> {
+        let file = TensorFile::open(files, SEEN_FILE)?;
+        let has = |name: &str| file.names().iter().any(|known| known == name);
+        let whole = |name, len| file.read::<i64>(file.find(name, Dtype::I64, &[len])?, 0..len);
+        let read_offsets = |name| {
+            let offsets = whole(name, users + 1)?;
+            let are_sound = offsets[0] == 0 && offsets.is_sorted();
+            if are_sound {
+                Ok(offsets)
+            } else {
+                Err(file.fault(format!("its {name} do not rise from 0")))
+            }
+        };
+        let (offsets, item_counts) = (read_offsets("offsets")?, whole("item_counts", items)?);
+        let positives = [offsets[users] as usize];
+        let optional =
+            |name, dtype| has(name).then(|| file.find(name, dtype, &positives)).transpose();
+        let (history, weights) =
+            (optional("history", Dtype::I32)?, optional("weights", Dtype::F32)?);
+        let (mut disliked_offsets, mut disliked) = (vec![0; users + 1], Vec::new());
+        if has("disliked") {
+            disliked_offsets = read_offsets("disliked_offsets")?;
+            let len = disliked_offsets[users] as usize;
+            disliked =
+                read_items(&file, file.find("disliked", Dtype::I32, &[len])?, 0..len, items)?;
+        }
+        let items = file.find("items", Dtype::I32, &positives)?;
+        Ok(Self { file, offsets, items, history, weights, disliked_offsets, disliked, item_counts })
+    }
+
+    pub fn read(&self, users: Range<usize>) -> Result<SeenRun<'_>> {
+        let span = self.offsets[users.start] as usize..self.offsets[users.end] as usize;
+        let items = |place| read_items(&self.file, place, span.clone(), self.item_counts.len());
+        Ok(SeenRun {
+            seen: self,
+            start: span.start,
+            items: items(self.items)?,
+            history: self.history.map(items).transpose()?,
+            weights: self.weights.map(|place| self.file.read(place, span.clone())).transpose()?,
+        })
+    }
+
+    pub fn disliked(&self, user: usize) -> &[u32] {
+        &self.disliked
+            [self.disliked_offsets[user] as usize..self.disliked_offsets[user + 1] as usize]
+    }
+}
+
+fn read_items(
+    file: &TensorFile,
+    place: Place,
+    span: Range<usize>,
+    count: usize,
+) -> Result<Vec<u32>> {
+    let items: Vec<u32> = file.read(place, span)?;
+    match items.iter().max().is_none_or(|&item| (item as usize) < count) {
+        true => Ok(items),
+        false => Err(file.fault("it names an item beyond the last")),
+    }
+}
+
+impl SeenRun<'_> {
+    /// Ascending.
+    pub fn items(&self, user: usize) -> &[u32] {
+        &self.items[self.span(user)]
+    }
+
+    /// Oldest first, if the model knows their order.
+    pub fn history(&self, user: usize) -> &[u32] {
+        &self.history.as_ref().unwrap_or(&self.items)[self.span(user)]
+    }
+
+    pub fn weights(&self, user: usize) -> Option<&[f32]> {
+        Some(&self.weights.as_ref()?[self.span(user)])
+    }
+
+    fn span(&self, user: usize) -> Range<usize> {
+        let place = |user: usize| self.seen.offsets[user] as usize - self.start;
+        place(user)..place(user + 1)
+    }
+}
