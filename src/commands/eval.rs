@@ -1,6 +1,6 @@
 //! `sparsemill eval`.
 
-use sparsemill_core::settings::{Settings, shapes_the_data};
+use sparsemill_core::settings::{Holdout, Settings, shapes_the_data};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_cuda::GpuRequest;
 use sparsemill_family::Host;
@@ -14,6 +14,11 @@ use crate::figures::Figures;
 use crate::shutdown::Shutdown;
 use crate::{console, families, memory};
 
+const TRAINING_ONLY: [&str; 2] = ["eval.every=null", "eval.patience=null"];
+/// Any split will do for finding the rows that a model has not seen, but the keys of `eval` apply
+/// only if something is held out.
+const LATER_ROWS: [&str; 3] = ["data.test=null", "data.holdout=last", "data.validation=none"];
+
 pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
     memory::end_when_exhausted(shutdown);
     let mut changes = families::blank_settings();
@@ -25,32 +30,55 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
     };
     changes.restrict("eval", applies)?;
 
-    let model = families::open_model(&args.model)?;
-    let mut raw = families::settings_of(&model)?;
-    args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
-    let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
+    let mut model = families::open_model(&args.model)?;
+    if let Some(measured) = model.before_refit().cloned() {
+        model
+            .description
+            .extend(["data", "eval"].map(|name| (name.into(), measured[name].clone())));
+    }
+    let stored = families::settings_of(&model)?;
+    let (split, level) = (stored.resolve()?.data, SimdLevel::from_env()?);
     let is_own_data = args.data.is_none() && !changes.is_set("data.source");
-    settings.eval.negatives_chosen &= is_own_data || changes.is_set("eval.negatives");
-    let workload = load_workload(&mut settings).map_err(|Failure { kind, message }| {
-        let hint = if is_own_data {
-            " (the model was trained on this data; --data names another place)"
-        } else {
-            ""
+    let load = |keeps_split: bool| {
+        let mut raw = stored.clone();
+        let other_split = LATER_ROWS.iter().filter(|_| !keeps_split);
+        TRAINING_ONLY.iter().chain(other_split).try_for_each(|assignment| raw.set(assignment))?;
+        if changes.is_set("data.test") {
+            raw.set("data.holdout=null")?;
+        }
+        args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
+        let mut settings = raw.resolve()?;
+        settings.eval.negatives_chosen &= is_own_data || changes.is_set("eval.negatives");
+        let hint = match is_own_data {
+            true => " (the model was trained on this data; --data names another place)",
+            false => "",
         };
-        Failure { kind, message: message + hint }
-    })?;
+        load_workload(&mut settings)
+            .map_err(|Failure { kind, message }| Failure { kind, message: message + hint })
+    };
+    let mut workload = load(split.has_test() || split.has_validation());
+    // The files and dates that split the model's own data say nothing about other data.
+    let is_plain = |part: &Holdout| matches!(part, Holdout::None | Holdout::Last);
+    let is_same = workload.as_ref().is_ok_and(|found| model.was_made_from(&found.data_identity()));
+    if !(is_own_data || is_same || (is_plain(&split.holdout) && is_plain(&split.validation))) {
+        workload = load(false);
+    }
+    let workload = workload?;
+    let settings = workload.settings();
     workload.describe_data().iter().for_each(console::show);
-    let metrics = workload.evaluate_saved(&model, &Evaluator { settings: &settings, level })?;
+    let metrics =
+        workload.evaluate_saved(&model, &Evaluator { settings, level, is_json: args.json })?;
     if args.json {
         console::json(&metrics)
     } else {
-        console::result_lines(Figures::of(&settings).in_full(&metrics))
+        console::result_lines(Figures::of(settings).in_full(&metrics))
     }
 }
 
 struct Evaluator<'a> {
     settings: &'a Settings,
     level: SimdLevel,
+    is_json: bool,
 }
 
 impl Host for Evaluator<'_> {
@@ -60,6 +88,14 @@ impl Host for Evaluator<'_> {
 
     fn show(&self, notice: &Notice) {
         console::show(notice);
+    }
+
+    fn qualify(&self, remark: &str) -> Result<()> {
+        if self.is_json {
+            console::note(remark);
+            return Ok(());
+        }
+        console::result(remark)
     }
 
     fn choose_device(&self, request: &GpuRequest, threads: usize) -> Result<Engine> {

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod answers;
 mod checkpoints;
 mod daemons;
 mod data;
@@ -9,6 +10,7 @@ mod debugging;
 mod devices;
 mod doctor;
 mod equivalence;
+mod evaluation;
 mod failures;
 mod gpu;
 mod harness;

@@ -144,7 +144,12 @@ fn rows_are_found_by_their_original_ids() {
             .stdout
             .contains("HR@10")
     );
-    sandbox.run(&["eval", "run", "--data", "demo"], &[]).failed(2, &["users.json does not list"]);
+    assert!(
+        sandbox.run(&["eval", "run", "--data", "demo", "--json"], &[]).json()["unknown_users"]
+            .as_u64()
+            .unwrap()
+            > 0
+    );
 }
 
 #[test]

@@ -105,6 +105,9 @@ pub trait Host {
 
     fn show(&self, notice: &Notice);
 
+    /// Says something that the figures should not be read without.
+    fn qualify(&self, remark: &str) -> Result<()>;
+
     fn choose_device(&self, request: &GpuRequest, threads: usize) -> Result<Engine>;
 }
 

@@ -15,16 +15,13 @@ pub enum Target {
 }
 
 impl Target {
-    pub fn items(self, data: &Dataset, user: u32) -> Vec<u32> {
-        Vec::from_iter(match self {
-            Self::Test => data.held_out(user),
-            Self::Validation => data.validation_item(user),
-        })
+    pub fn items(self, data: &Dataset, user: u32) -> &[u32] {
+        if self == Self::Test { data.test_items(user) } else { data.validation_items(user) }
     }
 
     /// What the user had before those items, apart from the training items.
-    pub fn earlier_items(self, data: &Dataset, user: u32) -> Vec<u32> {
-        if self == Self::Test { Self::Validation.items(data, user) } else { Vec::new() }
+    pub fn earlier_items(self, data: &Dataset, user: u32) -> &[u32] {
+        if self == Self::Test { data.validation_items(user) } else { &[] }
     }
 }
 
@@ -34,6 +31,8 @@ pub struct Candidates<'a> {
     negatives: u32,
     /// `None` where the split's own lists are used.
     stream: Option<Stream>,
+    /// Drawn negatives follow the published protocol, which knows no dislikes.
+    pub excludes_disliked: bool,
     marks: ItemSet,
     items: Vec<u32>,
 }
@@ -49,6 +48,7 @@ impl<'a> Candidates<'a> {
             target,
             negatives,
             stream: (!is_given).then(|| Stream::new(seed, purpose)),
+            excludes_disliked: negatives == ALL_NEGATIVES,
             marks: ItemSet::new(data.items()),
             items: Vec::new(),
         }
@@ -57,8 +57,14 @@ impl<'a> Candidates<'a> {
     /// The items that are never a user's negatives.
     pub fn excluded(&self, user: u32) -> Vec<u32> {
         let Self { data, target, .. } = *self;
-        [data.train_items_of(user), &target.earlier_items(data, user), &target.items(data, user)]
-            .concat()
+        let disliked = if self.excludes_disliked { data.disliked(user) } else { &[] };
+        [
+            data.train_items_of(user),
+            disliked,
+            target.earlier_items(data, user),
+            target.items(data, user),
+        ]
+        .concat()
     }
 
     /// The held-out items, and then the negatives.
@@ -67,7 +73,7 @@ impl<'a> Candidates<'a> {
         let Some(stream) = self.stream.map(|stream| stream.fork(user.into())) else {
             let held_out = self.target.items(self.data, user);
             self.items.clear();
-            self.items.extend_from_slice(&held_out);
+            self.items.extend_from_slice(held_out);
             self.items
                 .extend(self.data.given_negatives(user).iter().filter(|n| !held_out.contains(n)));
             return &self.items;
@@ -89,7 +95,7 @@ impl<'a> Candidates<'a> {
     ) -> &[u32] {
         let Self { data, target, marks, items, .. } = self;
         items.clear();
-        items.extend_from_slice(&target.items(data, user));
+        items.extend_from_slice(target.items(data, user));
         marks.insert_all(excluded);
         items.extend(offers.filter(|&item| marks.insert(item)).take(len));
         marks.remove_all(excluded);

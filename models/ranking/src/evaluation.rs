@@ -50,6 +50,8 @@ pub struct Evaluation<'a> {
     /// Every item, the most trained on first; empty with sampled negatives.
     popular: Arc<[u32]>,
     catalogue: Arc<OnceLock<Catalogue>>,
+    /// A model of version 0.1.0 does not know dislikes, and so offers them like any item.
+    pub(crate) knows_dislikes: bool,
 }
 
 impl<'a> Evaluation<'a> {
@@ -60,7 +62,18 @@ impl<'a> Evaluation<'a> {
         popular.sort_unstable_by_key(|&item| (Reverse(counts[item as usize]), item));
         let (eval, seed, target) = (&settings.eval, settings.data.seed, Target::Test);
         let (users, popular, catalogue) = (Vec::new(), popular.into(), Arc::default());
-        Self { eval, seed, data, target, users, all_users: 0, popular, catalogue }.of(target)
+        Self {
+            eval,
+            seed,
+            data,
+            target,
+            users,
+            all_users: 0,
+            popular,
+            catalogue,
+            knows_dislikes: true,
+        }
+        .of(target)
     }
 
     /// A sample goes by a hash of the ids, so it does not depend on the workers or the numbering.
@@ -156,11 +169,11 @@ impl<'a> Evaluation<'a> {
     pub fn recorders(&self, threads: usize) -> Vec<Recorder<'_>> {
         let Self { eval, seed, data, target, .. } = *self;
         let catalogue = (self.ranks_all() && target == Target::Test).then_some(data.items());
-        let recorder = |_| Recorder {
-            evaluation: self,
-            candidates: Candidates::new(data, target, eval.negatives, seed),
-            model: RankCounts::new(&eval.k, catalogue),
-            popularity: RankCounts::new(&eval.k, catalogue),
+        let recorder = |_| {
+            let mut candidates = Candidates::new(data, target, eval.negatives, seed);
+            candidates.excludes_disliked &= self.knows_dislikes;
+            let [model, popularity] = [(); 2].map(|()| RankCounts::new(&eval.k, catalogue));
+            Recorder { evaluation: self, candidates, model, popularity }
         };
         (0..threads).map(recorder).collect()
     }
@@ -211,8 +224,13 @@ impl Recorder<'_> {
     /// Like `candidates`, but the negatives of a whole catalogue are left to be sought.
     fn request(&mut self, user: u32) -> Request {
         let Evaluation { eval, data, target, ref popular, .. } = *self.evaluation;
-        let history = [data.train_items_of(user), &target.earlier_items(data, user)].concat();
-        let request = Request { user: Some(user), history, ..Request::default() };
+        let len = data.history_of(user).len() + target.earlier_items(data, user).len();
+        let request = Request {
+            user: Some(user),
+            history: data.positives_of(user)[..len].into(),
+            weights: data.positive_weights(user).map(|weights| weights[..len].into()),
+            ..Request::default()
+        };
         if !self.evaluation.ranks_all() {
             return Request { listed: self.candidates(user).into(), ..request };
         }

@@ -1,21 +1,27 @@
 //! What a recommender's job does around its training, whatever its model.
 
-use sparsemill_core::metrics::{Counts, Metrics};
-use sparsemill_core::settings::{ALL_NEGATIVES, Holdout, Settings};
+use sparsemill_core::settings::{ALL_NEGATIVES, Settings};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::{Dataset, DatasetLoader, Observer};
-use sparsemill_family::Host;
-use sparsemill_kernels::Team;
 
-use crate::candidates::Target;
-use crate::evaluation::Evaluation;
-use crate::metrics::METRICS;
-use crate::model::VectorModel;
-use crate::saved::{ITEMS, SavedRecommender, USERS, ids_of};
+use crate::saved::{ITEMS, SavedRecommender, USERS, data_of, ids_of};
 
-/// Reads a job's data, and sets the defaults of its evaluation that depend on it.
+/// Left to its defaults, a split is evaluated on as many users as take this many scores,
+const SAMPLE_SCORES: u32 = 60_000_000;
+/// but on no fewer than this, since the figures' noise would hide which epoch is the best.
+const MIN_SAMPLE_USERS: u32 = 5000;
+
+/// Reads a job's data, joins it with what the models of `train.init_from` know, and sets the
+/// defaults of its evaluation that depend on it.
 pub fn load(settings: &mut Settings, observer: &dyn Observer) -> Result<Dataset> {
-    let data = DatasetLoader::from_env().open(&settings.data, observer)?;
+    let mut data = DatasetLoader::from_env().open(&settings.data, observer)?;
+    let own_split = data.identity().fingerprint;
+    for path in &settings.train.init_from {
+        let model = SavedRecommender::open_folder(path)?;
+        if data_of(&model).fingerprint != own_split {
+            data = data.merged_with(&SavedRecommender::new(&model)?.history()?);
+        }
+    }
     settings.adopt_given_negatives(data.given_negative_count())?;
     let drawn = settings.eval.negatives;
     if let Some(given) = data.given_negative_count().filter(|&given| given != drawn) {
@@ -24,17 +30,41 @@ pub fn load(settings: &mut Settings, observer: &dyn Observer) -> Result<Dataset>
             "eval.negatives is {drawn}, so the split's own lists of {given} are not used"
         ));
     }
+    let summary = data.summary();
+    let sample = (SAMPLE_SCORES / data.items().max(1)).max(MIN_SAMPLE_USERS) / 1000 * 1000;
+    if drawn == ALL_NEGATIVES
+        && settings.is_default("eval.negatives")
+        && summary.evaluated_users.max(summary.validated_users) > sample
+    {
+        settings.adopt("eval.users", sample)?;
+    }
     Ok(data)
 }
 
 /// For `Workload::check`.
 pub fn check(settings: &Settings, data: &Dataset, resumes: bool) -> Result<Vec<Notice>> {
-    if settings.data.validation != Holdout::None && data.summary().validated_users == 0 {
+    let (summary, is_evaluated) = (data.summary(), settings.eval.every != 0);
+    let lacks_validation =
+        is_evaluated && settings.data.has_validation() && summary.validated_users == 0;
+    if lacks_validation
+        && !resumes
+        && summary.already_trained == 0
+        && !settings.is_default("data.validation")
+    {
         return Err(Failure::input(
             "no user has enough interactions to set one aside for validation; set data.validation to none",
         ));
     }
     let mut notices = Vec::from_iter(warn_of_few_negatives(settings, data));
+    if is_evaluated && summary.evaluated_users + summary.validated_users == 0 {
+        let cause = match summary.already_trained {
+            0 => "No user has enough interactions to hold one out",
+            _ => "The earlier model was trained on every item that would be held out",
+        };
+        notices.push(Notice::Info(format!("{cause}, so there are no figures")));
+    } else if lacks_validation {
+        notices.push(Notice::info("Nothing is left for validation, so the last epoch is kept"));
+    }
     for path in settings.train.init_from.iter().filter(|_| !resumes) {
         let model = SavedRecommender::open_folder(path)?;
         let (saved, folder) = (SavedRecommender::new(&model)?, model.folder().display());
@@ -49,38 +79,8 @@ pub fn check(settings: &Settings, data: &Dataset, resumes: bool) -> Result<Vec<N
     Ok(notices)
 }
 
-/// For `Workload::evaluate_saved`. `score` evaluates all users of the data that its evaluation has.
-pub fn evaluate_saved(
-    (settings, data): (&Settings, &Dataset),
-    _saved: &SavedRecommender,
-    host: &dyn Host,
-    score: impl FnOnce(&Evaluation) -> Result<Counts>,
-) -> Result<Metrics> {
-    if data.summary().evaluated_users == 0 {
-        return Err(Failure::input(
-            "nothing is held out to evaluate on; that takes data.holdout last, and a user with two interactions",
-        ));
-    }
-    warn_of_few_negatives(settings, data).iter().for_each(|warning| host.show(warning));
-    Ok((METRICS.compute)(&score(&Evaluation::of_test(settings, data))?))
-}
-
-/// The same for a model that `open` makes from the saved weights, in the order of the data given.
-pub fn evaluate_saved_vectors<M: VectorModel>(
-    job @ (settings, _): (&Settings, &Dataset),
-    saved: &SavedRecommender,
-    host: &dyn Host,
-    open: impl FnOnce(&Dataset) -> Result<M>,
-) -> Result<Metrics> {
-    let team = &mut Team::new(settings.train.threads_among(1))?;
-    evaluate_saved(job, saved, host, |evaluation| {
-        let data = evaluation.data;
-        Ok(evaluation.score(&open(data)?, 0..data.users(), host.level(), team))
-    })
-}
-
 /// Among fewer items than were asked for, a hit comes more easily than the protocol suggests.
-fn warn_of_few_negatives(settings: &Settings, data: &Dataset) -> Option<Notice> {
+pub(crate) fn warn_of_few_negatives(settings: &Settings, data: &Dataset) -> Option<Notice> {
     let (k, negatives) = (settings.eval.k[0], settings.eval.negatives);
     let (wanted, lack) = match negatives {
         _ if settings.eval.every == 0 || data.given_negative_count() == Some(negatives) => {
@@ -95,10 +95,9 @@ fn warn_of_few_negatives(settings: &Settings, data: &Dataset) -> Option<Notice> 
         ),
     };
     let is_short = |&user: &u32| {
-        let set_aside =
-            Target::Test.items(data, user).len() + Target::Validation.items(data, user).len();
-        set_aside > 0
-            && data.train_items_of(user).len() + set_aside + wanted as usize > data.items() as usize
+        let positives = data.positives_of(user).len();
+        positives > data.history_of(user).len()
+            && positives + wanted as usize > data.items() as usize
     };
     let short = (0..data.users()).filter(is_short).count();
     (short > 0).then(|| {

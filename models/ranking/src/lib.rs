@@ -12,6 +12,7 @@ mod rank_counts;
 mod ranker;
 mod recommender;
 pub mod saved;
+mod saved_evaluation;
 mod shares;
 mod shortlist;
 #[cfg(test)]
@@ -20,8 +21,9 @@ mod top;
 
 pub use self::evaluation::{Evaluation, Recorder, evaluate};
 pub use self::item_set::ItemSet;
-pub use self::job::{check, evaluate_saved, evaluate_saved_vectors, load};
+pub use self::job::{check, load};
 pub use self::metrics::METRICS;
 pub use self::model::{ItemVectors, ListScorer, Query, Scorer, VectorModel};
 pub use self::recommender::recommender;
+pub use self::saved_evaluation::{evaluate_saved, evaluate_saved_vectors};
 pub use self::shares::{interactions_of, share_of, users_of};

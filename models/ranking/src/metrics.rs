@@ -84,6 +84,14 @@ fn compute(counts: &Counts) -> Metrics {
     metrics
 }
 
+/// Whether `compute` gives this field of an epoch's line.
+pub fn is_figure(field: &str) -> bool {
+    let name = field.trim_start_matches(VALIDATION).trim_start_matches(POPULARITY);
+    let name = name.split_once('@').map_or(name, |(name, _)| name);
+    METRICS.specs.iter().any(|spec| spec.name == name)
+        || ["k", "eval_negatives", "users", SAMPLED_FROM].contains(&name)
+}
+
 fn describe_protocol(metrics: &Metrics) -> [String; 2] {
     let number = |name: &str| metrics.get(name).and_then(Value::as_u64);
     let negatives = number("eval_negatives").map_or("all".into(), |count| count.to_string());

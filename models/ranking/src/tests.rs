@@ -149,7 +149,7 @@ proptest! {
             let mut alone = Candidates::new(&data, Target::Test, wanted, 4);
             let items = candidates.of(user);
             prop_assert_eq!(items, alone.of(user));
-            prop_assert_eq!(&items[..held_out.len()], &held_out[..]);
+            prop_assert_eq!(&items[..held_out.len()], held_out);
             let unseen = data.items() as usize - seen.len() - held_out.len();
             prop_assert_eq!(items.len() - held_out.len(), unseen.min(wanted as usize));
             let all: BTreeSet<_> = items.iter().chain(seen).collect();

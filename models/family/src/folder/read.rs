@@ -5,6 +5,7 @@ use std::path::Path;
 
 use indexmap::IndexSet;
 use serde_json::{Map, Value};
+use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{FamilySchema, RawSettings};
 use sparsemill_core::{Failure, Result};
 
@@ -56,6 +57,19 @@ impl SavedModel {
         let mut raw = RawSettings::new(families);
         raw.read_saved(&Value::Object(sections), &self.files.path(DESCRIPTION_FILE))?;
         Ok(raw)
+    }
+
+    /// What it records of the job that was measured, if it was then refitted on every row.
+    pub fn before_refit(&self) -> Option<&Value> {
+        self.description.get("refit").filter(|measured| measured.is_object())
+    }
+
+    /// Whether `data` is what its job read, or what that became in a warm start or a refit.
+    pub fn was_made_from(&self, data: &DataIdentity) -> bool {
+        let own =
+            ["source_fingerprint", "split_fingerprint"].map(|field| self.description.get(field));
+        let measured = self.before_refit().map(|measured| &measured["split_fingerprint"]);
+        own.into_iter().chain([measured]).flatten().any(|known| *known == *data.fingerprint)
     }
 
     /// The `train.epochs` of the run that it finished.

@@ -7,8 +7,9 @@ use safetensors::Dtype;
 use serde_json::Value;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{FamilySchema, Settings};
+use sparsemill_core::text::printable;
 use sparsemill_core::{Failure, Result, machine};
-use sparsemill_datasets::Dataset;
+use sparsemill_datasets::{Dataset, History};
 use sparsemill_family::folder::{DESCRIPTION_FILE, Ids, SavedModel, TensorFile, WEIGHTS_FILE};
 use sparsemill_store::tensors::Tensor;
 
@@ -77,6 +78,24 @@ impl<'a> SavedRecommender<'a> {
 
     pub(crate) fn seen(&self) -> Result<Seen> {
         Seen::open(&self.model.files, self.ids.each_ref().map(Ids::count))
+    }
+
+    /// All that it knows of its data.
+    pub(crate) fn history(&self) -> Result<History> {
+        let (seen, titles) = (self.seen()?, self.titles()?);
+        let [user_ids, item_ids] =
+            self.ids.each_ref().map(|ids| Vec::from_iter(ids.iter().map(String::from)));
+        let title = |id| titles.get(id).map(|title| printable(title).into()).unwrap_or_default();
+        Ok(History {
+            titles: item_ids.iter().map(title).collect(),
+            positives: seen.positives()?,
+            dislikes: (0..user_ids.len()).map(|user| seen.disliked(user).into()).collect(),
+            unlisted_dislikes: self.unlisted_dislikes()?,
+            has_order: self.model.description.get("has_order").is_some_and(|has| has == true),
+            has_weights: seen.has_weights(),
+            user_ids,
+            item_ids,
+        })
     }
 
     /// Refuses a model whose weights, with `more_bytes` for scoring, are too large for this machine.

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 use sparsemill_core::Result;
+use sparsemill_datasets::Positive;
 use sparsemill_family::folder::{ModelFiles, Place, TensorFile};
 
 use super::SEEN_FILE;
+use crate::item_set::ItemSet;
 
 pub struct Seen {
     file: TensorFile,
@@ -15,6 +17,7 @@ pub struct Seen {
     /// This and the tensors below are missing from a model of version 0.1.0.
     history: Option<Place>,
     weights: Option<Place>,
+    trained: Option<Place>,
     disliked_offsets: Vec<i64>,
     disliked: Vec<u32>,
     /// How many users have seen each item.
@@ -50,6 +53,7 @@ impl Seen {
             |name, dtype| has(name).then(|| file.find(name, dtype, &positives)).transpose();
         let (history, weights) =
             (optional("history", Dtype::I32)?, optional("weights", Dtype::F32)?);
+        let trained = optional("trained", Dtype::U8)?;
         let (mut disliked_offsets, mut disliked) = (vec![0; users + 1], Vec::new());
         if has("disliked") {
             disliked_offsets = read_offsets("disliked_offsets")?;
@@ -58,7 +62,17 @@ impl Seen {
                 read_items(&file, file.find("disliked", Dtype::I32, &[len])?, 0..len, items)?;
         }
         let items = file.find("items", Dtype::I32, &positives)?;
-        Ok(Self { file, offsets, items, history, weights, disliked_offsets, disliked, item_counts })
+        Ok(Self {
+            file,
+            offsets,
+            items,
+            history,
+            weights,
+            trained,
+            disliked_offsets,
+            disliked,
+            item_counts,
+        })
     }
 
     pub fn read(&self, users: Range<usize>) -> Result<SeenRun<'_>> {
@@ -71,6 +85,45 @@ impl Seen {
             history: self.history.map(items).transpose()?,
             weights: self.weights.map(|place| self.file.read(place, span.clone())).transpose()?,
         })
+    }
+
+    pub fn knows_dislikes(&self) -> bool {
+        self.history.is_some()
+    }
+
+    pub fn has_weights(&self) -> bool {
+        self.weights.is_some()
+    }
+
+    /// Of every user, oldest first. Where the file does not say, a pair counts as trained on.
+    pub fn positives(&self) -> Result<Vec<Vec<Positive>>> {
+        let users = self.offsets.len() - 1;
+        let run = self.read(0..users)?;
+        let trained = self.trained.map(|place| self.file.read::<u8>(place, 0..run.items.len()));
+        let (trained, mut marks) =
+            (trained.transpose()?, ItemSet::new(self.item_counts.len() as u32));
+        let of_user = |user| {
+            let (items, weights) = (run.history(user), run.weights(user));
+            let are_distinct =
+                items.iter().chain(self.disliked(user)).all(|&item| marks.insert(item));
+            marks.remove_all(items);
+            marks.remove_all(self.disliked(user));
+            if !are_distinct {
+                return Err(self.file.fault("it lists an item twice for one user"));
+            }
+            if !weights.into_iter().flatten().all(|&weight| weight > 0.0 && weight.is_finite()) {
+                return Err(self.file.fault("it has a weight that is not a number above 0"));
+            }
+            let positive = |(at, &item): (usize, &u32)| Positive {
+                item,
+                weight: weights.map_or(1.0, |weights| weights[at]),
+                trained: trained
+                    .as_ref()
+                    .is_none_or(|trained| trained[run.span(user).start + at] != 0),
+            };
+            Ok(items.iter().enumerate().map(positive).collect())
+        };
+        (0..users).map(of_user).collect()
     }
 
     pub fn disliked(&self, user: usize) -> &[u32] {

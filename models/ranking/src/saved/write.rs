@@ -13,7 +13,7 @@ use sparsemill_family::folder::{
 };
 use sparsemill_store::tensors::{Output, ReadRows, Tensor, write_tensors};
 
-use super::{FILES, ID_FILES, ITEMS, SEEN_FILE, TITLES_FILE, USERS, ids_of};
+use super::{DISLIKES_FILE, FILES, ID_FILES, ITEMS, SEEN_FILE, TITLES_FILE, USERS, ids_of};
 
 /// For `Model::save`: writes the model folder of the run folder `run`.
 pub fn write(
@@ -43,6 +43,9 @@ fn write_files(
     if !titles.is_empty() {
         create(TITLES_FILE)?.json(&titles)?;
     }
+    if !data.unlisted_dislikes().is_empty() {
+        create(DISLIKES_FILE)?.json(&data.unlisted_dislikes())?;
+    }
     create(DESCRIPTION_FILE)?.json(&describe(settings, data, kept_epoch)?)
 }
 
@@ -55,6 +58,8 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
         "synthetic_data": data.summary().synthetic,
         "interactions": data.summary().interactions,
         "split_fingerprint": data.identity().fingerprint,
+        "source_fingerprint": format!("{:016x}", data.source_fingerprint()),
+        "has_order": data.has_order(),
         "epochs": settings.train.epochs,
         "kept_epoch": kept_epoch,
     });
@@ -70,27 +75,48 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
 
 /// Signed integers, since those are what PyTorch indexes with.
 fn write_seen(mut file: Output, data: &Dataset) -> Result<()> {
-    let mut counts: Vec<i64> = data.item_counts().iter().map(|&count| count.into()).collect();
-    let untrained = |user| data.test_items(user).iter().chain(data.validation_items(user)).copied();
-    let mut offsets = vec![0];
-    for user in 0..data.users() {
-        let seen = data.train_items_of(user).len()
-            + untrained(user).inspect(|&item| counts[item as usize] += 1).count();
-        offsets.push(offsets[user as usize] + seen as i64);
-    }
+    let (users, mut counts) = (0..data.users(), vec![0i64; data.items() as usize]);
+    let positives = users.clone().map(|user| data.positives_of(user));
+    positives.clone().flatten().for_each(|&item| counts[item as usize] += 1);
+    let disliked = users.clone().map(|user| data.disliked(user));
+    let (offsets, disliked_offsets) = (offsets_of(positives.clone()), offsets_of(disliked.clone()));
+    let [len, disliked_len] = [&offsets, &disliked_offsets].map(|ends| ends[users.len()] as usize);
     let tensors = [
-        ("offsets", Dtype::I64, vec![offsets.len()]),
-        ("item_counts", Dtype::I64, vec![counts.len()]),
-        ("items", Dtype::I32, vec![offsets[data.users() as usize] as usize]),
+        ("offsets", Dtype::I64, offsets.len()),
+        ("item_counts", Dtype::I64, counts.len()),
+        ("disliked_offsets", Dtype::I64, offsets.len()),
+        ("items", Dtype::I32, len),
+        ("history", Dtype::I32, len),
+        ("disliked", Dtype::I32, disliked_len),
+        ("weights", Dtype::F32, len),
+        ("trained", Dtype::U8, len),
     ];
-    file.tensor_header(tensors.into_iter())?;
-    file.write(&offsets)?;
-    file.write(&counts)?;
-    for user in 0..data.users() {
-        let mut items = data.train_items_of(user).to_vec();
-        untrained(user)
-            .for_each(|item| items.insert(items.partition_point(|&other| other < item), item));
+    let tensors =
+        tensors.into_iter().filter(|(name, ..)| *name != "weights" || data.summary().weighted);
+    file.tensor_header(tensors.map(|(name, dtype, len)| (name, dtype, vec![len])))?;
+    [offsets, counts, disliked_offsets].iter().try_for_each(|values| file.write(values))?;
+    for mut items in positives.clone().map(Vec::from) {
+        items.sort_unstable();
         file.write(&items)?;
     }
+    positives.chain(disliked).try_for_each(|items| file.write(items))?;
+    users
+        .clone()
+        .filter_map(|user| data.positive_weights(user))
+        .try_for_each(|weights| file.write(weights))?;
+    for user in users {
+        let mut trained = vec![1u8; data.history_of(user).len()];
+        trained.resize(data.positives_of(user).len(), 0);
+        file.write(&trained)?;
+    }
     file.finish()
+}
+
+/// Where each list starts, and then where the last one ends.
+fn offsets_of<'a>(lists: impl Iterator<Item = &'a [u32]>) -> Vec<i64> {
+    let ends = lists.scan(0, |end, list| {
+        *end += list.len() as i64;
+        Some(*end)
+    });
+    [0].into_iter().chain(ends).collect()
 }
