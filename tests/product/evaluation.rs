@@ -107,7 +107,7 @@ fn a_sample_of_users_is_named_and_is_the_same_for_any_workers() {
         MF[1],
         MEASURED,
         "data.validation=last",
-        "eval={k: 100, negatives: all, users: 40}",
+        "eval={k: 500, negatives: all, users: 40}",
     ];
     let said = sandbox.run(&["train", "--data=log.csv", "--out=one"], &job).succeeded();
     assert!(said.stdout.contains("a sample of 40 of 150 users"), "{said:?}");
