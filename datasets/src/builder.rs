@@ -45,11 +45,11 @@ impl GrowingLists {
 }
 
 pub(crate) struct Builder {
-    train: GrowingLists,
     positives: GrowingLists,
     negatives: GrowingLists,
     dislikes: GrowingLists,
     weights: Vec<f32>,
+    train_counts: Vec<usize>,
     validation_counts: Vec<u32>,
     pub unlisted_dislikes: Vec<(String, String)>,
     pub summary: Summary,
@@ -59,11 +59,11 @@ impl Builder {
     /// `summary` says how the rows were read. `pairs` is about how many are to come.
     pub fn new(summary: Summary, pairs: usize) -> Self {
         Self {
-            train: GrowingLists::with_capacity(pairs),
             positives: GrowingLists::with_capacity(pairs),
             negatives: GrowingLists::with_capacity(0),
             dislikes: GrowingLists::with_capacity(0),
             weights: Vec::new(),
+            train_counts: Vec::new(),
             validation_counts: Vec::new(),
             unlisted_dislikes: Vec::new(),
             summary,
@@ -74,19 +74,25 @@ impl Builder {
     pub fn add_user(&mut self, pairs: &[Pair], negatives: impl Iterator<Item = u32>) {
         let of = |split| pairs.iter().filter(move |pair| pair.split == split);
         let positives = || of(Split::Train).chain(of(Split::Validation)).chain(of(Split::Test));
-        self.train.push(of(Split::Train).map(|pair| pair.item)).sort_unstable();
         self.dislikes.push(of(Split::Disliked).map(|pair| pair.item)).sort_unstable();
         self.positives.push(positives().map(|pair| pair.item));
         if self.summary.weighted {
             self.weights.extend(positives().map(|pair| pair.weight));
         }
+        self.train_counts.push(of(Split::Train).count());
         self.validation_counts.push(of(Split::Validation).count() as u32);
         self.negatives.push(negatives);
     }
 
     pub fn finish(mut self, user_ids: IdList, item_ids: IdList, titles: IdList) -> Dataset {
+        // This copy is made last, so that the caller can free its rows first.
+        let mut train = GrowingLists::with_capacity(self.train_counts.iter().sum());
+        let positives = self.positives.finish();
+        for (user, &count) in (0..).zip(&self.train_counts) {
+            train.push(positives.get(user)[..count].iter().copied()).sort_unstable();
+        }
         let mut item_counts = vec![0; item_ids.count() as usize];
-        for &item in &self.train.items {
+        for &item in &train.items {
             item_counts[item as usize] += 1;
         }
         self.unlisted_dislikes.sort_unstable();
@@ -94,8 +100,8 @@ impl Builder {
             user_ids,
             item_ids,
             titles,
-            train: self.train.finish(),
-            positives: self.positives.finish(),
+            train: train.finish(),
+            positives,
             weights: self.weights.into(),
             validation_counts: self.validation_counts.into(),
             negatives: self.negatives.finish(),

@@ -45,6 +45,7 @@ impl Interactions {
             let negatives = self.negatives.get(&user).filter(|_| settings.has_test());
             builder.add_user(&pairs, negatives.into_iter().flatten().filter_map(|&n| items.of(n)));
         }
+        drop((self.rows, self.weights));
         let titles = self.titles.in_order(&items.codes);
         let mut dataset = builder.finish(users.ids, items.ids, titles);
         dataset.summary.warnings.extend(warnings::about(&dataset));

@@ -39,11 +39,14 @@ pub(crate) fn about(data: &Dataset) -> Vec<String> {
 
 fn about_untrained(data: &Dataset) -> Option<String> {
     let (untrained, tested) = (data.summary.untrained_users, data.summary.evaluated_users);
+    let cause = match data.summary.holdout {
+        Holdout::After(_) => "they are new since the time in data.holdout, so try a later one",
+        _ => "check that the test rows have the training rows' user ids",
+    };
     (untrained > tested / 2).then(|| {
         format!(
-            "{} of the {tested} that are tested have nothing to train on, so the figures say little \
-             about the model; check that the test rows have the training rows' user ids",
-            counted(untrained.into(), "user")
+            "most tested users have nothing to train on, so the figures say little about the \
+             model; {cause}"
         )
     })
 }

@@ -299,7 +299,7 @@ impl RoleAssignment<'_> {
     }
 }
 
-fn is_time(cell: &str) -> bool {
+pub(super) fn is_time(cell: &str) -> bool {
     dates::is_date(cell)
         || cell.trim().parse().is_ok_and(|number: f64| number >= SMALLEST_UNIX_TIME)
 }

@@ -147,14 +147,12 @@ impl<'a> Sample<'a> {
     fn is_lists(&self) -> bool {
         let has_column_names = self.named_header.is_some_and(|at| self.rows[at].len() > 2);
         let rows = Vec::from_iter(self.rows.iter().filter(|row| !is_remark(row)));
-        let widths = HashSet::<usize>::from_iter(rows.iter().map(|row| filled_width(row)));
+        let widths = HashSet::<usize>::from_iter(rows.iter().map(|row| row.len()));
         let users = HashSet::<&String>::from_iter(rows.iter().map(|row| &row[0]));
-        let uneven = rows.iter().filter(|row| filled_width(row) != self.width).count();
-        // Empty cells at the end of a table's rows give it a few lengths too.
-        let is_padded = rows.iter().all(|row| row.len() == self.width);
+        let uneven = rows.iter().filter(|row| row.len() != self.width).count();
         !has_column_names
             && users.len() == rows.len()
-            && widths.len() >= if is_padded { 5 } else { 3 }
+            && widths.len() > 2
             && 4 * uneven > rows.len()
     }
 

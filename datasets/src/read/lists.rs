@@ -2,7 +2,7 @@
 
 use sparsemill_core::settings::TableSettings;
 
-use super::columns::Columns;
+use super::columns::{Columns, is_time};
 use super::layout::{SAMPLE_ROWS, SEPARATORS, take_declared_separator};
 use super::names::{Role, recognize};
 use super::records::{BLANKS, Records};
@@ -10,6 +10,9 @@ use super::rows::{Rows, Step};
 use super::text::Text;
 use crate::DataError;
 use crate::error::{Location, shown};
+
+/// A header further down than this is taken for a user who has such a name.
+const MAX_TITLE_ROWS: usize = 5;
 
 /// Gives each item of a line as a row of a user and an item.
 pub(super) struct ListRows<'a> {
@@ -98,9 +101,6 @@ impl Rows for ListRows<'_> {
     }
 }
 
-/// A header further down than this is taken for a user who has such a name.
-const MAX_TITLE_ROWS: usize = 5;
-
 /// The first lines' fields that are not empty. A fault is left for the reading to report.
 fn sample(text: &Text<'_>, separator: &str) -> Vec<Vec<String>> {
     let (mut records, mut lines) = (Records::new(text.head_lines(), separator), Vec::new());
@@ -149,6 +149,8 @@ fn are_rows(lines: &[Vec<String>]) -> bool {
     let names_value = |field: &String| names(Role::Rating, field) || names(Role::Time, field);
     let repeats_user = lines.windows(2).filter(|pair| pair[0].first() == pair[1].first());
     let is_even = first.len() > 2 && lines.iter().all(|line| line.len() == first.len());
+    let is_timed =
+        |line: &Vec<String>| !is_time(&line[1]) && line[2..].iter().any(|id| is_time(id));
     is_header(first) && first.iter().any(names_value)
-        || is_even && 2 * repeats_user.count() > lines.len()
+        || is_even && (2 * repeats_user.count() > lines.len() || lines.iter().all(is_timed))
 }

@@ -35,6 +35,7 @@ fn what_is_not_lists_is_refused() {
         ("user,item,rating\n1,2,5\n", "remove data.layout"),
         ("1,2,5\n1,3,4\n1,4,4\n", "remove data.layout"),
         ("{\"user\": 1, \"items\": [2, 3]}\n", "cannot be read as lists"),
+        ("1\t2\t5\t881250949\n7\t3\t4\t891717742\n", "remove data.layout"),
         ("1\n2\n", "has no line with a user and an item"),
     ] {
         assert_refused(read(text), problem);
