@@ -32,6 +32,7 @@ mod recovery;
 mod saved;
 mod server;
 mod simulation;
+mod splits;
 mod traffic;
 mod training;
 mod trust;

@@ -88,18 +88,10 @@ pub(super) fn min_rating() -> impl Check<MinRating> {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::*;
     use crate::Result;
-    use crate::settings::model::TEST_FAMILY;
-    use crate::settings::{RawSettings, Settings, differences};
-
-    fn resolve(yaml: &str) -> Result<Settings> {
-        let mut raw = RawSettings::new(&[TEST_FAMILY]);
-        raw.read_text(yaml, Path::new("/jobs/job.yaml"))?;
-        raw.resolve()
-    }
+    use crate::settings::data::table::tests::resolve;
+    use crate::settings::{Settings, differences};
 
     fn with(keys: &str) -> Result<Settings> {
         resolve(&format!("data: {{source: a.csv, {keys}}}"))

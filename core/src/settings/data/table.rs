@@ -172,14 +172,14 @@ fn time_format() -> impl Check<Option<TimeFormat>> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::path::Path;
 
     use super::*;
     use crate::settings::model::TEST_FAMILY;
     use crate::settings::{RawSettings, Settings};
 
-    fn resolve(yaml: &str) -> Result<Settings> {
+    pub fn resolve(yaml: &str) -> Result<Settings> {
         let mut raw = RawSettings::new(&[TEST_FAMILY]);
         raw.read_text(yaml, Path::new("/jobs/job.yaml"))?;
         raw.resolve()
