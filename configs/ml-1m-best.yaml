@@ -2,6 +2,8 @@
 # Filtering vs. Matrix Factorization Revisited". docs/benchmarks.md says how the settings were chosen.
 data:
   source: ml-1m
+  holdout: last
+  min_rating: none
   negatives: 8
 model:
   kind: mf
@@ -13,3 +15,4 @@ train:
   embedding_l2: 0.006
 eval:
   every: 10
+  negatives: 99

@@ -2,6 +2,8 @@
 # never run on the real 25M ratings. So it keeps the epoch that is best on their own validation split.
 data:
   source: ml-25m
+  holdout: last
+  min_rating: none
   negatives: 8
   validation: last
 model:
@@ -12,3 +14,5 @@ train:
   lr: 0.002
   schedule: linear
   embedding_l2: 0.006
+eval:
+  negatives: 99

@@ -7,11 +7,11 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use sparsemill_core::settings::{HetuFlags, RawSettings, check_address};
+use sparsemill_core::settings::{HetuFlags, RawSettings, check_address, shapes_the_data};
 use sparsemill_core::{Failure, Result};
 
 use crate::families;
-use crate::run_folder::CONFIG_FILE;
+use crate::run_folder::{self, CONFIG_FILE};
 
 /// Trains recommendation models, in one process or on a parameter-server cluster.
 #[derive(Parser)]
@@ -42,6 +42,10 @@ impl Cli {
 pub enum Command {
     /// Train a model, starting and supervising this machine's processes
     Train(TrainArgs),
+    /// Search for the best kind of model and settings within a time budget, and train that
+    Tune(TuneArgs),
+    /// Show the settings in which some runs differ, beside their figures
+    Compare(CompareArgs),
     /// Score a saved model
     Eval(EvalArgs),
     /// List a saved model's best items for some users, for all, or for a visitor
@@ -102,8 +106,9 @@ impl Overrides {
     }
 }
 
+/// Says what job is meant.
 #[derive(Args, Clone)]
-pub struct JobArgs {
+pub struct JobSource {
     /// The job's settings, the same for every process
     #[arg(short, long, value_name = "JOB.yaml")]
     pub config: Option<PathBuf>,
@@ -112,6 +117,25 @@ pub struct JobArgs {
     data: Option<String>,
     #[command(flatten)]
     overrides: Overrides,
+}
+
+impl JobSource {
+    /// Whether a job file or a source of data is given.
+    pub fn is_named(&self) -> Result<bool> {
+        let mut flags = families::blank_settings();
+        self.apply_flags(&mut flags)?;
+        Ok(self.config.is_some() || flags.is_set("data.source"))
+    }
+
+    pub fn apply_flags(&self, raw: &mut RawSettings) -> Result<()> {
+        self.overrides.apply_with(self.data.as_deref(), raw)
+    }
+}
+
+#[derive(Args, Clone)]
+pub struct JobArgs {
+    #[command(flatten)]
+    pub source: JobSource,
     /// Go on from the run folder's last checkpoint; start if it has none, and do nothing if it has finished
     #[arg(long, requires = "out")]
     pub resume: bool,
@@ -139,16 +163,37 @@ const HETU: &str = "Hetu's flags";
 
 impl JobArgs {
     /// The environment, then the file, then the flags. A run that is resumed with no word of what
-    /// job it is starts from its own settings.
+    /// job it is starts from its own settings. If the job is named again, the run still gives the
+    /// defaults of what is trained, since those may have changed since it began.
     pub fn read(&self, run: Option<&Path>) -> Result<RawSettings> {
-        let (mut raw, mut flags) = (families::blank_settings(), families::blank_settings());
-        self.overrides.apply_with(self.data.as_deref(), &mut flags)?;
-        if self.resume && self.config.is_none() && !flags.is_set("data.source") {
-            let saved = run.map(|run| run.join(CONFIG_FILE)).filter(|saved| saved.is_file());
-            saved.iter().try_for_each(|saved| raw.inherit(saved))?;
+        let (blank, mut stored) = (families::blank_settings(), families::blank_settings());
+        let Some(run) = run.filter(|_| self.resume) else { return self.read_onto(blank) };
+        let (config, is_named) = (run.join(CONFIG_FILE), self.source.is_named()?);
+        if (is_named || !config.is_file()) && !run_folder::has_progress(run)? {
+            return self.read_onto(blank);
         }
+        if config.is_file() {
+            stored.inherit(&config)?;
+        }
+        let given = self.read_onto(if is_named { blank } else { stored.clone() })?;
+        // Another kind is refused for being that, and not for stored settings that do not suit it.
+        let has_same_kind = given.is_default("model.kind")
+            || given.value("model.kind") == stored.value("model.kind");
+        let mut raw = given.clone();
+        raw.fall_back_on(&stored, |key| match key.split_once('.') {
+            Some(("train", "threads" | "device") | ("cluster" | "checkpoint" | "debug", _)) => {
+                false
+            }
+            // Under the run's own settings, `null` still restores the plain default.
+            _ => (is_named || given.is_set(key)) && (has_same_kind || shapes_the_data(key)),
+        });
+        raw.is_settled = true;
+        Ok(raw)
+    }
+
+    fn read_onto(&self, mut raw: RawSettings) -> Result<RawSettings> {
         raw.read_variables(crate::variable)?;
-        self.config.iter().try_for_each(|file| raw.read_file(file))?;
+        self.source.config.iter().try_for_each(|file| raw.read_file(file))?;
         let (comm, cache) = (self.comm.as_deref(), self.cache.as_deref());
         raw.read_hetu_flags(&HetuFlags { comm, bsp: self.bsp, cache, bound: self.bound });
         if self.profile {
@@ -157,7 +202,7 @@ impl JobArgs {
         if self.allow_no_token {
             raw.set("cluster.allow_no_token=true")?;
         }
-        self.overrides.apply_with(self.data.as_deref(), &mut raw).map(|()| raw)
+        self.source.apply_flags(&mut raw).map(|()| raw)
     }
 }
 
@@ -171,6 +216,31 @@ pub struct TrainArgs {
     /// Print the settings, the sharding plan and each role's memory, and train nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct TuneArgs {
+    /// The run folder [default: a new one under runs/]
+    #[arg(long, value_name = "RUN")]
+    pub out: Option<PathBuf>,
+    #[command(flatten)]
+    pub source: JobSource,
+    /// The time that the whole command may take, the last training included [default: 3m]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub budget: Option<Duration>,
+    /// Go on with the run folder's search; a finished one goes on only with a larger budget
+    #[arg(long, requires = "out")]
+    pub resume: bool,
+}
+
+#[derive(Args)]
+pub struct CompareArgs {
+    /// The run folders, of `train` or of `tune`
+    #[arg(value_name = "RUN", required = true)]
+    pub runs: Vec<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
+use sparsemill_core::settings::Settings;
 use sparsemill_core::text::{escape_controls, escape_json_controls};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::Observer;
@@ -153,14 +154,16 @@ impl Observer for LoadingView {
 
 /// Shows a job's events.
 pub struct JobView {
+    /// What each of its lines begins with.
+    name: &'static str,
     epochs: u32,
     figures: Figures,
     meter: Option<Meter>,
 }
 
 impl JobView {
-    pub fn new(epochs: u32, figures: Figures) -> Self {
-        Self { epochs, figures, meter: None }
+    pub fn new(name: &'static str, settings: &Settings) -> Self {
+        Self { name, epochs: settings.train.epochs, figures: Figures::of(settings), meter: None }
     }
 
     pub fn show(&mut self, event: &Event) -> Result<()> {
@@ -168,7 +171,7 @@ impl JobView {
             Event::Assembled(_) | Event::Idle => {}
             Event::Note(notice) => show(notice),
             &Event::Progress { epoch, samples, of } => {
-                let label = format!("epoch {epoch}/{}", self.epochs);
+                let label = format!("{} {epoch}/{}", self.name, self.epochs);
                 let template = format!("{label} [{{bar:40}}] {{percent}}%, {{eta}} left");
                 let line = || format!("{label}: {}% done", samples * 100 / of.max(1));
                 self.meter.get_or_insert_with(|| Meter::new(&template)).show(samples, of, line);
@@ -183,7 +186,8 @@ impl JobView {
 
     fn describe(&self, summary: &EpochSummary) -> String {
         format!(
-            "epoch {:>width$}/{}  loss {:.4}  {}{:.2} M samples/s",
+            "{} {:>width$}/{}  loss {:.4}  {}{:.2} M samples/s",
+            self.name,
             summary.epoch,
             self.epochs,
             summary.loss(),

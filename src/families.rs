@@ -11,6 +11,9 @@ use sparsemill_family::folder::SavedModel;
 /// The first has the default `model.kind`.
 pub const ALL: &[&dyn Family] = &[&sparsemill_ncf::Ncf];
 
+/// The best general recommender, which `model.kind: auto` means for one's own table.
+pub const GENERAL_KIND: &str = "mf";
+
 static SCHEMAS: LazyLock<Vec<FamilySchema>> =
     LazyLock::new(|| ALL.iter().map(|family| family.schema()).collect());
 

@@ -32,6 +32,8 @@ pub fn main(subcommand: Option<&str>) -> ! {
     shutdown::run(is_supervised, move |shutdown| {
         match logging::check_format().map(|()| command)? {
             Command::Train(args) => commands::train::run(&args, shutdown),
+            Command::Tune(args) => commands::tune::run(&args, shutdown),
+            Command::Compare(args) => commands::compare::run(&args),
             Command::Eval(args) => commands::eval::run(&args, shutdown),
             Command::Recommend(args) => commands::recommend::run(&args, shutdown),
             Command::Similar(args) => commands::similar::run(&args, shutdown),

@@ -225,10 +225,7 @@ impl<'a> JobProgress<'a> {
                     ..Position::default()
                 };
                 (self.save_timer.is_unsaved, self.checkpoint_seconds) = (true, 0.0);
-                let doubt = (self.metric_set.doubt)(&summary.metrics)
-                    .filter(|_| self.is_trained() && self.position.best.is_none());
                 self.events.push(Event::Epoch(summary));
-                self.events.extend(doubt.map(Notice::Warning).map(Event::Note));
                 self.go_on(now)
             }
             (Phase::Committing, TaskResult::Committed(name)) => {

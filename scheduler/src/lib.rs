@@ -21,5 +21,6 @@ mod tests;
 pub use event::{EpochSummary, Event, Process};
 pub use job::{Action, Input, Job};
 pub use job_progress::{JobProgress, Next};
+pub use reports::check_loss;
 pub use service::{Handle, Service};
 pub use task::{FolderTask, TaskResult};

@@ -7,14 +7,18 @@ use sparsemill_store::checkpoint::{Manifest, Position};
 /// With the number of workers, these decide which samples a step has.
 const ORDERING_KEYS: [&str; 3] = ["train.batch_size", "train.seed", "data.negatives"];
 /// With others, figures on validation cannot be compared.
-const PROTOCOL_KEYS: [&str; 2] = ["eval.k", "eval.negatives"];
+const PROTOCOL_KEYS: [&str; 3] = ["eval.k", "eval.negatives", "eval.users"];
 
 /// Adds to `notes` what is worth knowing of the changes.
 pub fn position(mut manifest: Manifest, settings: &Settings, notes: &mut Vec<Notice>) -> Position {
     let now = settings.shared();
-    if PROTOCOL_KEYS.iter().any(|key| manifest.settings.get(*key) != now.get(*key))
-        && manifest.position.best.take().is_some()
-    {
+    // The first release has no `eval.users`, and evaluates all.
+    let differs = |key: &&str| {
+        let [old, new] =
+            [&manifest.settings, &now].map(|of| of.get(*key).map_or("all", String::as_str));
+        old != new
+    };
+    if PROTOCOL_KEYS.iter().any(differs) && manifest.position.best.take().is_some() {
         notes.push(Notice::info(
             "Validation is measured differently now, so the best of the coming epochs is kept",
         ));

@@ -5,8 +5,8 @@ use sparsemill_core::Result;
 use sparsemill_core::settings::shapes_the_data;
 use sparsemill_datasets::{DatasetLoader, synthesize};
 
-use super::load_workload;
 use crate::cli::DataCommand;
+use crate::commands::defaults::{Job, Purpose};
 use crate::console::{self, LoadingView};
 use crate::shutdown::Shutdown;
 use crate::{families, memory};
@@ -19,7 +19,9 @@ pub fn run(command: &DataCommand, shutdown: &Shutdown) -> Result<()> {
             overrides.apply(&mut raw)?;
             raw.restrict("data inspect", |key| shapes_the_data(key) && key != "data.source")?;
             raw.set_source(source);
-            let workload = load_workload(&mut raw.resolve()?)?;
+            let mut job = Job::resolve(raw, Purpose::Train)?;
+            let workload = job.load()?;
+            console::show(&job.describe());
             if *json {
                 console::json(&workload.data_json())
             } else {

@@ -1,9 +1,11 @@
 //! `sparsemill eval`.
 
+use sparsemill_core::metrics::Metrics;
 use sparsemill_core::settings::{Holdout, Settings, shapes_the_data};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_cuda::GpuRequest;
-use sparsemill_family::Host;
+use sparsemill_family::folder::SavedModel;
+use sparsemill_family::{Host, Workload};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::Engine;
 
@@ -66,13 +68,22 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
     let workload = workload?;
     let settings = workload.settings();
     workload.describe_data().iter().for_each(console::show);
-    let metrics =
-        workload.evaluate_saved(&model, &Evaluator { settings, level, is_json: args.json })?;
+    let metrics = score(&*workload, &model, level, args.json)?;
     if args.json {
         console::json(&metrics)
     } else {
         console::result_lines(Figures::of(settings).in_full(&metrics))
     }
+}
+
+/// Under `is_json`, remarks on the figures stay out of stdout.
+pub(super) fn score(
+    workload: &dyn Workload,
+    model: &SavedModel,
+    level: SimdLevel,
+    is_json: bool,
+) -> Result<Metrics> {
+    workload.evaluate_saved(model, &Evaluator { settings: workload.settings(), level, is_json })
 }
 
 struct Evaluator<'a> {

@@ -29,13 +29,18 @@ pub struct LocalScheduler<'a> {
 }
 
 impl<'a> LocalScheduler<'a> {
-    pub fn new(run: &Path, settings: &'a Settings, shutdown: &'a Shutdown) -> Result<Self> {
+    pub fn new(
+        run: &Path,
+        settings: &'a Settings,
+        view: JobView,
+        shutdown: &'a Shutdown,
+    ) -> Result<Self> {
         let figures = Figures::of(settings);
         Ok(Self {
             job_progress: JobProgress::new(settings, figures.set, unique_number(), Instant::now()),
             writer: RunWriter::new(run, settings)?,
             gate: Gate::default(),
-            view: JobView::new(settings.train.epochs, figures),
+            view,
             progress: ProgressFile::new(run),
             progress_due: Instant::now(),
             shutdown,

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sparsemill_core::{Failure, Result};
+use sparsemill_core::Result;
 use sparsemill_store::checkpoint::CheckpointDir;
 
 use crate::cli::StatusArgs;
 use crate::figures::Figures;
-use crate::run_folder::{self, CONFIG_FILE, Progress};
+use crate::run_folder::tuning::{self, Search};
+use crate::run_folder::{self, CONFIG_FILE, Progress, earlier, refit};
 use crate::supervisor::describe_wait;
 use crate::{console, families};
 
@@ -17,20 +18,19 @@ use crate::{console, families};
 const STALE: Duration = Duration::from_secs(10);
 
 pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<()> {
-    let (has_scheduler, mut raw) = (run_folder::is_in_use(run), families::blank_settings());
+    let has_scheduler = run_folder::is_in_use(run);
     let of_members = run_folder::settings_of_members(run).filter(|_| !has_scheduler);
     let is_running = has_scheduler || of_members.is_some();
     let config = of_members.unwrap_or_else(|| run.join(CONFIG_FILE));
-    if !config.is_file() {
-        let run = run.display();
-        return Err(Failure::input(format!(
-            "{run} is not a run folder, as it has no {CONFIG_FILE}; give the --out of a job"
-        )));
-    }
-    raw.read_file(&config)?;
-    let settings = raw.resolve()?;
-    let epochs = settings.train.epochs;
-    let is_finished = families::open_model(run).is_ok_and(|model| model.epochs() >= epochs.into());
+    let settings = run_folder::read_settings(run, &config)?;
+    let (epochs, search) = (settings.train.epochs, Search::read(run)?);
+    let manifest = CheckpointDir::of(run).newest_manifest()?;
+    let is_finished = match &search {
+        Some(search) => search.is_finished,
+        None => families::open_model(run).is_ok_and(|model| {
+            earlier::how_finished(&model, manifest.as_ref(), &settings).is_some()
+        }),
+    };
     let state = if is_running {
         "running"
     } else if is_finished {
@@ -38,27 +38,39 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<()> {
     } else {
         "stopped"
     };
+    let nested = refit::folder_of(run);
+    let is_refitting = has_scheduler && run_folder::is_in_use(&nested);
+    let active = if is_refitting { &nested } else { run };
     let last = run_folder::read_metrics(run)?.pop();
     let progress = match settings.cluster.as_ref().filter(|_| is_running && !has_scheduler) {
         Some(cluster) => {
             let note = Some(describe_wait(cluster));
             Some((Progress { note, ..Progress::default() }, Duration::ZERO))
         }
-        None => Progress::read(run).filter(|_| is_running),
+        None => Progress::read(active).filter(|_| is_running),
     };
-    let checkpoint =
-        CheckpointDir::of(run).newest_manifest()?.map(|manifest| manifest.position.to_string());
-    let processes = if has_scheduler { run_folder::read_processes(run) } else { Vec::new() };
+    let checkpoint = manifest.map(|manifest| manifest.position.to_string());
+    let processes = if has_scheduler { run_folder::read_processes(active) } else { Vec::new() };
     let epochs_done = last.as_ref().and_then(|line| line["epoch"].as_u64()).unwrap_or(0);
+    let refit = match () {
+        _ if is_refitting => Some("running"),
+        _ if !settings.train.refit => None,
+        _ => Some(if is_finished && !is_running { "done" } else { "pending" }),
+    };
+    let trials = search.is_some().then(|| tuning::read_trials::<Value>(run)).transpose()?;
+    let trials = trials.map(|trials| trials.len());
     if *json {
         let progress = progress.map(|(progress, _)| progress);
         return console::json(&json!({
             "state": state, "epochs": epochs, "epochs_done": epochs_done, "progress": progress,
             "last_epoch": last, "checkpoint": checkpoint, "processes": processes,
+            "refit": refit, "trials": trials,
         }));
     }
-    let mut lines =
-        vec![format!("{}: {state}, with {epochs_done} of {epochs} epochs done", run.display())];
+    let done = trials
+        .map_or(format!("{epochs_done} of {epochs} epochs"), |count| format!("{count} trials"));
+    let mut lines = vec![format!("{}: {state}, with {done} done", run.display())];
+    lines.extend(refit.map(|refit| format!("Refit on every row: {refit}")));
     lines.extend(progress.into_iter().flat_map(describe_progress));
     lines.extend(last.as_ref().map(|line| describe_epoch(line, Figures::of(&settings))));
     lines.push(format!("Checkpoint: {}", checkpoint.as_deref().unwrap_or("none")));
@@ -67,7 +79,10 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<()> {
             format!("  {} (pid {}) at {}", process.node, process.pid, process.address)
         }),
     );
-    lines.extend((state == "stopped").then(|| how_to_resume(run)));
+    lines.extend(
+        (state == "stopped")
+            .then(|| how_to_resume(run, if trials.is_some() { "tune" } else { "train" })),
+    );
     lines.iter().try_for_each(console::result)
 }
 
@@ -93,6 +108,6 @@ fn describe_epoch(line: &Value, figures: Figures) -> String {
     format!("Epoch {}: {figures}{speed:.2} M samples/s", line["epoch"])
 }
 
-fn how_to_resume(run: &Path) -> String {
-    format!("To go on: sparsemill train --out {} --resume", run.display())
+fn how_to_resume(run: &Path, command: &str) -> String {
+    format!("To go on: sparsemill {command} --out {} --resume", run.display())
 }

@@ -1,80 +1,89 @@
 //! `sparsemill train`.
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use sparsemill_core::settings::{ClusterSettings, Settings};
-use sparsemill_core::{Notice, Result};
-use sparsemill_family::Workload;
+use sparsemill_core::{Failure, Notice, Result};
+use sparsemill_family::{Workload, folder};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::Access;
 use sparsemill_store::checkpoint::CheckpointDir;
-use sparsemill_worker::{Assignment, Worker};
+use sparsemill_worker::{Assignment, Engine, Worker};
 
 use super::local_scheduler::LocalScheduler;
-use super::{daemons, load_workload};
+use super::{daemons, warn_of_weak_model};
 use crate::cli::{DaemonArgs, TrainArgs};
+use crate::commands::defaults::{Job, Purpose};
 use crate::commands::device::{self, Choice};
-use crate::figures::Figures;
+use crate::console::{self, JobView};
 use crate::plan::{Plan, describe_mode};
-use crate::run_folder::{self, earlier};
+use crate::run_folder::refit::{self, Measured};
+use crate::run_folder::{self, CONFIG_FILE, earlier};
 use crate::shutdown::Shutdown;
 use crate::supervisor::Supervisor;
-use crate::{console, logging, memory, profile, token};
+use crate::{families, logging, memory, profile, token};
 
 pub fn run(args: &TrainArgs, shutdown: &Shutdown) -> Result<()> {
-    let raw = args.job.read(args.out.as_deref())?;
-    let (mut settings, level) = (raw.resolve()?, SimdLevel::from_env()?);
-    if let Some(role) = daemons::role_from_env()?.filter(|_| !args.dry_run) {
-        return daemons::run_as(role, &as_daemon(args, &settings), shutdown);
+    let (raw, role) = (args.job.read(args.out.as_deref())?, daemons::role_from_env()?);
+    let purpose = if role.is_some() { Purpose::TrainApart } else { Purpose::Train };
+    let (mut job, level) = (Job::resolve(raw, purpose)?, SimdLevel::from_env()?);
+    let settings = &job.settings;
+    if let Some(role) = role.filter(|_| !args.dry_run) {
+        return daemons::run_as(role, &as_daemon(args, settings), shutdown);
     }
     memory::end_when_exhausted(shutdown);
-    raw.notes.iter().for_each(console::note);
-    let own_folder = args.out.as_deref().filter(|_| owns_folder(&settings));
-    args.out.iter().try_for_each(|run| run_folder::check_own(run, reads_token(&settings)))?;
-    own_folder.iter().try_for_each(|run| run_folder::check_free(run, args.job.resume))?;
+    job.given.notes.iter().for_each(console::note);
+    let own_folder = args.out.as_deref().filter(|_| owns_folder(settings));
+    args.out.iter().try_for_each(|run| run_folder::check_own(run, reads_token(settings)))?;
+    if let Some(run) = own_folder {
+        run_folder::tuning::refuse(run)?;
+        run_folder::check_free(run, args.job.resume)?;
+    }
     if !args.dry_run {
-        check_tools(&settings)?;
+        check_tools(settings)?;
     }
 
     // Loading here reports bad data before any process starts, and leaves it cached for them.
-    let workload = load_workload(&mut settings)?;
+    let (workload, settings) = (job.load()?, &job.settings);
     if let Some(run) = own_folder.filter(|_| args.job.resume)
-        && let Some(finished) = earlier::inspect(run, &settings, &workload.data_identity())?
+        && let Some(finished) = earlier::inspect(run, settings, &workload.data_identity())?
         // Processes that are started elsewhere have to hear it from a scheduler.
-        && !(args.dry_run || settings.cluster.as_ref().is_some_and(ClusterSettings::is_partly_launched))
+        && !(args.dry_run || reads_token(settings))
     {
         console::note(finished);
-        return name_model(run);
+        if refit::has_begun(run) {
+            run_folder::acquire(run, true, shutdown)?;
+            close_refit(run, &*workload)?;
+        }
+        return name_model(run, settings);
     }
-    let (plan, remarks) = (Plan::new(&*workload, level)?, remarks(args, &*workload)?);
+    let plan = Plan::new(&*workload, level)?;
+    let remarks = [vec![job.describe()], remarks(args, &*workload)?].concat();
     if args.dry_run {
         remarks.iter().for_each(console::show);
-        console::result_lines(format_args!(
-            "{}# {}\n{plan}",
-            settings.to_yaml()?,
-            describe_mode(&settings)
-        ))?;
+        let (yaml, mode) = (settings.to_yaml()?, describe_mode(settings));
+        console::result_lines(format_args!("{yaml}# {mode}\n{plan}"))?;
         return plan.check_fits();
     }
     plan.check_fits()?;
-    let Some(cluster) = &settings.cluster else {
-        return train_here(args, &*workload, level, &remarks, shutdown);
-    };
+    // A device that is refused leaves no run folder behind.
+    let device = choose_device(&*workload, level)?;
     let (run, config) = begin(args, &*workload, &remarks, shutdown)?;
-    if cluster.launch.workers > 0 {
-        run_folder::save_snapshot(&config, &*workload, shutdown)?;
-    }
-    drop(workload);
-    // It has no way to give a token to processes that are started elsewhere.
-    if !cluster.is_partly_launched() {
-        token::make(&run)?;
-    }
-    let end = Supervisor { run: &run, config: &config, cluster, shutdown }
-        .run(settings.train.epochs, Figures::of(&settings));
-    if !owns_folder(&settings) {
+    device.iter().flat_map(|choice| &choice.notes).for_each(console::show);
+    let workload = Rc::<dyn Workload>::from(workload);
+    let to_refit = settings.train.refit.then(|| Rc::clone(&workload));
+    let end = Training { name: "epoch", run: &run, config: &config, level, shutdown }
+        .run(workload, device);
+    if !owns_folder(settings) {
         return end;
     }
-    profile::conclude(&run, &settings, end).and_then(|()| name_model(&run))
+    profile::conclude(&run, settings, end)?;
+    match to_refit {
+        Some(workload) => refit(&run, &*workload, level, shutdown)?,
+        None => refit::remove(&run),
+    }
+    name_model(&run, settings)
 }
 
 /// What the user should know of the data and of the first weights, which this checks.
@@ -164,7 +173,7 @@ fn begin(
         logging::provisional_path(&run, "train")
     };
     logging::start(Some(logging::open(&log)?), false);
-    let mut config = run.join(run_folder::CONFIG_FILE);
+    let mut config = run.join(CONFIG_FILE);
     // An earlier run's settings stay until one of its checkpoints has been found sound.
     if !owns_folder(settings) || (args.job.resume && config.exists()) {
         config = log.with_extension("yaml");
@@ -178,30 +187,94 @@ fn begin(
     Ok((run, config))
 }
 
-fn train_here(
-    args: &TrainArgs,
-    workload: &dyn Workload,
-    level: SimdLevel,
-    remarks: &[Notice],
-    shutdown: &Shutdown,
-) -> Result<()> {
-    let (settings, assignment) =
-        (workload.settings(), Assignment { model: workload, level, rank: 0, workers_here: 1 });
-    // A device that is refused leaves no run folder behind.
-    let Choice { engine, notes } = device::for_training(assignment, 0, None)?;
-    let (run, _) = begin(args, workload, remarks, shutdown)?;
-    notes.iter().for_each(console::show);
-    let scheduler = &mut LocalScheduler::new(&run, settings, shutdown)?;
-    let worker = Worker { assignment, run_folder: &run, scheduler, member: None };
-    profile::conclude(&run, settings, workload.train(worker, engine))?;
-    name_model(&run)
+/// `None` for a cluster, whose workers choose their own.
+fn choose_device(model: &dyn Workload, level: SimdLevel) -> Result<Option<Choice>> {
+    let assignment = Assignment { model, level, rank: 0, workers_here: 1 };
+    model
+        .settings()
+        .cluster
+        .is_none()
+        .then(|| device::for_training(assignment, 0, None))
+        .transpose()
 }
 
-fn name_model(run: &Path) -> Result<()> {
-    let (model, report) =
-        (run.join(sparsemill_family::folder::FOLDER), run.join(run_folder::REPORT_FILE));
+/// One job in one folder, in any mode.
+struct Training<'a> {
+    /// What the line of each epoch begins with.
+    name: &'static str,
+    run: &'a Path,
+    config: &'a Path,
+    level: SimdLevel,
+    shutdown: &'a Shutdown,
+}
+
+impl Training<'_> {
+    /// In a cluster, it lets go of the workload before any process starts.
+    fn run(self, workload: Rc<dyn Workload>, device: Option<Choice>) -> Result<()> {
+        let (Self { name, run, config, level, shutdown }, settings) =
+            (self, &workload.settings().clone());
+        let new_view = || JobView::new(name, settings);
+        let Some(cluster) = &settings.cluster else {
+            let assignment = Assignment { model: &*workload, level, rank: 0, workers_here: 1 };
+            let scheduler = &mut LocalScheduler::new(run, settings, new_view(), shutdown)?;
+            let engine = device.map_or(Engine::Cpu(None), |choice| choice.engine);
+            return workload
+                .train(Worker { assignment, run_folder: run, scheduler, member: None }, engine);
+        };
+        if cluster.launch.workers > 0 {
+            run_folder::save_snapshot(config, &*workload, shutdown)?;
+        }
+        drop(workload);
+        // It has no way to give a token to processes that are started elsewhere.
+        if !cluster.is_partly_launched() {
+            token::make(run)?;
+        }
+        Supervisor { run, config, cluster, shutdown }.run(new_view)
+    }
+}
+
+/// Trains the job that has just been measured in `run` again, on every row.
+fn refit(
+    run: &Path,
+    measured_job: &dyn Workload,
+    level: SimdLevel,
+    shutdown: &Shutdown,
+) -> Result<()> {
+    let measured = Measured::read(run, measured_job)?;
+    let nested = &measured.prepare_folder(run)?;
+    if let Some(signal) = shutdown.signal() {
+        return Err(signal.stopped(" before the refit; --resume goes on from there"));
+    }
+    if !nested.join(folder::FOLDER).exists() {
+        console::note(format_args!("Refitting on every row, up to epoch {}", measured.kept_epoch));
+        let (workload, config) = (measured.refit_of(measured_job)?, &nested.join(CONFIG_FILE));
+        run_folder::acquire(nested, true, shutdown)?;
+        run_folder::write_settings(config, workload.settings())?;
+        let device = choose_device(&*workload, level)?;
+        let training = Training { name: "refit", run: nested, config, level, shutdown };
+        training.run(workload.into(), device).map_err(|Failure { kind, message }| Failure {
+            kind,
+            message: format!("in the refit: {message}"),
+        })?;
+    }
+    measured.publish(run)?;
+    close_refit(run, measured_job)
+}
+
+/// What is left to do once the refitted model is in place.
+fn close_refit(run: &Path, workload: &dyn Workload) -> Result<()> {
+    let kept_epoch = Some(families::open_model(run)?.kept_epoch());
+    run_folder::write_report(run, workload.settings(), &workload.data_identity().size, kept_epoch)?;
+    refit::remove(run);
+    Ok(())
+}
+
+/// A run's last lines.
+pub(super) fn name_model(run: &Path, settings: &Settings) -> Result<()> {
+    let (model, report) = (run.join(folder::FOLDER), run.join(run_folder::REPORT_FILE));
     if report.exists() {
         console::note(format_args!("Report: {}", report.display()));
     }
-    console::result(format_args!("Model: {}", model.display()))
+    console::result(format_args!("Model: {}", model.display()))?;
+    warn_of_weak_model(run, settings)
 }

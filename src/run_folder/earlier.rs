@@ -6,7 +6,7 @@ use std::path::Path;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{Settings, differences, shapes_the_data};
 use sparsemill_core::{Failure, Result};
-use sparsemill_family::folder;
+use sparsemill_family::folder::{self, SavedModel};
 use sparsemill_store::checkpoint::{CheckpointDir, Manifest};
 
 use crate::families;
@@ -30,23 +30,16 @@ pub fn inspect(run: &Path, settings: &Settings, data: &DataIdentity) -> Result<O
     if run.join(folder::FOLDER).exists() {
         let model = families::open_model(run)?;
         let then = families::settings_of(&model)?.resolve()?;
-        compare([(&now, data), (&then.shared(), &families::of(&then).data_of(&model))], |key| {
-            key.starts_with("model.")
-        })
-        .map_err(refuse)?;
-        let position = manifest.as_ref().map(|manifest| &manifest.position);
-        let finished = match position.and_then(|at| Some((at.epochs_done, at.best.as_ref()?))) {
-            Some((_, best)) if u64::from(best.epoch) != model.kept_epoch() => None,
-            Some((done, best)) if done < epochs => (settings.eval.patience)
-                .filter(|&patience| best.evaluations_since >= patience)
-                .map(|_| format!("stopped early, after epoch {done}; raise eval.patience")),
-            _ => (model.epochs() >= epochs.into())
-                .then(|| format!("has finished its {} epochs; raise train.epochs", model.epochs())),
-        };
-        if let Some(finished) = finished {
+        let mut measured = families::of(&then).data_of(&model);
+        if let Some(split) = model.before_refit().and_then(|it| it["split_fingerprint"].as_str()) {
+            measured.fingerprint = split.into();
+        }
+        compare([(&now, data), (&then.shared(), &measured)], |key| key.starts_with("model."))
+            .map_err(refuse)?;
+        if let Some(finished) = how_finished(&model, manifest.as_ref(), settings) {
             return Ok(Some(format!("{} {finished} to go on", run.display())));
         }
-        if checkpoints.is_empty()? {
+        if checkpoints.is_empty()? && model.epochs() < epochs.into() {
             return Err(refuse(format!(
                 "it has finished, and has no checkpoint to go on from; set train.epochs back to {}",
                 model.epochs()
@@ -58,6 +51,24 @@ pub fn inspect(run: &Path, settings: &Settings, data: &DataIdentity) -> Result<O
             refuse(format!("its checkpoint is at {at}, beyond train.epochs, {epochs}; raise that")),
         ),
         _ => Ok(None),
+    }
+}
+
+/// If `model` is the one that the job ends with, says why, and what would make the job go on.
+pub fn how_finished(
+    model: &SavedModel,
+    newest: Option<&Manifest>,
+    settings: &Settings,
+) -> Option<String> {
+    let (position, epochs) = (newest.map(|manifest| &manifest.position), settings.train.epochs);
+    match position.and_then(|at| Some((at.epochs_done, at.best.as_ref()?))) {
+        _ if settings.train.refit && model.before_refit().is_none() => None,
+        Some((_, best)) if u64::from(best.epoch) != model.kept_epoch() => None,
+        Some((done, best)) if done < epochs => (settings.eval.patience)
+            .filter(|&patience| best.evaluations_since >= patience)
+            .map(|_| format!("stopped early, after epoch {done}; raise eval.patience")),
+        _ => (model.epochs() >= epochs.into())
+            .then(|| format!("has finished its {} epochs; raise train.epochs", model.epochs())),
     }
 }
 

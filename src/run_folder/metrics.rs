@@ -60,6 +60,13 @@ impl Metrics {
     }
 }
 
+/// Replaces the lines in place, since the job's lock is on this file.
+pub fn write_metrics(run: &Path, lines: &[Value]) -> Result<()> {
+    let mut metrics = Metrics::open(run)?;
+    metrics.cut_back_to(0)?;
+    lines.iter().try_for_each(|line| metrics.append(line)).and_then(|()| metrics.sync())
+}
+
 /// The whole lines, of a job that may be running.
 pub fn read_metrics(run: &Path) -> Result<Vec<Value>> {
     match fs::read_to_string(run.join(FILE)) {

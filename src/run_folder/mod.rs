@@ -7,8 +7,10 @@ mod metrics;
 mod ownership;
 mod privacy;
 mod processes;
+pub mod refit;
 mod snapshot;
 mod tensorboard;
+pub mod tuning;
 mod writer;
 
 use std::fs::{self, File, TryLockError};
@@ -16,6 +18,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use serde_json::Value;
 use sparsemill_core::files::AtomicWrite;
 use sparsemill_core::settings::Settings;
 use sparsemill_core::{Failure, Result};
@@ -25,13 +28,13 @@ use sparsemill_store::checkpoint::CheckpointDir;
 pub use self::live::{Progress, ProgressFile};
 pub use self::members::{announce_members, settings_of_members};
 use self::metrics::Metrics;
-pub use self::metrics::read_metrics;
+pub use self::metrics::{epoch_json, read_metrics, write_metrics};
 pub use self::privacy::{inputs, restrict};
 pub use self::processes::{
     check_shared, list_processes, not_shared, read_processes, wait_for_scheduler,
 };
 pub use self::snapshot::{save_snapshot, snapshot_of};
-pub use self::writer::RunWriter;
+pub use self::writer::{RunWriter, write_report};
 use crate::shutdown::Shutdown;
 use crate::{logging, token};
 
@@ -96,8 +99,8 @@ fn is_locked(path: &Path) -> bool {
 fn check_contents(run: &Path, resumes: bool) -> Result<()> {
     let (config, metrics) = (run.join(CONFIG_FILE), fs::metadata(run.join(metrics::FILE)));
     let holds_a_run = metrics.as_ref().is_ok_and(|metrics| metrics.len() > 0)
-        || run.join(folder::FOLDER).exists()
-        || !CheckpointDir::of(run).is_empty()?;
+        || has_progress(run)?
+        || tuning::has_trials(run);
     if holds_a_run && !resumes {
         return Err(Failure::input(format!(
             "{} holds an earlier run, which is never overwritten; add --resume to go on with it, or \
@@ -167,6 +170,28 @@ pub fn remove_transient_files(run: &Path) {
 pub fn clean_up_before_exit(run: &Path, shutdown: &Shutdown) {
     let run = run.to_owned();
     shutdown.before_exit(move || remove_transient_files(&run));
+}
+
+pub fn read_settings(run: &Path, config: &Path) -> Result<Settings> {
+    if !config.is_file() {
+        let run = run.display();
+        return Err(Failure::input(format!(
+            "{run} is not a run folder, as it has no {CONFIG_FILE}; give the --out of a job"
+        )));
+    }
+    let mut raw = crate::families::blank_settings();
+    raw.read_file(config).and_then(|()| raw.resolve())
+}
+
+/// The line of `metrics.jsonl` for the epoch that the run's model was measured at, if it has both.
+pub fn line_of_model(run: &Path) -> Result<Option<Value>> {
+    let Ok(model) = crate::families::open_model(run) else { return Ok(None) };
+    Ok(read_metrics(run)?.into_iter().find(|line| line["epoch"] == model.kept_epoch()))
+}
+
+/// Whether the folder has anything that a job could go on from.
+pub fn has_progress(run: &Path) -> Result<bool> {
+    Ok(run.join(folder::FOLDER).exists() || !CheckpointDir::of(run).is_empty()?)
 }
 
 pub fn write_settings(file: &Path, settings: &Settings) -> Result<()> {

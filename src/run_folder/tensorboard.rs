@@ -9,7 +9,8 @@ use prost::Message;
 use serde_json::Value;
 use sparsemill_core::{Failure, Result};
 
-const FOLDER: &str = "tensorboard";
+pub const FOLDER: &str = "tensorboard";
+pub const ENDING: &str = ".sparsemill";
 /// TensorBoard forgets what earlier files have from the step of such an event on.
 const SESSION_START: i32 = 1;
 
@@ -56,7 +57,7 @@ pub struct EventFile {
 impl EventFile {
     /// Each start of the job has a file of its own.
     pub fn create(run: &Path, next_epoch: u32) -> Result<Self> {
-        let path = run.join(FOLDER).join(format!("events.out.tfevents.{:.6}.sparsemill", now()));
+        let path = run.join(FOLDER).join(format!("events.out.tfevents.{:.6}{ENDING}", now()));
         let file = fs::create_dir_all(run.join(FOLDER)).and_then(|()| File::create(&path));
         let mut events = Self { file: file.map_err(|cause| Failure::writing(&path, cause))?, path };
         events.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;

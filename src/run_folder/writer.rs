@@ -56,6 +56,10 @@ impl RunWriter {
                 }
                 Ok(TaskResult::Committed(name))
             }
+            FolderTask::Close if self.settings.train.refit => {
+                self.metrics.sync()?;
+                self.write_report(None).map(|()| TaskResult::Done)
+            }
             FolderTask::Close => {
                 let kept_epoch = families::open_model(&self.run).map(|model| model.kept_epoch());
                 self.write_report(kept_epoch.ok()).map(|()| TaskResult::Done)
@@ -78,9 +82,7 @@ impl RunWriter {
 
     fn write_report(&mut self, kept_epoch: Option<u64>) -> Result<()> {
         self.report_due = Instant::now() + REPORT_INTERVAL;
-        let lines = &read_metrics(&self.run)?;
-        let report = Report { settings: &self.settings, data: &self.data_size, lines, kept_epoch };
-        replace(&self.run.join(REPORT_FILE), &report.to_html()?)
+        write_report(&self.run, &self.settings, &self.data_size, kept_epoch)
     }
 
     fn open(&mut self, data: &DataIdentity) -> Result<TaskResult> {
@@ -103,4 +105,15 @@ impl RunWriter {
         let checkpoint = checkpoint.map(|(name, manifest)| (name, Box::new(manifest)));
         Ok(TaskResult::Opened { checkpoint, notes })
     }
+}
+
+/// `data` is the data's counts in words, and `kept_epoch` is given once the run has its model.
+pub fn write_report(
+    run: &Path,
+    settings: &Settings,
+    data: &str,
+    kept_epoch: Option<u64>,
+) -> Result<()> {
+    let report = Report { settings, data, lines: &read_metrics(run)?, kept_epoch };
+    replace(&run.join(REPORT_FILE), &report.to_html()?)
 }

@@ -14,7 +14,6 @@ use sparsemill_core::{Failure, FailureKind, Result};
 use self::attempt::Attempt;
 use self::children::Children;
 use crate::console::{self, JobView};
-use crate::figures::Figures;
 use crate::run_folder;
 use crate::shutdown::Shutdown;
 
@@ -46,7 +45,8 @@ impl Supervisor<'_> {
         if has_ranks || cluster.has_other_hosts() { mpirun::check_can_run() } else { Ok(()) }
     }
 
-    pub fn run(self, epochs: u32, figures: Figures) -> Result<()> {
+    /// Each start of the processes is shown by a `new_view`.
+    pub fn run(self, new_view: impl Fn() -> JobView) -> Result<()> {
         let (children, max_restarts) = (Children::new(self.shutdown), self.cluster.max_restarts);
         let (mut notes, mut restarts) = (HashSet::new(), 0);
         self.shutdown.on_signal(drop);
@@ -55,7 +55,7 @@ impl Supervisor<'_> {
         }
         loop {
             let mut attempt = Attempt::new(self, &children, &mut notes);
-            let Err(cause) = attempt.run(&mut JobView::new(epochs, figures)) else { return Ok(()) };
+            let Err(cause) = attempt.run(&mut new_view()) else { return Ok(()) };
             children.end_all();
             // Processes that are started elsewhere and never came will not come for a second try.
             let can_restart = cause.kind == FailureKind::Peer

@@ -9,7 +9,9 @@ fn inspect_counts_distinct_pairs_and_says_how_the_file_was_read() {
         "ratings.dat",
         "1::10::5::1\n1::10::4::2\n1::20::2::3\n007::20::5::4\n7::30::1::5\n",
     );
-    let summary = sandbox.run(&["data", "inspect", "ratings.dat", "--json"], &[]).json();
+    let summary = sandbox
+        .run(&["data", "inspect", "ratings.dat", "--json"], &["data.min_rating=none"])
+        .json();
     assert!(
         summary["users"] == 3 && summary["items"] == 3 && summary["interactions"] == 4,
         "{summary}"

@@ -26,12 +26,15 @@ pub struct Sandbox {
     folder: TempDir,
     started: AtomicU32,
     variables: BTreeMap<&'static str, OsString>,
+    /// Whether a job on a table gets the defaults for one's own table, and not a benchmark's.
+    has_own_defaults: bool,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
         let (folder, started) = (TempDir::new().unwrap(), AtomicU32::new(0));
-        let mut sandbox = Self { folder, started, variables: BTreeMap::new() };
+        let mut sandbox =
+            Self { folder, started, variables: BTreeMap::new(), has_own_defaults: false };
         sandbox.set_variable("SPARSEMILL_CACHE", sandbox.path("cache"));
         // No test may reach the real download site, or a real GPU.
         sandbox
@@ -44,6 +47,10 @@ impl Sandbox {
         sandbox.set_variable("OMPI_MCA_mpi_yield_when_idle", "1");
         sandbox.set_variable("TMPDIR", sandbox.path(""));
         sandbox
+    }
+
+    pub fn with_own_defaults() -> Self {
+        Self { has_own_defaults: true, ..Self::new() }
     }
 
     /// With the stand-in driver, which leaves a file in `traces` for each process.
@@ -118,7 +125,42 @@ impl Sandbox {
         command
     }
 
+    /// Most tests are of NCF under its published protocol. So a job on a table gets the settings
+    /// that ask for that, but for those that it mentions itself.
+    fn ask_for_protocol(&self, command: &mut Command) {
+        let words = [command.get_program()].into_iter().chain(command.get_args());
+        let words = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
+        let files = words.iter().filter(|word| word.ends_with(".yaml") || word.ends_with(".yml"));
+        let files = files.map(|file| self.path(file)).filter(|path| path.is_file());
+        let job = words.join(" ") + &String::from_iter(files.flat_map(fs::read_to_string));
+        let is_command = |word: &String| {
+            let name = word.rsplit_once("/sparsemill-").map_or(&**word, |(_, role)| role);
+            ["train", "task", "scheduler", "server", "worker"].contains(&name)
+        };
+        let has = |phrases: &[&str]| phrases.iter().any(|phrase| job.contains(phrase));
+        if self.has_own_defaults
+            || !words.iter().any(is_command)
+            || !has(&[".csv"])
+            || has(&["pooled"])
+        {
+            return;
+        }
+        let has_no_test =
+            has(&["holdout=none", "holdout: none"]) && !has(&["validation=", "validation: last"]);
+        let has_negatives =
+            has(&["eval.negatives"]) || (has(&["eval:", "eval="]) && has(&["negatives:"]));
+        let settings = [
+            ("model.kind=neumf", has(&["kind", "init_from"])),
+            ("data.holdout=last", has(&["holdout", "data.test", "test:"])),
+            ("data.min_rating=none", has(&["min_rating", "init_from"])),
+            ("eval.negatives=99", has_no_test || has_negatives),
+        ];
+        let wanted = settings.iter().filter(|(_, is_mentioned)| !is_mentioned);
+        command.args(wanted.map(|(setting, _)| format!("--set={setting}")));
+    }
+
     pub fn spawn(&self, command: &mut Command) -> Running {
+        self.ask_for_protocol(command);
         let number = self.started.fetch_add(1, Ordering::Relaxed);
         let outputs = ["out", "err"].map(|stream| self.path(&format!(".{number}.{stream}")));
         let [stdout, stderr] = outputs.each_ref().map(|path| File::create(path).unwrap());

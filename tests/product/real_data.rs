@@ -108,7 +108,9 @@ fn each_movielens_layout_is_read_whole() {
         ("ml-1m-half", 2999, 487_650),
         ("ncf-ml-1m", 6040, 1_000_209),
     ] {
-        let summary = sandbox.run(&["data", "inspect", &real(source), "--json"], &[]).json();
+        let summary = sandbox
+            .run(&["data", "inspect", &real(source), "--json"], &["data.min_rating=none"])
+            .json();
         assert!(summary["users"] == users && summary["interactions"] == interactions, "{summary}");
     }
 }

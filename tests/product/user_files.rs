@@ -27,7 +27,9 @@ fn resume(sandbox: &Sandbox, run: &str, settings: &[&str]) -> Running {
 
 /// Runs a line of the shell in which `$TRAIN` is the command of `JOB`.
 fn shell(sandbox: &Sandbox, line: &str) -> Running {
-    let train = format!("{PROGRAM} train --data=ratings.csv --set=train.threads=1");
+    let train = format!(
+        "{PROGRAM} train --data=ratings.csv --set=train.threads=1 --set=model.kind=neumf --set=data.holdout=last"
+    );
     sandbox.spawn(sandbox.command("sh").env("TRAIN", train).args(["-c", line]))
 }
 
@@ -177,7 +179,10 @@ fn a_run_is_no_more_open_than_its_input() {
 #[test]
 fn the_parse_cache_is_private_and_drops_what_has_lost_its_source() {
     let (sandbox, left) = (sandbox(), "cache/parsed/0123456789abcdef");
-    sandbox.write("people.csv", "email,item\nann@example.com,1\nann@example.com,2\n");
+    sandbox.write(
+        "people.csv",
+        "email,item\nann@example.com,1\nann@example.com,2\nann@example.com,3\n",
+    );
     // An entry of another format, and the draft of a process that was killed.
     for ending in ["-0123456789abcdef-0123456789abcdef.bin", ".partial", ".lock"] {
         sandbox.write(&format!("{left}{ending}"), "ann@example.com");

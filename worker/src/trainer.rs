@@ -105,7 +105,8 @@ impl Worker<'_> {
                     replicas::check(store)?;
                     store.write_back(WriteBack::HeldRows).map(done)
                 }
-                Order::WriteModel { epoch } if node.rank == 0 => {
+                // A job that is refitted gets its model from the refit.
+                Order::WriteModel { epoch } if node.rank == 0 && !model.settings().train.refit => {
                     model.save(run, epoch, store).map(done)
                 }
                 Order::WriteModel { .. } => Ok(Report::Done),

@@ -13,6 +13,7 @@ mod entry;
 mod eval;
 mod hetu;
 mod hosts;
+mod kind;
 mod line;
 mod model;
 mod pipeline;
@@ -24,6 +25,7 @@ mod train;
 mod yaml;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde_yaml::Mapping;
 
@@ -69,14 +71,10 @@ impl RawSettings {
     pub fn resolve(&self) -> Result<Settings> {
         let mut raw = self.without_hetus_servers();
         raw.add_defaults_of_kind()?;
-        let mut job = Resolver {
-            given: &raw.entries,
-            known_keys: raw.known_keys().collect(),
-            resolved: Vec::new(),
-        };
+        let mut job = raw.resolver();
         let data = DataSettings::read(&mut job)?;
         let (family, kind) = raw.read_kind(&mut job)?;
-        let train = TrainSettings::read(&mut job)?;
+        let train = TrainSettings::read(&mut job, &data)?;
         let model = (family.check)(&mut job, kind, &data, &train)?;
         Ok(Settings {
             eval: EvalSettings::read(&mut job, &data)?,
@@ -89,6 +87,24 @@ impl RawSettings {
             resolved: job.resolved,
             raw: self.clone(),
         })
+    }
+
+    /// The `data` section alone, on which the defaults of the others depend.
+    pub fn data(&self) -> Result<DataSettings> {
+        DataSettings::read(&mut self.resolver())
+    }
+
+    /// The saved models that the job starts from, on which its defaults depend.
+    pub fn init_from(&self) -> Result<Vec<PathBuf>> {
+        Ok(TrainSettings::read(&mut self.resolver(), &self.data()?)?.init_from)
+    }
+
+    fn resolver(&self) -> Resolver<'_> {
+        Resolver {
+            given: &self.entries,
+            known_keys: self.known_keys().collect(),
+            resolved: Vec::new(),
+        }
     }
 
     /// The keys of every section and every family.
@@ -161,27 +177,44 @@ impl Settings {
 
     /// Whether neither the user nor a stored run or model has chosen the value of `key`.
     pub fn is_default(&self, key: &str) -> bool {
-        self.raw.is_default(key)
+        !self.raw.is_settled && self.raw.is_default(key)
     }
 
     /// Gives `key` a default that suits the data. It does nothing if the key's value was chosen,
     /// or if the key does not apply to the job.
     pub fn adopt(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
-        self.raw.set_default(key, value)?;
-        self.raw.resolve().map(|adopted| *self = adopted)
+        if self.is_default(key) {
+            self.raw.set_default(key, value)?;
+            *self = self.raw.resolve()?;
+        }
+        Ok(())
+    }
+
+    /// The same job, with some `KEY=VALUE` assignments on top.
+    pub fn with(&self, assignments: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let mut raw = self.raw.clone();
+        assignments.into_iter().try_for_each(|assignment| raw.set(assignment.as_ref()))?;
+        raw.resolve()
     }
 
     /// Makes the length of a split's own lists of negatives the default of `eval.negatives`.
     pub fn adopt_given_negatives(&mut self, given: Option<u32>) -> Result<()> {
-        let Some(count) = given.filter(|_| !self.eval.negatives_chosen) else { return Ok(()) };
-        self.raw.entries.remove("eval.negatives");
-        self.adopt("eval.negatives", count)
+        let applies = self.values().any(|(key, _)| key == "eval.negatives");
+        let Some(count) = given.filter(|_| applies && !self.eval.negatives_chosen) else {
+            return Ok(());
+        };
+        self.with([format!("eval.negatives={count}")]).map(|adopted| *self = adopted)
     }
 
     /// Reads a family's section back. A key that does not apply to the job has its default.
     pub fn section<S: Section>(&self) -> Result<S> {
         let in_force = |key: &str| Some(&self.resolved.iter().find(|(known, _)| *known == key)?.1);
         Ok(S::deserialize(section::fields::<S>(in_force)).map_err(Failure::run)?.0)
+    }
+
+    /// Every key that applies to the job, with the value in force.
+    pub fn values(&self) -> impl Iterator<Item = (&'static str, &Value)> {
+        self.resolved.iter().map(|(key, value)| (*key, value))
     }
 
     /// The resolved settings by section, as a job file has them.

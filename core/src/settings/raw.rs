@@ -25,6 +25,9 @@ pub struct RawSettings {
     pub(super) entries: Entries,
     /// For the user: what was read and has no effect.
     pub notes: Vec<String>,
+    /// Whether the defaults must not follow the data, because a stored run or another process has
+    /// settled them.
+    pub is_settled: bool,
 }
 
 impl PartialEq for RawSettings {
@@ -36,7 +39,7 @@ impl PartialEq for RawSettings {
 impl RawSettings {
     /// The default `model.kind` is the first kind of the first family.
     pub fn new(families: &'static [FamilySchema]) -> Self {
-        Self { families, entries: Entries::new(), notes: Vec::new() }
+        Self { families, entries: Entries::new(), notes: Vec::new(), is_settled: false }
     }
 
     pub fn read_file(&mut self, path: &Path) -> Result<()> {
@@ -57,7 +60,17 @@ impl RawSettings {
         self.entries
             .retain(|key, entry| (*key, entry.value.as_str()) != ("cluster.mode", Some("local")));
         self.entries.values_mut().for_each(|entry| entry.layer = Layer::Inherited);
+        self.is_settled = true;
         Ok(())
+    }
+
+    /// Takes the `wanted` keys that nobody has chosen from `stored`.
+    pub fn fall_back_on(&mut self, stored: &Self, wanted: impl Fn(&str) -> bool) {
+        for (&key, entry) in stored.entries.iter().filter(|(key, _)| wanted(key)) {
+            if self.is_default(key) {
+                self.entries.insert(key, Entry { layer: Layer::Inherited, ..entry.clone() });
+            }
+        }
     }
 
     /// Takes in sections that were stored in the file at `path`.
@@ -116,14 +129,19 @@ impl RawSettings {
 
     /// Whether neither the user nor a stored run or model has chosen the value of `key`.
     pub fn is_default(&self, key: &str) -> bool {
-        self.entries.get(key).is_none_or(|it| it.layer == Layer::Default || it.value == "auto")
+        !self.is_users(key) && self.entries.get(key).is_none_or(|it| it.layer != Layer::Inherited)
+    }
+
+    /// Whether the user has given `key` a value other than `auto`.
+    pub fn is_users(&self, key: &str) -> bool {
+        self.entries.get(key).is_some_and(|it| it.layer == Layer::User && it.value != "auto")
     }
 
     pub fn is_set(&self, key: &str) -> bool {
         self.entries.contains_key(key)
     }
 
-    pub(super) fn value(&self, key: &str) -> Option<&Value> {
+    pub fn value(&self, key: &str) -> Option<&Value> {
         self.entries.get(key).map(|entry| &entry.value)
     }
 

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::Resolver;
 use super::check::{
     Check, any, as_path, choice, count, fraction, is_fraction, non_negative, one_of, parsed,
     positive, valid,
 };
+use super::{DataSettings, Resolver};
 use crate::schedule::Schedule;
 use crate::{Result, section};
 
@@ -124,7 +124,7 @@ section! {
 }
 
 impl TrainSettings {
-    pub(super) fn read(job: &mut Resolver) -> Result<Self> {
+    pub(super) fn read(job: &mut Resolver, data: &DataSettings) -> Result<Self> {
         let mut train: Self = job.read()?;
         let (name, unused): (_, &[_]) = match &mut train.optimizer {
             Optimizer::Sgd => ("sgd", &["train.betas", "train.eps", "train.momentum"]),
@@ -146,6 +146,8 @@ impl TrainSettings {
             *path = job.locate("train.init_from", path)?;
         }
         job.record("train.init_from", &train.init_from);
+        // With nothing held out, the measured model has seen every row already.
+        train.refit &= data.has_test() || data.has_validation();
         job.record("train.refit", train.refit);
         Ok(train)
     }

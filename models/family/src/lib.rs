@@ -12,7 +12,7 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 use sparsemill_core::metrics::{MetricSet, Metrics};
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::{FamilySchema, Settings};
+use sparsemill_core::settings::{Defaults, FamilySchema, Settings};
 use sparsemill_core::{Notice, Result};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
 use sparsemill_datasets::{Dataset, Observer};
@@ -30,6 +30,17 @@ pub trait Family: Sync {
     /// What to try when one of its models does no better than the baseline.
     fn advice(&self) -> &'static str {
         "`sparsemill tune` searches for a better model and settings"
+    }
+
+    /// What `tune` tries for each of its kinds.
+    fn search_spaces(&self) -> &'static [SearchSpace] {
+        &[]
+    }
+
+    /// The defaults of a job that starts from one of its saved models, on one's own table. They take
+    /// the place of that model's settings.
+    fn warm_start_defaults(&self) -> Defaults {
+        &[("train.epochs", "3")]
     }
 
     /// The names of all that it may write in a model folder.
@@ -59,9 +70,26 @@ pub trait Family: Sync {
     fn recommender(&self, model: &SavedModel, threads: usize) -> Result<Box<dyn Recommender>>;
 }
 
+/// The settings that `tune` tries for one kind. Every list is in order of promise, and a value is
+/// JSON or a bare word.
+pub struct SearchSpace {
+    pub kind: &'static str,
+    /// These are tried first, each on top of the kind's best trial so far. A kind with none is
+    /// searched only if it is the job's own.
+    pub candidates: &'static [Defaults],
+    /// Then one key at a time takes these. `train.epochs` counts only under a `train.schedule`.
+    pub values: SearchValues,
+}
+
+/// Dotted keys, each with the values that it may take.
+pub type SearchValues = &'static [(&'static str, &'static [&'static str])];
+
 /// One of a family's models with its data, ready to be trained or evaluated.
 pub trait Workload: Model {
     fn data(&self) -> &Dataset;
+
+    /// Another job of the same family.
+    fn with_data(&self, settings: &Settings, data: Dataset) -> Result<Box<dyn Workload>>;
 
     /// What the data holds and how it was read.
     fn describe_data(&self) -> Vec<Notice> {

@@ -14,6 +14,7 @@ pub mod sample;
 mod samples;
 mod saved;
 mod scorer;
+mod search;
 pub mod settings;
 pub mod shape;
 pub mod tables;
@@ -30,7 +31,7 @@ use sparsemill_core::settings::{FamilySchema, Settings};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
 use sparsemill_datasets::{Dataset, Observer};
 use sparsemill_family::folder::SavedModel;
-use sparsemill_family::{Family, GpuCheck, Recommender, Workload};
+use sparsemill_family::{Family, GpuCheck, Recommender, SearchSpace, Workload};
 use sparsemill_ranking::saved::{FILES, SavedRecommender, data_of};
 
 use crate::job::Job;
@@ -50,6 +51,10 @@ impl Family for Ncf {
 
     fn advice(&self) -> &'static str {
         "try model.kind pooled, or let `sparsemill tune` search for a better model and settings"
+    }
+
+    fn search_spaces(&self) -> &'static [SearchSpace] {
+        &search::SPACES
     }
 
     fn model_files(&self) -> &'static [&'static str] {

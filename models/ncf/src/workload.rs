@@ -1,6 +1,7 @@
 //! An NCF job, as the commands see it.
 
 use sparsemill_core::metrics::Metrics;
+use sparsemill_core::settings::Settings;
 use sparsemill_core::{Notice, Result};
 use sparsemill_cuda::{DeviceRows, GpuRequest};
 use sparsemill_datasets::Dataset;
@@ -23,6 +24,10 @@ use crate::warm_start::WarmStart;
 impl Workload for Job {
     fn data(&self) -> &Dataset {
         &self.data
+    }
+
+    fn with_data(&self, settings: &Settings, data: Dataset) -> Result<Box<dyn Workload>> {
+        Ok(Box::new(Self::new(settings, data)?))
     }
 
     fn check(&self, resumes: bool) -> Result<Vec<Notice>> {

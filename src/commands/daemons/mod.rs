@@ -18,6 +18,7 @@ use sparsemill_proto::{Access, JoinRequest, Member, is_beyond_loopback, transpor
 use tokio::runtime::Runtime;
 
 use crate::cli::DaemonArgs;
+use crate::commands::defaults::{Job, Purpose};
 use crate::shutdown::Shutdown;
 use crate::supervisor_link::{self, SupervisorMessage};
 use crate::{addresses, console, logging, run_folder, token, variable};
@@ -25,6 +26,8 @@ use crate::{addresses, console, logging, run_folder, token, variable};
 struct Daemon<'a> {
     args: &'a DaemonArgs,
     settings: Settings,
+    /// The line that says which defaults apply, unless `train` has shown it.
+    defaults: Option<Notice>,
     cluster: ClusterSettings,
     access: Access,
     rank: Option<u32>,
@@ -88,15 +91,25 @@ pub fn run_task(args: &DaemonArgs, shutdown: &Shutdown) -> Result<()> {
 
 impl<'a> Daemon<'a> {
     fn read(args: &'a DaemonArgs, shutdown: &'a Shutdown) -> Result<Self> {
-        let raw = args.job.read(Some(&args.out)).map_err(|failure| match &args.job.config {
-            Some(file) if args.supervised && !file.exists() => run_folder::not_shared(&args.out),
-            _ => failure,
-        })?;
-        let settings = raw.resolve()?;
+        let raw =
+            args.job.read(Some(&args.out)).map_err(|failure| match &args.job.source.config {
+                Some(file) if args.supervised && !file.exists() => {
+                    run_folder::not_shared(&args.out)
+                }
+                _ => failure,
+            })?;
+        raw.notes.iter().filter(|_| !args.supervised).for_each(console::note);
+        // The settings that `train` passes on are complete.
+        let (settings, defaults) = match args.supervised {
+            true => (raw.resolve()?, None),
+            false => {
+                let job = Job::resolve(raw, Purpose::TrainApart)?;
+                (job.settings.clone(), Some(job.describe()))
+            }
+        };
         let cluster = settings.cluster.clone().ok_or_else(|| {
             Failure::input("the settings describe a local job, which has no daemons; set cluster.mode, or use `sparsemill train`")
         })?;
-        raw.notes.iter().filter(|_| !args.supervised).for_each(console::note);
         if !args.supervised {
             run_folder::check_own(&args.out, true)?;
         }
@@ -104,6 +117,7 @@ impl<'a> Daemon<'a> {
         Ok(Self {
             args,
             settings,
+            defaults,
             cluster,
             access,
             rank: args.rank,

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 
 use super::Daemon;
 use crate::addresses::{self, BoundListener};
+use crate::commands::warn_of_weak_model;
 use crate::console::{self, JobView};
 use crate::figures::Figures;
 use crate::plan::describe_mode;
@@ -28,6 +29,7 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         run_folder::clean_up_before_exit(&args.out, shutdown);
         supervisor_link::send(&SupervisorMessage::Listening(address.clone()));
     } else {
+        run_folder::tuning::refuse(&args.out)?;
         run_folder::create_for_daemon(&args.out)?;
         run_folder::acquire(&args.out, args.job.resume, shutdown)?;
         // An earlier run's settings stay until the workers' data has been checked against it.
@@ -36,7 +38,8 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         }
     }
     daemon.start_log(&logging::path_of(&args.out, NodeId::SCHEDULER))?;
-    if !args.supervised {
+    if let Some(defaults) = &daemon.defaults {
+        console::show(defaults);
         console::note(describe_mode(settings));
     }
     tracing::info!("the scheduler listens at {address}");
@@ -46,7 +49,7 @@ pub fn run(daemon: &Daemon) -> Result<()> {
     run_folder::list_processes(&args.out, &own, &[])?;
     let figures = Figures::of(settings);
     let (mut writer, mut view) =
-        (RunWriter::new(&args.out, settings)?, JobView::new(settings.train.epochs, figures));
+        (RunWriter::new(&args.out, settings)?, JobView::new("epoch", settings));
     let service = Service::new(move |task| writer.file(task))?;
     let handle = service.handle.clone();
     shutdown.on_signal(move |signal| handle.send(Input::Signal(signal)));
@@ -75,7 +78,11 @@ pub fn run(daemon: &Daemon) -> Result<()> {
             Ok(())
         })
     });
-    if args.supervised { end } else { profile::conclude(&args.out, settings, end) }
+    if args.supervised {
+        return end;
+    }
+    profile::conclude(&args.out, settings, end)
+        .and_then(|()| warn_of_weak_model(&args.out, settings))
 }
 
 /// What Prometheus is told of the job.

@@ -57,7 +57,7 @@ fn train(
     daemon.check_shared(member.node)?;
     let (Daemon { args, access, .. }, mut settings) = (daemon, daemon.settings.clone());
     let (rank, workers_here) = (member.node.rank, member.welcome.workers_on_host as usize);
-    let workload = match args.job.config.as_deref().filter(|_| args.supervised) {
+    let workload = match args.job.source.config.as_deref().filter(|_| args.supervised) {
         Some(config) => {
             families::of(&settings).load_snapshot(&settings, &run_folder::snapshot_of(config))?
         }

@@ -18,8 +18,9 @@ use crate::families;
 use crate::run_folder::read_metrics;
 
 /// Adam's `eps` is large, so that rounding does not grow.
-const COMMON: [&str; 3] = [
-    "model={dropout: 0.1, init_std: 0.3}",
+const COMMON: [&str; 4] = [
+    "data={holdout: last, min_rating: none}",
+    "model={kind: neumf, dropout: 0.1, init_std: 0.3}",
     "train={epochs: 3, batch_size: 150, lr: 0.005, eps: 1e-3, weight_decay: 0.01, embedding_l2: 0.01, threads: 1}",
     "eval.negatives=20",
 ];

@@ -132,6 +132,12 @@ impl CheckpointDir {
         self.prune(keep as usize).map(|()| name)
     }
 
+    /// Removes every checkpoint but those with a file that was added.
+    pub fn remove_all(&self) {
+        // What cannot be removed only takes up room.
+        let _ = self.prune(0).map(|()| fs::remove_dir(&self.folder));
+    }
+
     fn prune(&self, keep: usize) -> Result<()> {
         let committed = self.committed()?;
         let (kept, older) = committed.split_at(keep.min(committed.len()));
