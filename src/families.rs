@@ -9,7 +9,7 @@ use sparsemill_family::Family;
 use sparsemill_family::folder::SavedModel;
 
 /// The first has the default `model.kind`.
-pub const ALL: &[&dyn Family] = &[&sparsemill_ncf::Ncf];
+pub const ALL: &[&dyn Family] = &[&sparsemill_ncf::Ncf, &sparsemill_pooled::Pooled];
 
 /// The best general recommender, which `model.kind: auto` means for one's own table.
 pub const GENERAL_KIND: &str = "mf";

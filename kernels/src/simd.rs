@@ -1,8 +1,9 @@
 //! The choice of instruction set, and the few vector helpers that all kernels share.
 
+use std::f32::consts::LOG2_E;
 use std::fmt;
 
-use fearless_simd::{Level, f32x8, prelude::*};
+use fearless_simd::{Level, f32x8, i32x8, prelude::*};
 use sparsemill_core::{Failure, Result};
 
 use crate::lanes::Avx512F;
@@ -179,4 +180,30 @@ pub fn add_scaled<S: Simd>(simd: S, sums: &mut [f32], source: &[f32], scale: f32
     for (sum, from) in rest.iter_mut().zip(from_rest) {
         *sum += scale * from;
     }
+}
+
+/// For `x` up to 0, as 2ⁿ times a Taylor series within half a doubling.
+#[inline(always)]
+pub fn exp_of_negative<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
+    // ln 2 in two parts, of which the first has so few bits that multiples of it are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let x = x.max(-87.0);
+    let doublings = (x * LOG2_E).round_ties_even();
+    let rest = doublings.mul_add(-LN_2[1], doublings.mul_add(-LN_2[0], x));
+    let mut series = Vector::splat(simd, 1.0 / 5040.0);
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series.mul_add(rest, 1.0 / factorial);
+    }
+    series * ((doublings.to_int::<i32x8<S>>() + 127) << 23).bitcast::<Vector<S>>()
+}
+
+/// The log of 1 + `x`, for `x` from 0 to 1, as the series of 2 atanh(x / (2 + x)).
+#[inline(always)]
+pub fn ln_1p<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
+    let ratio = x / (x + 2.0);
+    let mut series = Vector::splat(simd, 2.0 / 13.0);
+    for odd in [11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = series.mul_add(ratio * ratio, 2.0 / odd);
+    }
+    series * ratio
 }

@@ -25,6 +25,7 @@ mod model_folder;
 mod monitoring;
 mod nvrtc;
 mod pipeline;
+mod pooled;
 mod promises;
 mod ranks;
 mod real_data;

@@ -63,14 +63,15 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
     pub fn new(
         (sampler, schedule): (&'a S, &'a StepSchedule),
         (tables, store): (&[Table], &ParameterStore<impl RowSlab>),
-        threads: usize,
+        (threads, slices): (usize, usize),
         steps_done: u64,
     ) -> Self {
         let settings = schedule.settings;
-        let pipeline = settings.cluster.as_ref().filter(|cluster| cluster.mode == Mode::Pipeline);
+        let is_pipeline =
+            settings.cluster.as_ref().is_some_and(|cluster| cluster.mode == Mode::Pipeline);
         let indexing = |(table, placement): (&Table, &Placement)| Indexing {
             // A pipeline's dense weights are with its later stages.
-            dense_rows: (table.kind == TableKind::Dense).then_some(if pipeline.is_some() {
+            dense_rows: (table.kind == TableKind::Dense).then_some(if is_pipeline {
                 0
             } else {
                 table.rows as u32
@@ -79,8 +80,7 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
         };
         let slice =
             Slice { batch: S::Batch::default(), keys: vec![SliceKeys::default(); tables.len()] };
-        let step =
-            vec![slice; pipeline.map_or(threads, |pipeline| pipeline.micro_batches as usize)];
+        let step = vec![slice; slices];
         let step_samples = settings.groups_per_step() * settings.group_len();
         Self {
             sampler,

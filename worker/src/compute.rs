@@ -27,6 +27,11 @@ pub trait Compute {
     /// Where its slabs go.
     fn place(&self) -> &<Self::Slab as RowSlab>::Place;
 
+    /// Into how many slices a step's batch is cut.
+    fn slices(&self, threads: usize) -> usize {
+        threads
+    }
+
     /// Applies the gradients of a step. Returns the summed loss of the steps that have ended since
     /// it was last returned; a GPU's steps end later than this call.
     fn train(
@@ -59,7 +64,7 @@ pub trait ThreadKernels: Send {
     type Batch: Batch;
 
     /// Takes in what all the slices of a step share, such as the dense weights.
-    fn begin_step(&mut self, step: &TrainStep, slice: &Slice<Self::Batch>, rows: &[Rows]);
+    fn begin_step(&mut self, _: &TrainStep, _: &Slice<Self::Batch>, _: &[Rows]) {}
 
     /// Returns the slice's summed loss, and writes a row of summed gradients for each of its slots
     /// in each table.
@@ -68,7 +73,7 @@ pub trait ThreadKernels: Send {
         slice: &Slice<Self::Batch>,
         rows: &[Rows],
         gradients: &mut [Floats],
-    ) -> f64;
+    ) -> Result<f64>;
 }
 
 /// Each thread computes its slices, and then updates its share of their rows.
@@ -80,12 +85,11 @@ pub struct CpuCompute<K> {
     outputs: Vec<SliceOutput>,
 }
 
-#[derive(Default)]
 #[repr(align(128))]
 struct SliceOutput {
     /// For each table.
     gradients: Vec<Floats>,
-    loss: f64,
+    loss: Result<f64>,
 }
 
 impl<K> CpuCompute<K> {
@@ -94,7 +98,9 @@ impl<K> CpuCompute<K> {
         Self {
             kernels: (0..os_threads).map(|_| kernels()).collect(),
             updaters: (0..os_threads).map(|_| Updater::new(level)).collect(),
-            outputs: (0..threads).map(|_| SliceOutput::default()).collect(),
+            outputs: (0..threads)
+                .map(|_| SliceOutput { gradients: Vec::new(), loss: Ok(0.0) })
+                .collect(),
         }
     }
 }
@@ -125,11 +131,16 @@ impl<K: ThreadKernels> Compute for CpuCompute<K> {
                 for ((gradients, keys), rows) in gradients.iter_mut().zip(&slice.keys).zip(rows) {
                     gradients.set_len(keys.slots.len() * rows.width());
                 }
-                *loss =
-                    if slice.is_empty() { 0.0 } else { kernels.compute(slice, rows, gradients) };
+                *loss = if slice.is_empty() {
+                    Ok(0.0)
+                } else {
+                    kernels.compute(slice, rows, gradients)
+                };
             }
         });
-        let loss = step.check_loss(self.outputs.iter().map(|output| output.loss).sum())?;
+        let loss = step.check_loss(
+            self.outputs.iter().map(|output| output.loss.clone()).sum::<Result<_>>()?,
+        )?;
         profiler.lap(Phase::Compute);
         let mut sources = Vec::with_capacity(rows.len() * slices.len());
         for table in 0..rows.len() {

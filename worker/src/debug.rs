@@ -12,7 +12,7 @@ use sparsemill_core::text::{csv_cell, printable};
 use sparsemill_core::{Failure, Result};
 use sparsemill_store::tensors::{ReadRows, Tensor, write_tensors};
 
-use crate::model::{DebugSample, Model, TableKind};
+use crate::model::{DebugSamples, Model, TableKind};
 
 const DUMP_FOLDER: &str = "dump";
 const PRINTED_VALUES: usize = 5;
@@ -38,13 +38,13 @@ pub struct Inspection<'a> {
     /// The job's step, from 1.
     pub step: u64,
     pub lr: f64,
-    pub samples: Vec<DebugSample>,
+    pub samples: DebugSamples,
 }
 
 impl Inspection<'_> {
     /// Returns the line to print, if one is due.
     pub fn carry_out(&self, run: &Path, weights: &mut dyn ReadRows) -> Result<Option<String>> {
-        let (debug, samples) = (&self.model.settings().debug, &self.samples);
+        let (debug, samples) = (&self.model.settings().debug, &self.samples.fields);
         self.dump(run, Watch::due_at(&debug.dump, self.step), weights)?;
         let (printed, mut parts) = (Watch::due_at(&debug.print, self.step), Vec::new());
         let tensors = self.tensors(printed);
@@ -53,14 +53,12 @@ impl Inspection<'_> {
             let value = match (&**name, tensor, self.field(name)) {
                 (_, Some(tensor), _) => summarize(tensor, weights)?,
                 (.., Some(field)) => {
-                    let first =
-                        samples.iter().take(PRINTED_VALUES).map(|sample| &*sample.fields[field]);
+                    let first = samples.iter().take(PRINTED_VALUES).map(|sample| &*sample[field]);
                     format!("[{}]", printable(&Vec::from_iter(first).join(", ")))
                 }
                 ("lr", ..) => (self.lr as f32).to_string(),
                 ("loss", ..) if !samples.is_empty() => {
-                    let sum: f64 = samples.iter().map(|sample| sample.loss).sum();
-                    format!("{:.6}", sum / samples.len() as f64)
+                    format!("{:.6}", self.samples.loss_sum / samples.len() as f64)
                 }
                 _ => continue,
             };
@@ -91,8 +89,8 @@ impl Inspection<'_> {
             names.iter().filter_map(|name| Some((&**name, self.field(name)?))).unzip();
         if !fields.is_empty() {
             let (path, mut text) = (file("csv")?, header.join(",") + "\n");
-            for sample in &self.samples {
-                let cells = fields.iter().map(|&field| csv_cell(&sample.fields[field]));
+            for sample in &self.samples.fields {
+                let cells = fields.iter().map(|&field| csv_cell(&sample[field]));
                 text += &(Vec::from_iter(cells).join(",") + "\n");
             }
             fs::write(&path, text).map_err(|cause| Failure::writing(&path, cause))?;

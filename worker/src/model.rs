@@ -18,8 +18,8 @@ pub struct Table {
     pub spec: TableSpec,
     pub rows: u64,
     pub kind: TableKind,
-    /// How many of its keys one group of samples uses, repeats included.
-    pub keys_per_group: usize,
+    /// At most, how many of its keys one step uses. It may be more than `rows`.
+    pub step_keys: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -115,11 +115,12 @@ pub trait Sampler: Sync {
         &self,
         batch: &Self::Batch,
         weights: &mut dyn ReadRows,
-    ) -> Result<Vec<DebugSample>>;
+    ) -> Result<DebugSamples>;
 }
 
-pub struct DebugSample {
-    /// In the order of the family's sample fields.
-    pub fields: Vec<String>,
-    pub loss: f64,
+#[derive(Default)]
+pub struct DebugSamples {
+    /// Each sample's, in the order of the family's sample fields.
+    pub fields: Vec<Vec<String>>,
+    pub loss_sum: f64,
 }

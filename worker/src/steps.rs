@@ -77,7 +77,12 @@ pub fn sampled_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
     sampler.begin_epoch(range.steps.epoch, team);
     profiler.lap(Phase::Read);
     let (source, first) = ((&*sampler, range.schedule), range.steps.from.steps);
-    let mut batches = BatchQueue::new(source, (range.tables, store), team.threads(), first);
+    let mut batches = BatchQueue::new(
+        source,
+        (range.tables, store),
+        (team.threads(), compute.slices(team.threads())),
+        first,
+    );
     (0..ahead).for_each(|_| batches.advance(range.steps.until, team));
     profiler.lap(Phase::Sample);
     let mut between = store.timed(profiler, Phase::Pull, |store| {

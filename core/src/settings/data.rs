@@ -78,6 +78,11 @@ impl fmt::Display for Source {
 }
 
 impl DataSettings {
+    pub fn has_weights(&self) -> bool {
+        let [.., weight] = &self.table.columns;
+        !matches!(weight, ColumnChoice::Detect | ColumnChoice::Ignore)
+    }
+
     pub fn has_test(&self) -> bool {
         self.holdout != Holdout::None
     }

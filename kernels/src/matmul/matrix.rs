@@ -23,6 +23,17 @@ impl Matrix {
         Self { floats: Floats::zeros(rows * stride), rows, columns, stride }
     }
 
+    /// Changes the number of rows, and keeps the memory. Rows that come into use again have the
+    /// values that they had.
+    pub fn set_rows(&mut self, rows: usize) {
+        self.rows = rows.next_multiple_of(ROW_BLOCK);
+        self.floats.set_len(self.floats.len().max(self.rows * self.stride));
+    }
+
+    pub fn clear(&mut self) {
+        self.floats[..self.rows * self.stride].fill(0.0);
+    }
+
     #[inline(always)]
     pub fn row(&self, row: usize) -> &[[f32; LANES]] {
         assert!(row < self.rows);

@@ -5,6 +5,7 @@ use std::ops::Range;
 use sparsemill_core::Result;
 use sparsemill_core::settings::Settings;
 use sparsemill_datasets::Dataset;
+use sparsemill_nn::NegativeSampler;
 use sparsemill_worker::{Table, TableKind};
 
 use crate::settings::NcfSettings;
@@ -22,16 +23,21 @@ impl Job {
     pub fn new(settings: &Settings, data: Dataset) -> Result<Self> {
         let model = NcfSettings::of(settings)?;
         let [users, items, dense] = table_specs(settings, &model);
+        let groups = settings.groups_per_step();
+        let item_keys = match model.shares_negatives {
+            true => groups + NegativeSampler::count(settings, data.items()),
+            false => groups * settings.group_len(),
+        };
         let tables = [
-            (users, data.users(), TableKind::Owned, 1),
-            (items, data.items(), TableKind::Shared, settings.group_len()),
+            (users, data.users(), TableKind::Owned, groups),
+            (items, data.items(), TableKind::Shared, item_keys),
             (dense, model.shape.dense_rows() as u32, TableKind::Dense, 0),
         ];
-        let tables = tables.map(|(spec, rows, kind, keys_per_group)| Table {
+        let tables = tables.map(|(spec, rows, kind, step_keys)| Table {
             spec,
             rows: rows.into(),
             kind,
-            keys_per_group,
+            step_keys,
         });
         Ok(Self { settings: settings.clone(), model, data, tables })
     }

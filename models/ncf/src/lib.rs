@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 pub mod batch;
+mod contrastive;
 pub mod cpu;
 mod doctor;
 pub mod gpu;
@@ -76,7 +77,10 @@ impl Family for Ncf {
         request: &GpuRequest,
         gpu: &Rc<Gpu>,
     ) -> Result<CheckedGpu> {
-        gpu::check::at_start_up(settings, request, gpu)
+        match NcfSettings::of(settings)?.shares_negatives {
+            true => sparsemill_nn::check_gpu(request, gpu),
+            false => gpu::check::at_start_up(settings, request, gpu),
+        }
     }
 
     fn gpu_checks(&self) -> Vec<GpuCheck> {

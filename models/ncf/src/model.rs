@@ -45,8 +45,12 @@ impl Model for Job {
         let shape = &self.model.shape;
         let floats =
             threads * 5 * shape.dense_len() + 2 * self.data.items() as usize * shape.row_width();
-        let sampler =
-            Sampler::memory_bytes(&self.data, &share.owned_keys, self.settings.data.negatives);
+        let sampler = match self.model.shares_negatives {
+            true => sparsemill_nn::step_bytes(&self.settings, &self.tables, threads),
+            false => {
+                Sampler::memory_bytes(&self.data, &share.owned_keys, self.settings.data.negatives)
+            }
+        };
         (floats * size_of::<f32>()) as u64 + sampler
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use sparsemill_core::Result;
 use sparsemill_kernels::{Rows, SimdLevel, Team};
 use sparsemill_store::tensors::ReadRows;
-use sparsemill_worker::DebugSample;
+use sparsemill_worker::DebugSamples;
 
 use crate::batch::Batch;
 use crate::cpu::Network;
@@ -45,8 +45,9 @@ impl sparsemill_worker::Sampler for Samples<'_> {
         self.sampler.fill(positions, batch);
     }
 
-    fn debug_samples(&self, batch: &Batch, weights: &mut dyn ReadRows) -> Result<Vec<DebugSample>> {
-        let (data, shape, mut samples) = (&self.job.data, &self.job.model.shape, Vec::new());
+    fn debug_samples(&self, batch: &Batch, weights: &mut dyn ReadRows) -> Result<DebugSamples> {
+        let (data, shape, mut samples) =
+            (&self.job.data, &self.job.model.shape, DebugSamples::default());
         let (users, items) =
             (weights.gather(USERS, &batch.users)?, weights.gather(ITEMS, &batch.items)?);
         let (mut network, width) =
@@ -59,16 +60,13 @@ impl sparsemill_worker::Sampler for Samples<'_> {
             network.score(row, Rows::new(&items, width, width), &places, &mut logits);
             for (place, logit) in places.into_iter().zip(logits.into_iter().map(f64::from)) {
                 let miss = if place == first { -logit } else { logit };
-                let fields = vec![
+                samples.fields.push(vec![
                     data.user_id(user).into(),
                     data.item_id(batch.items[place as usize]).into(),
                     u8::from(place == first).to_string(),
                     ((1.0 / (1.0 + (-logit).exp())) as f32).to_string(),
-                ];
-                samples.push(DebugSample {
-                    fields,
-                    loss: miss.max(0.0) + (-miss.abs()).exp().ln_1p(),
-                });
+                ]);
+                samples.loss_sum += miss.max(0.0) + (-miss.abs()).exp().ln_1p();
             }
         }
         Ok(samples)

@@ -4,20 +4,18 @@ use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 use sparsemill_core::settings::check::{Check, any, count, fraction, non_negative, valid};
 use sparsemill_core::settings::{
-    DataSettings, FamilySchema, Loss, ModelOutline, Resolver, Section, Settings, TrainSettings,
+    DataSettings, Defaults, FamilySchema, Loss, ModelOutline, Resolver, Section, Settings,
+    TrainSettings,
 };
 use sparsemill_core::{Failure, Result, section};
+use sparsemill_nn::NegativeSampler;
 
 use crate::shape::{ModelKind, Shape};
 
-pub const SCHEMA: FamilySchema = FamilySchema {
-    kinds: &["neumf", "gmf", "mlp", "mf"],
-    keys: Keys::KEYS,
-    defaults: |_, _| &[],
-    check,
-};
+pub const SCHEMA: FamilySchema =
+    FamilySchema { kinds: &["neumf", "gmf", "mlp", "mf"], keys: Keys::KEYS, defaults, check };
 
-/// What each sample of a step has.
+/// What each sample of a step has. Where the negatives are shared, it has only the first two.
 pub const SAMPLE_FIELDS: [&str; 4] = ["user", "item", "label", "prediction"];
 const MAX_WIDTH: u32 = 16_384;
 const MAX_DEPTH: usize = 64;
@@ -37,13 +35,35 @@ pub struct NcfSettings {
     pub shape: Shape,
     pub dropout: f64,
     pub init_std: f64,
+    /// Whether it trains on negatives that a step shares, and not in He et al.'s groups.
+    pub shares_negatives: bool,
 }
 
 impl NcfSettings {
     pub fn of(settings: &Settings) -> Result<Self> {
         let Keys { factors, layers, bias, dropout, init_std } = settings.section()?;
         let shape = Shape::new(kind_named(settings.model.kind)?, factors as usize, &layers, bias);
-        Ok(Self { shape, dropout, init_std })
+        let shares_negatives = shares_negatives(&settings.data, &settings.train);
+        Ok(Self { shape, dropout, init_std, shares_negatives })
+    }
+}
+
+fn shares_negatives(data: &DataSettings, train: &TrainSettings) -> bool {
+    train.loss != Loss::Bce || data.has_weights()
+}
+
+fn defaults(_: &str, loss: Option<&str>) -> Defaults {
+    match loss {
+        Some("softmax") => &[
+            ("data.negatives", "256"),
+            ("model.factors", "64"),
+            ("train.lr", "0.005"),
+            ("train.embedding_l2", "0.02"),
+        ],
+        Some("bpr") => {
+            &[("model.factors", "64"), ("train.lr", "0.005"), ("train.embedding_l2", "0.02")]
+        }
+        _ => &[],
     }
 }
 
@@ -53,10 +73,14 @@ fn check(
     data: &DataSettings,
     train: &TrainSettings,
 ) -> Result<ModelOutline> {
-    if train.loss != Loss::Bce {
-        return Err(job.must_be("train.loss", format_args!("bce for model.kind {name}")));
-    }
     let (kind, keys) = (kind_named(name)?, job.read::<Keys>()?);
+    if kind != ModelKind::Mf && shares_negatives(data, train) {
+        let key = if train.loss == Loss::Bce { "data.columns.weight" } else { "train.loss" };
+        let problem =
+            format!("but that does not apply to model.kind {name}; use model.kind pooled or mf");
+        return Err(job.complain(key, &problem));
+    }
+    NegativeSampler::check(job, data, train.loss)?;
     let shape = Shape::new(kind, keys.factors as usize, &keys.layers, keys.bias);
     if !kind.has_product() {
         job.exclude(&["model.factors"], "to model.kind mlp")?;
@@ -69,9 +93,9 @@ fn check(
     }
     Ok(ModelOutline {
         kind: name,
-        group_len: 1 + data.negatives as usize,
+        group_len: if train.loss == Loss::Bce { 1 + data.negatives as usize } else { 1 },
         pipeline_layers: shape.layers.len(),
-        sample_fields: &SAMPLE_FIELDS,
+        sample_fields: &SAMPLE_FIELDS[..if shares_negatives(data, train) { 2 } else { 4 }],
         tensor_names: shape.tensors([0..0, 0..0]).into_iter().map(|tensor| tensor.name).collect(),
     })
 }

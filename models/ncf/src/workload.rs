@@ -11,6 +11,7 @@ use sparsemill_kernels::Team;
 use sparsemill_ranking::saved::SavedRecommender;
 use sparsemill_worker::{Assignment, CpuCompute, Engine, Worker, sampled_steps};
 
+use crate::contrastive;
 use crate::cpu::StepKernels;
 use crate::gpu::{self, GpuCompute, Replay};
 use crate::job::Job;
@@ -40,6 +41,14 @@ impl Workload for Job {
     fn train(&self, worker: Worker, engine: Engine) -> Result<()> {
         let (Assignment { rank, level, workers_here, .. }, settings) =
             (worker.assignment, &self.settings);
+        if self.model.shares_negatives {
+            return sparsemill_nn::train(
+                worker,
+                engine,
+                contrastive::Sampler::new(self, rank),
+                self,
+            );
+        }
         let samples = Samples::new(self, rank, level)?;
         if let Some(first_stage) = FirstStage::connect(settings, &worker)? {
             return worker.run(samples, (first_stage, None), sampled_steps);
@@ -83,7 +92,12 @@ impl Workload for Job {
                 bytes: tables.iter().map(|table| size_of_val(&table[..])).sum(),
                 ..GpuRequest::default()
             };
-            let Engine::Gpu(checked, _) = host.choose_device(&request, team.threads())? else {
+            // The device would be checked with other kernels than those that score here.
+            let engine = match self.model.shares_negatives {
+                true => Engine::Cpu(None),
+                false => host.choose_device(&request, team.threads())?,
+            };
+            let Engine::Gpu(checked, _) = engine else {
                 return Ok(split.score(&NcfScorer::new(shape, tables), all, host.level(), team));
             };
             let network: &mut gpu::Network = &mut checked.into_kernels()?;

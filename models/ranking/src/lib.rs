@@ -18,6 +18,7 @@ mod shortlist;
 #[cfg(test)]
 mod tests;
 mod top;
+mod weights;
 
 pub use self::evaluation::{Evaluation, Recorder, evaluate};
 pub use self::item_set::ItemSet;
@@ -27,3 +28,4 @@ pub use self::model::{ItemVectors, ListScorer, Query, Scorer, VectorModel};
 pub use self::recommender::recommender;
 pub use self::saved_evaluation::{evaluate_saved, evaluate_saved_vectors};
 pub use self::shares::{interactions_of, share_of, users_of};
+pub use self::weights::{LossWeights, confidence};

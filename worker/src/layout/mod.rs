@@ -29,7 +29,7 @@ impl<'a> Layout<'a> {
         let groups = share.groups.min(settings.groups_per_step() as u64);
         let step_rows = |table: &Table| match table.kind {
             TableKind::Dense => table.rows,
-            _ => rows_used(table, &share).min(groups * table.keys_per_group as u64),
+            _ => rows_used(table, &share).min(table.step_keys as u64),
         };
         Self {
             model,
@@ -77,7 +77,7 @@ fn place(Assignment { model, workers_here, .. }: Assignment, share: &Share) -> V
             // The later stages train them, and the first reads them only to evaluate.
             (TableKind::Dense, Mode::Pipeline) => Placement::Pulled,
             (_, Mode::AllReduce(_)) => {
-                let step_rows = rows.min(settings.groups_per_step() * table.keys_per_group);
+                let step_rows = rows.min(table.step_keys);
                 Placement::Mirrored { rows, step_rows }
             }
             _ if is_held(table) => {

@@ -1,9 +1,7 @@
 //! Binary cross-entropy on logits, and its gradient.
 
-use std::f32::consts::LOG2_E;
-
-use fearless_simd::{i32x8, prelude::*};
-use sparsemill_kernels::simd::{Vector, load};
+use fearless_simd::prelude::*;
+use sparsemill_kernels::simd::{Vector, exp_of_negative, ln_1p, load};
 
 /// Returns the summed loss, and replaces each logit with the loss's gradient. A sign is -1 for
 /// label 1, 1 for label 0, and 0 to leave a place out. A logit that is not finite gives a loss
@@ -22,32 +20,6 @@ pub fn cross_entropy<S: Simd>(simd: S, signs: &[f32], logits: &mut [f32]) -> f64
         (sigmoid * signs).store_array(logits);
     }
     f64::from(losses.reduce_sum())
-}
-
-/// As 2ⁿ times a Taylor series within half a doubling.
-#[inline(always)]
-fn exp_of_negative<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
-    // ln 2 in two parts, of which the first has so few bits that multiples of it are exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let x = x.max(-87.0);
-    let doublings = (x * LOG2_E).round_ties_even();
-    let rest = doublings.mul_add(-LN_2[1], doublings.mul_add(-LN_2[0], x));
-    let mut series = Vector::splat(simd, 1.0 / 5040.0);
-    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-        series = series.mul_add(rest, 1.0 / factorial);
-    }
-    series * ((doublings.to_int::<i32x8<S>>() + 127) << 23).bitcast::<Vector<S>>()
-}
-
-/// For `x` from 0 to 1, as the series of 2 atanh(x / (2 + x)).
-#[inline(always)]
-fn ln_1p<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
-    let ratio = x / (x + 2.0);
-    let mut series = Vector::splat(simd, 2.0 / 13.0);
-    for odd in [11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
-        series = series.mul_add(ratio * ratio, 2.0 / odd);
-    }
-    series * ratio
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! One thread's part of a training step.
 
+use sparsemill_core::Result;
 use sparsemill_kernels::{Floats, Rows, SimdLevel};
 use sparsemill_worker::{Slice, ThreadKernels, TrainStep};
 
@@ -37,13 +38,18 @@ impl ThreadKernels for StepKernels<'_> {
         self.network.load(&self.dense);
     }
 
-    fn compute(&mut self, slice: &Slice<Batch>, rows: &[Rows], gradients: &mut [Floats]) -> f64 {
+    fn compute(
+        &mut self,
+        slice: &Slice<Batch>,
+        rows: &[Rows],
+        gradients: &mut [Floats],
+    ) -> Result<f64> {
         let tables = [USERS, ITEMS].map(|table| Embeddings {
             rows: rows[table],
             slots: &slice.keys[table].slots,
             places: &slice.keys[table].places,
         });
         let gradients = per_table(gradients.iter_mut().map(|gradients| &mut **gradients));
-        self.network.train(&slice.batch, tables, self.regularizers, gradients)
+        Ok(self.network.train(&slice.batch, tables, self.regularizers, gradients))
     }
 }

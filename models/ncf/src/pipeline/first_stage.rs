@@ -22,6 +22,7 @@ pub struct FirstStage {
     next: Downstream,
     /// Of the next micro-batch.
     id: MicroBatchId,
+    micro_batches: usize,
     updater: Updater,
 }
 
@@ -38,6 +39,7 @@ impl FirstStage {
         Ok(Some(Self {
             next,
             id: MicroBatchId { number: 0, worker: rank },
+            micro_batches: cluster.micro_batches as usize,
             updater: Updater::new(level),
         }))
     }
@@ -61,6 +63,10 @@ impl Compute for FirstStage {
 
     fn place(&self) -> &() {
         &()
+    }
+
+    fn slices(&self, _: usize) -> usize {
+        self.micro_batches
     }
 
     fn train(

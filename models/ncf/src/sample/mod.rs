@@ -5,4 +5,5 @@ mod permutation;
 mod tests;
 mod training;
 
+pub(crate) use self::permutation::Permutation;
 pub use self::training::{Sampler, epoch_draws};

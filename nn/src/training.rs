@@ -1,0 +1,72 @@
+//! Gives a network to the worker's training loop, on any device.
+
+use std::rc::Rc;
+
+use sparsemill_core::settings::Settings;
+use sparsemill_core::{Failure, Result};
+use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
+use sparsemill_kernels::SimdLevel;
+use sparsemill_store::tensors::ReadRows;
+use sparsemill_worker::{
+    Assignment, Batch, CpuCompute, Engine, Sampler, Table, TableKind, Worker, sampled_steps,
+};
+
+use crate::backend::Backend;
+use crate::cpu::{Cpu, CpuKernels};
+use crate::network::{Inputs, Network};
+
+/// For `Workload::train`.
+pub fn train<N: Network>(
+    worker: Worker,
+    engine: Engine,
+    sampler: impl Sampler<Batch = N::Batch>,
+    network: &N,
+) -> Result<()> {
+    let Assignment { model, level, workers_here, .. } = worker.assignment;
+    let Engine::Cpu(ranks) = engine else { return Err(no_gpu()) };
+    let threads = model.settings().training_threads(workers_here);
+    let compute = CpuCompute::new(level, threads, || CpuKernels::new(network, level));
+    worker.run(sampler, (compute, ranks), sampled_steps)
+}
+
+/// About what the tensors of a step take, on all of `threads`.
+pub fn step_bytes(settings: &Settings, tables: &[Table], threads: usize) -> u64 {
+    // A thread has its rows, their gradients, and the negatives in four more forms.
+    let floats =
+        |table: &Table| 6 * table.step_keys.min(threads * table.rows as usize) * table.spec.width;
+    let widest = tables.iter().map(|table| table.spec.width).max().unwrap_or(0);
+    let floats = tables.iter().map(floats).sum::<usize>() + 6 * settings.groups_per_step() * widest;
+    (floats * size_of::<f32>()) as u64
+}
+
+/// For `Family::check_gpu`.
+pub fn check_gpu(_: &GpuRequest, _: &Rc<Gpu>) -> Result<CheckedGpu> {
+    Err(no_gpu())
+}
+
+fn no_gpu() -> Failure {
+    Failure::input("this model has no kernels for a GPU")
+}
+
+/// The summed loss of a batch under the weights as they are, for `debug.print`.
+pub fn loss_of<N: Network>(
+    network: &N,
+    batch: &N::Batch,
+    tables: &[Table],
+    weights: &mut dyn ReadRows,
+) -> Result<f64> {
+    let backend = &mut Cpu::new(SimdLevel::best());
+    let (mut rows, mut gradients, mut places) = (Vec::new(), Vec::new(), Vec::new());
+    for (at, table) in tables.iter().enumerate() {
+        let keys = match table.kind {
+            TableKind::Dense => Vec::from_iter(0..table.rows as u32),
+            _ => batch.keys(at).into(),
+        };
+        rows.push(backend.upload(&weights.gather(at, &keys)?, table.spec.width)?);
+        gradients.push(backend.zeros(keys.len(), table.spec.width)?);
+        places.push(Vec::from_iter(0..keys.len() as u32));
+    }
+    let places = &Vec::from_iter(places.iter().map(Vec::as_slice));
+    network.backward(backend, Inputs { batch, rows: &rows, places }, &gradients)?;
+    backend.take_loss()
+}
