@@ -12,7 +12,7 @@ use sparsemill_family::folder::SavedModel;
 pub const ALL: &[&dyn Family] = &[&sparsemill_ncf::Ncf, &sparsemill_pooled::Pooled];
 
 /// The best general recommender, which `model.kind: auto` means for one's own table.
-pub const GENERAL_KIND: &str = "mf";
+pub const GENERAL_KIND: &str = "pooled";
 
 static SCHEMAS: LazyLock<Vec<FamilySchema>> =
     LazyLock::new(|| ALL.iter().map(|family| family.schema()).collect());

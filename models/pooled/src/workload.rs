@@ -27,6 +27,10 @@ impl Workload for Job {
         &self.data
     }
 
+    fn with_data(&self, settings: &Settings, data: Dataset) -> Result<Box<dyn Workload>> {
+        Ok(Box::new(Self::new(settings, data)?))
+    }
+
     fn check(&self, resumes: bool) -> Result<Vec<Notice>> {
         if (0..self.settings.workers()).all(|rank| self.positives_of(rank) == 0) {
             return Err(Failure::input(
