@@ -27,7 +27,7 @@ const SHOWN_KEYS: [&str; 6] = [
     "train.refit",
 ];
 /// These belong to one run, so a warm start does not take them from the saved model.
-const KEYS_OF_ONE_RUN: [&str; 10] = [
+const KEYS_OF_ONE_RUN: [&str; 9] = [
     "data.source",
     "data.holdout",
     "data.validation",
@@ -37,7 +37,6 @@ const KEYS_OF_ONE_RUN: [&str; 10] = [
     "train.init_from",
     "eval.every",
     "eval.patience",
-    "eval.users",
 ];
 /// These describe one format of file.
 const FORMAT_KEYS: [&str; 5] =
@@ -107,8 +106,8 @@ impl Job {
             (false, true) => "for a benchmark",
             (false, false) => "for a benchmark, and from the saved model",
         };
-        let shown = settings.values().filter(|(key, _)| SHOWN_KEYS.contains(key));
-        let shown = shown.filter(|(key, _)| given.is_default(key) && !given.is_settled);
+        let shown = SHOWN_KEYS.into_iter().filter(|key| given.is_default(key) && !given.is_settled);
+        let shown = shown.filter_map(|key| settings.values().find(|(known, _)| *known == key));
         let list =
             Vec::from_iter(shown.map(|(key, value)| format!("{key} {}", plain(&json!(value)))));
         let list = if list.is_empty() { String::new() } else { format!(" ({})", list.join(", ")) };
