@@ -13,6 +13,8 @@ pub const ALL: &[&dyn Family] = &[&sparsemill_ncf::Ncf, &sparsemill_pooled::Pool
 
 /// The best general recommender, which `model.kind: auto` means for one's own table.
 pub const GENERAL_KIND: &str = "pooled";
+/// Takes its place where no user has two items to train on.
+pub const KIND_WITHOUT_HISTORIES: &str = "mf";
 
 static SCHEMAS: LazyLock<Vec<FamilySchema>> =
     LazyLock::new(|| ALL.iter().map(|family| family.schema()).collect());

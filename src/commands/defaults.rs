@@ -8,12 +8,12 @@ use sparsemill_core::settings::{
     ClusterSettings, DataSettings, RawSettings, Settings, Source, shapes_the_data,
 };
 use sparsemill_core::{Failure, Notice, Result};
-use sparsemill_datasets::{Summary, is_given_split};
+use sparsemill_datasets::{Dataset, is_given_split};
 use sparsemill_family::Workload;
 use sparsemill_family::folder::{DESCRIPTION_FILE, SavedModel};
 
 use super::load_workload;
-use crate::families::{self, GENERAL_KIND};
+use crate::families::{self, GENERAL_KIND, KIND_WITHOUT_HISTORIES};
 
 const MAX_EPOCHS: u32 = 100;
 const PATIENCE: u32 = 3;
@@ -80,18 +80,26 @@ impl Job {
     /// Reads the data, and drops the defaults that it has too few rows for.
     pub fn load(&mut self) -> Result<Box<dyn Workload>> {
         let mut workload = load_workload(&mut self.settings)?;
-        let Summary { validated_users, evaluated_users, .. } = *workload.data().summary();
-        if self.purpose != Purpose::Train || validated_users > 0 {
+        let is_unfit = |data: &Dataset| data.summary().validated_users == 0 || lacks_pairs(data);
+        if self.purpose != Purpose::Train || !is_unfit(workload.data()) {
             return Ok(workload);
         }
         let mut raw = with_defaults(&self.given, self.purpose, false)?;
-        if evaluated_users == 0 {
+        if workload.data().summary().evaluated_users == 0 {
             raw.set_default("train.refit", false)?;
         }
         let (plainer, now) = (raw.resolve()?, &self.settings);
         if (&plainer.data, plainer.train.refit) != (&now.data, now.train.refit) {
             self.settings = plainer;
             workload = load_workload(&mut self.settings)?;
+        }
+        if self.settings.model.kind == GENERAL_KIND && lacks_pairs(workload.data()) {
+            raw.set_default("model.kind", KIND_WITHOUT_HISTORIES)?;
+            // A job with keys of the general kind keeps it, and is refused with the reason.
+            if let Ok(settings) = raw.resolve() {
+                self.settings = settings;
+                workload = load_workload(&mut self.settings)?;
+            }
         }
         Ok(workload)
     }
@@ -128,6 +136,11 @@ impl Job {
 /// A value as it is written after `--set`, but without quotes.
 pub fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+/// Whether no user has two items to train on, which the general kind learns from.
+fn lacks_pairs(data: &Dataset) -> bool {
+    (0..data.users()).all(|user| data.history_of(user).len() < 2)
 }
 
 fn is_own_table(data: &DataSettings) -> bool {

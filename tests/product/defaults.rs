@@ -71,7 +71,7 @@ fn a_benchmark_keeps_its_protocol_and_a_table_gets_defaults_for_use() {
         assert_eq!(dry_run(&sandbox, data, settings, &keys), expected, "{data} {settings:?}");
     }
     let kind = |data, settings| dry_run(&sandbox, data, settings, &["model.kind"]);
-    assert_ne!(kind(SHOP, &[]), "neumf");
+    assert_eq!([kind(SHOP, &[]), kind("--data=demo", &[])], ["pooled", "neumf"]);
     assert_eq!(
         [kind(SHOP, &["model.layers=[8,4]"]), kind(SHOP, &["cluster.mode=pipeline"])],
         ["neumf"; 2]
@@ -84,12 +84,12 @@ fn a_benchmark_keeps_its_protocol_and_a_table_gets_defaults_for_use() {
 #[test]
 fn a_table_with_too_few_rows_to_validate_or_to_test_still_trains() {
     let sandbox = Sandbox::with_own_defaults();
-    for (rows, expected) in [(2, "none true"), (1, "none false")] {
+    for (rows, expected) in [(3, "pooled none true"), (2, "mf none true"), (1, "mf none false")] {
         sandbox.write_ratings(&[rows; 30], 12);
         let run = format!("run{rows}");
         assert!(!sandbox.train(&run, "ratings.csv", &[]).is_empty());
         let config = sandbox.read(&format!("{run}/config.yaml"));
-        assert_eq!(values_in(&config, &["data.validation", "train.refit"]), expected);
+        assert_eq!(values_in(&config, &["model.kind", "data.validation", "train.refit"]), expected);
         sandbox.run(&["recommend", &run, "--user", "1"], &[]).succeeded();
     }
 }

@@ -154,3 +154,18 @@ fn compare_shows_what_differs_and_warns_of_unlike_figures() {
     }
     sandbox.run(&["compare", "a", "nowhere"], &[]).failed(2, &["nowhere is not a run folder"]);
 }
+
+#[test]
+fn a_search_starts_from_the_default_job_and_tries_other_kinds() {
+    let sandbox = shop();
+    let default = sandbox.train("default", "shop.csv", &["train.threads=1"]);
+    let tune = sandbox.start(&["tune", SHOP, "--out=run", AMPLE], &["train.threads=1"]);
+    let is_mf = |trial: &Value| trial["settings"]["model.kind"] == "mf";
+    let all = wait_for("a second kind", || {
+        Some(trials(&sandbox, "run")).filter(|all| all.iter().any(is_mf))
+    });
+    drop(tune);
+    let curve =
+        |lines: &[Value]| Vec::from_iter(lines.iter().map(|line| number(&line["validation_ndcg"])));
+    assert_eq!(curve(all[0]["epochs"].as_array().unwrap()), curve(&default));
+}
