@@ -55,6 +55,8 @@ pub fn run(args: &TrainArgs, shutdown: &Shutdown) -> Result<()> {
         if refit::has_begun(run) {
             run_folder::acquire(run, true, shutdown)?;
             close_refit(run, &*workload)?;
+        } else {
+            refit::remove(run);
         }
         return name_model(run, settings);
     }

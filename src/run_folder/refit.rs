@@ -119,10 +119,11 @@ pub fn remove_model(from: &Path) {
 
 /// Removes what a refit has written in its folder.
 pub fn remove(run: &Path) {
-    if !has_begun(run) {
-        return;
-    }
     let nested = folder_of(run);
+    if !has_begun(run) {
+        // A kill may have left it empty.
+        return drop(fs::remove_dir(nested));
+    }
     super::remove_transient_files(&nested);
     CheckpointDir::of(&nested).remove_all();
     remove_model(&nested);

@@ -181,7 +181,7 @@ fn the_parse_cache_is_private_and_drops_what_has_lost_its_source() {
     let (sandbox, left) = (sandbox(), "cache/parsed/0123456789abcdef");
     sandbox.write(
         "people.csv",
-        "email,item\nann@example.com,1\nann@example.com,2\nann@example.com,3\n",
+        "email,item\nann@example.com,1\nann@example.com,2\nann@example.com,3\nann@example.com,4\n",
     );
     // An entry of another format, and the draft of a process that was killed.
     for ending in ["-0123456789abcdef-0123456789abcdef.bin", ".partial", ".lock"] {

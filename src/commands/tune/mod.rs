@@ -49,7 +49,8 @@ pub fn run(args: &TuneArgs, shutdown: &Shutdown) -> Result<()> {
                 "{} has finished its search; raise --budget to go on",
                 run.display()
             ));
-            return name_results(run);
+            run_folder::acquire(run, true, shutdown)?;
+            return close(run);
         }
         search.winner = earlier.winner;
     }
@@ -72,9 +73,7 @@ pub fn run(args: &TuneArgs, shutdown: &Shutdown) -> Result<()> {
         winner::conclude(&tuner, winner, &job)?;
     }
     Search { winner: Some(winner.number), is_finished: true, ..search }.write(run)?;
-    tuning::remove_models(run, trials.len() as u32 + 1, None);
-    refit::remove(run);
-    name_results(run)
+    close(run)
 }
 
 /// The search that is to be resumed, if the folder has one.
@@ -193,7 +192,10 @@ fn refit_ratio(workload: &dyn Workload) -> f64 {
     data.summary().interactions as f64 / data.train_items().len().max(1) as f64
 }
 
-fn name_results(run: &Path) -> Result<()> {
+/// Removes what only the search needed, which a kill may have left, and names its results.
+fn close(run: &Path) -> Result<()> {
+    tuning::remove_models(run, tuning::read_trials::<Trial>(run)?.len() as u32 + 1, None);
+    refit::remove(run);
     console::note(format_args!("Settings: {}", run.join(BEST_FILE).display()));
     name_model(run, &run_folder::read_settings(run, &run.join(CONFIG_FILE))?)
 }
