@@ -12,7 +12,7 @@ use sparsemill_datasets::{Dataset, is_given_split};
 use sparsemill_family::Workload;
 use sparsemill_family::folder::{DESCRIPTION_FILE, SavedModel};
 
-use super::load_workload;
+use super::load_for_run;
 use crate::families::{self, GENERAL_KIND, KIND_WITHOUT_HISTORIES};
 
 const MAX_EPOCHS: u32 = 100;
@@ -57,6 +57,8 @@ pub struct Job {
     pub settings: Settings,
     /// What the user and a resumed run have set.
     pub given: RawSettings,
+    /// The folder of the run that it goes on with, if any.
+    pub resumed: Option<PathBuf>,
     purpose: Purpose,
 }
 
@@ -74,12 +76,12 @@ impl Job {
                  data.validation none and train.epochs set to the epoch that was kept",
             ));
         }
-        Ok(Self { settings, given, purpose })
+        Ok(Self { settings, given, resumed: None, purpose })
     }
 
     /// Reads the data, and drops the defaults that it has too few rows for.
     pub fn load(&mut self) -> Result<Box<dyn Workload>> {
-        let mut workload = load_workload(&mut self.settings)?;
+        let mut workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
         let is_unfit = |data: &Dataset| data.summary().validated_users == 0 || lacks_pairs(data);
         if self.purpose != Purpose::Train || !is_unfit(workload.data()) {
             return Ok(workload);
@@ -91,14 +93,14 @@ impl Job {
         let (plainer, now) = (raw.resolve()?, &self.settings);
         if (&plainer.data, plainer.train.refit) != (&now.data, now.train.refit) {
             self.settings = plainer;
-            workload = load_workload(&mut self.settings)?;
+            workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
         }
         if self.settings.model.kind == GENERAL_KIND && lacks_pairs(workload.data()) {
             raw.set_default("model.kind", KIND_WITHOUT_HISTORIES)?;
             // A job with keys of the general kind keeps it, and is refused with the reason.
             if let Ok(settings) = raw.resolve() {
                 self.settings = settings;
-                workload = load_workload(&mut self.settings)?;
+                workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
             }
         }
         Ok(workload)
@@ -106,7 +108,7 @@ impl Job {
 
     /// The line that says which defaults apply.
     pub fn describe(&self) -> Notice {
-        let Self { settings, given, purpose } = self;
+        let Self { settings, given, purpose, .. } = self;
         let whose = match (is_own_table(&settings.data), settings.train.init_from.is_empty()) {
             _ if given.is_settled => "those that the run was started with",
             (true, true) => "for your own table",

@@ -1,9 +1,10 @@
 //! `sparsemill eval`.
 
 use sparsemill_core::metrics::Metrics;
-use sparsemill_core::settings::{Holdout, Settings, shapes_the_data};
+use sparsemill_core::settings::{Holdout, Settings, Source, shapes_the_data};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_cuda::GpuRequest;
+use sparsemill_datasets::is_given_split;
 use sparsemill_family::folder::SavedModel;
 use sparsemill_family::{Host, Workload};
 use sparsemill_kernels::SimdLevel;
@@ -17,8 +18,8 @@ use crate::shutdown::Shutdown;
 use crate::{console, families, memory};
 
 const TRAINING_ONLY: [&str; 2] = ["eval.every=null", "eval.patience=null"];
-/// Any split will do for finding the rows that a model has not seen, but the keys of `eval` apply
-/// only if something is held out.
+/// Other data is not split, since its test is the rows that the model has not seen. But the keys of
+/// `eval` apply only if something is held out, so that is undone after they have been resolved.
 const LATER_ROWS: [&str; 3] = ["data.test=null", "data.holdout=last", "data.validation=none"];
 
 pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
@@ -50,7 +51,15 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
         }
         args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
         let mut settings = raw.resolve()?;
+        let is_table = matches!(&settings.data.source, Source::Path(path) if !is_given_split(path));
+        // A model that was never evaluated has no protocol, but the first release's default was 99.
+        if is_table && model.description.contains_key("train") {
+            settings.adopt("eval.negatives", "all")?;
+        }
         settings.eval.negatives_chosen &= is_own_data || changes.is_set("eval.negatives");
+        if is_table && !keeps_split && settings.data.holdout == Holdout::Last {
+            settings.data.holdout = Holdout::None;
+        }
         let hint = match is_own_data {
             true => " (the model was trained on this data; --data names another place)",
             false => "",
@@ -58,14 +67,12 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
         load_workload(&mut settings)
             .map_err(|Failure { kind, message }| Failure { kind, message: message + hint })
     };
-    let mut workload = load(split.has_test() || split.has_validation());
-    // The files and dates that split the model's own data say nothing about other data.
-    let is_plain = |part: &Holdout| matches!(part, Holdout::None | Holdout::Last);
-    let is_same = workload.as_ref().is_ok_and(|found| model.was_made_from(&found.data_identity()));
-    if !(is_own_data || is_same || (is_plain(&split.holdout) && is_plain(&split.validation))) {
-        workload = load(false);
-    }
-    let workload = workload?;
+    // Only under the split that the model was made with does its own data show as such.
+    let workload = match (split.has_test() || split.has_validation()).then(|| load(true)) {
+        Some(Ok(found)) if model.was_made_from(&found.data_identity()) => found,
+        Some(Err(failure)) if is_own_data => return Err(failure),
+        _ => load(false)?,
+    };
     let settings = workload.settings();
     workload.describe_data().iter().for_each(console::show);
     let metrics = score(&*workload, &model, level, args.json)?;

@@ -23,11 +23,31 @@ use sparsemill_family::Workload;
 
 use crate::console::{self, LoadingView};
 use crate::figures::Figures;
+use crate::run_folder::merged;
 use crate::{families, run_folder};
 
 /// Loads the data, which may set the defaults that depend on it.
 fn load_workload(settings: &mut Settings) -> Result<Box<dyn Workload>> {
     families::of(settings).load(settings, &LoadingView::default())
+}
+
+/// The same for a job that may go on in the folder `resumed`. Once that has something to go on from,
+/// the models of `train.init_from` are needed only if the run's copy of their history is lost.
+fn load_for_run(settings: &mut Settings, resumed: Option<&Path>) -> Result<Box<dyn Workload>> {
+    let warm_run = resumed.filter(|_| !settings.train.init_from.is_empty());
+    let Some((run, split)) = warm_run.zip(warm_run.map_or(Ok(None), merged::trained_split)?) else {
+        return load_workload(settings);
+    };
+    let init_from = std::mem::take(&mut settings.train.init_from);
+    let plain = load_workload(settings)?;
+    settings.train.init_from = init_from;
+    let data = plain.data();
+    let joined =
+        merged::open(run).filter(|joined| joined.source_fingerprint() == data.fingerprint());
+    match joined.iter().chain([data]).find(|data| data.identity().fingerprint == split) {
+        Some(data) => plain.with_data(settings, data.clone()),
+        None => load_workload(settings),
+    }
 }
 
 /// Says so if the run's model does no better than the baseline.

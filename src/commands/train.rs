@@ -28,6 +28,7 @@ pub fn run(args: &TrainArgs, shutdown: &Shutdown) -> Result<()> {
     let (raw, role) = (args.job.read(args.out.as_deref())?, daemons::role_from_env()?);
     let purpose = if role.is_some() { Purpose::TrainApart } else { Purpose::Train };
     let (mut job, level) = (Job::resolve(raw, purpose)?, SimdLevel::from_env()?);
+    job.resumed = args.out.clone().filter(|_| args.job.resume);
     let settings = &job.settings;
     if let Some(role) = role.filter(|_| !args.dry_run) {
         return daemons::run_as(role, &as_daemon(args, settings), shutdown);
@@ -181,7 +182,9 @@ fn begin(
         config = log.with_extension("yaml");
     }
     run_folder::write_settings(&config, settings)?;
-    if !owns_folder(settings) {
+    if owns_folder(settings) {
+        run_folder::merged::save(&run, workload)?;
+    } else {
         run_folder::announce_members(&config, shutdown)?;
     }
     remarks.iter().for_each(console::show);

@@ -3,6 +3,7 @@
 pub mod earlier;
 mod live;
 mod members;
+pub mod merged;
 mod metrics;
 mod ownership;
 mod privacy;

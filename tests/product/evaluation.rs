@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::harness::{Sandbox, number};
 
-const MF: [&str; 2] = ["model={kind: mf, factors: 8}", "train={epochs: 2, lr: 0.05, device: cpu}"];
+const MF: [&str; 2] =
+    ["model={kind: mf, factors: 8}", "train={epochs: 2, lr: 0.05, device: cpu, refit: false}"];
 const MEASURED: &str = "data={holdout: last, validation: none, min_rating: none}";
 const ALL: &str = "eval.negatives=all";
 
@@ -107,7 +108,8 @@ fn a_sample_of_users_is_named_and_is_the_same_for_any_workers() {
         MF[1],
         MEASURED,
         "data.validation=last",
-        "eval={k: 500, negatives: all, users: 40}",
+        // The held-out items are rare, so popularity reaches them only at the end of the catalogue.
+        "eval={k: 601, negatives: all, users: 40}",
     ];
     let said = sandbox.run(&["train", "--data=log.csv", "--out=one"], &job).succeeded();
     assert!(said.stdout.contains("a sample of 40 of 150 users"), "{said:?}");
@@ -176,9 +178,8 @@ fn later_data_is_scored_on_its_new_rows_and_unknown_ids_are_counted() {
     let text = sandbox.run(&["eval", "run", "--data=tuesday.csv"], &[]).succeeded().stdout;
     assert!(text.contains("3 unknown users") && text.contains("1 unknown item"), "{text}");
     write_log(&sandbox, "part.csv", &log(0..20, 0..5));
-    for (run, data) in [("run", "--data=part.csv"), ("whole", "--data=moved.csv")] {
-        sandbox.run(&["eval", run, data], &[]).failed(2, &["no new row"]);
-    }
+    sandbox.run(&["eval", "run", "--data=part.csv"], &[]).failed(2, &["no new row"]);
+    sandbox.run(&["eval", "whole", "--data=moved.csv"], &[]).failed(2, &["nothing is held out"]);
 }
 
 #[test]
@@ -210,6 +211,41 @@ fn a_warm_start_keeps_earlier_history_and_never_measures_what_was_trained_on() {
     let said = sandbox.run(&["train", "--data=monday.csv", "--out=again"], &warm).succeeded();
     assert!(said.stderr.contains("no figures"), "{said:?}");
     assert!(sandbox.metrics("again").iter().all(|line| line.get("hr").is_none()));
+
+    let other_family = [&warm[3..], &["model.kind=pooled"]].concat();
+    sandbox
+        .run(&["train", "--data=recent.csv"], &other_family)
+        .failed(2, &["model.kind is mf", "pooled"]);
+
+    fs::remove_dir_all(sandbox.path("monday")).unwrap();
+    sandbox.run(&["train", "--out=tuesday", "--resume"], &["train.epochs=3"]).succeeded();
+    assert_eq!(sandbox.metrics("tuesday")[2]["users"], 10);
+}
+
+#[test]
+fn a_refitted_model_gives_its_earlier_figures_and_no_others_on_its_own_data() {
+    let sandbox = Sandbox::new();
+    write_log(&sandbox, "log.csv", &log(0..100, 0..10));
+    write_log(&sandbox, "later.csv", &log(0..100, 0..11));
+    let job = [
+        "model={kind: pooled, factors: 8}",
+        "train={epochs: 2, refit: true}",
+        MEASURED,
+        "eval.k=300",
+    ];
+    let line = sandbox.train("run", "log.csv", &job).remove(1);
+    let found = eval(&sandbox, &["run"], &[]);
+    assert_eq!(
+        (&found["ndcg"], &found["before_refit"], found.get("loss")),
+        (&line["ndcg"], &json!(true), None)
+    );
+    assert!(sandbox.run(&["eval", "run"], &[]).succeeded().stdout.contains("before the refit"));
+    sandbox.run(&["eval", "run"], &["eval.k=5"]).failed(2, &["refitted", "eval.k"]);
+    let later = eval(&sandbox, &["run", "--data=later.csv"], &["eval.k=5"]);
+    assert_eq!(
+        (&later["seen_rows"], &later["k"], later.get("before_refit")),
+        (&json!(1000), &json!(5), None)
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::Path;
 use sparsemill_core::Result;
 use sparsemill_core::metrics::Counts;
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::Settings;
+use sparsemill_core::settings::{ALL_NEGATIVES, Settings};
 use sparsemill_kernels::Team;
 use sparsemill_ranking::{Evaluation, interactions_of, saved};
 use sparsemill_store::tensors::{ReadRows, Tensor};
@@ -41,10 +41,12 @@ impl Model for Job {
 
     fn host_bytes(&self, share: &Share, threads: usize) -> u64 {
         // Each thread has the dense weights in three layouts, and their gradient in two. Evaluation
-        // has the items' weights, and the messages that bring them.
+        // has the items' weights, the messages that bring them, and two layouts for a product.
         let shape = &self.model.shape;
-        let floats =
-            threads * 5 * shape.dense_len() + 2 * self.data.items() as usize * shape.row_width();
+        let has_product = shape.tower_columns == 0 && self.settings.eval.negatives == ALL_NEGATIVES;
+        let copies = if has_product { 4 } else { 2 };
+        let floats = threads * 5 * shape.dense_len()
+            + copies * self.data.items() as usize * shape.row_width();
         let sampler = match self.model.shares_negatives {
             true => sparsemill_nn::step_bytes(&self.settings, &self.tables, threads),
             false => {

@@ -11,7 +11,7 @@ use sparsemill_worker::{Assignment, Engine, Layout, Worker};
 
 use super::Daemon;
 use crate::commands::device::{self, Choice};
-use crate::commands::load_workload;
+use crate::commands::load_for_run;
 use crate::plan::WAYS_TO_FIT;
 use crate::{families, memory, run_folder};
 
@@ -62,8 +62,11 @@ fn train(
             families::of(&settings).load_snapshot(&settings, &run_folder::snapshot_of(config))?
         }
         None => {
-            let workload = load_workload(&mut settings)?;
+            let workload = load_for_run(&mut settings, args.job.resume.then_some(&args.out))?;
             run_folder::restrict(&args.out, &run_folder::inputs(&*workload))?;
+            if rank == 0 {
+                run_folder::merged::save(&args.out, &*workload)?;
+            }
             workload
         }
     };
