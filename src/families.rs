@@ -8,8 +8,9 @@ use sparsemill_core::settings::{FamilySchema, RawSettings, Settings};
 use sparsemill_family::Family;
 use sparsemill_family::folder::SavedModel;
 
-/// The first has the default `model.kind`.
-pub const ALL: &[&dyn Family] = &[&sparsemill_ncf::Ncf, &sparsemill_pooled::Pooled];
+/// The first has a benchmark's `model.kind`. `tune` tries them from the last to the first.
+pub const ALL: &[&dyn Family] =
+    &[&sparsemill_ncf::Ncf, &sparsemill_pooled::Pooled, &sparsemill_ease::Ease];
 
 /// The best general recommender, which `model.kind: auto` means for one's own table.
 pub const GENERAL_KIND: &str = "pooled";

@@ -10,6 +10,7 @@ mod debugging;
 mod defaults;
 mod devices;
 mod doctor;
+mod ease;
 mod equivalence;
 mod evaluation;
 mod failures;

@@ -15,7 +15,7 @@ const BSP: &str = "cluster.consistency=bsp";
 /// 600 users, each with 8 items of one of 10 groups of 20. With `in_turn` an item is followed by
 /// the next of its group. A model that knows only the groups finds 10 in 13 of the last items
 /// among its best 10, and 1 in 13 at the top.
-fn shop(in_turn: bool) -> Sandbox {
+pub fn shop(in_turn: bool) -> Sandbox {
     let (sandbox, mut text) = (Sandbox::new(), String::from("user,item,time\n"));
     for user in 0..600 {
         let (stream, mut items) = (Stream::new(user, "shop"), Vec::from_iter(0..20));
@@ -36,7 +36,7 @@ fn train(sandbox: &Sandbox, run: &str, settings: &[&[&str]]) -> Value {
 }
 
 #[track_caller]
-fn assert_knows_the_groups(run: &str, last: &Value) {
+pub fn assert_knows_the_groups(run: &str, last: &Value) {
     assert!(number(&last["hr"]) > 0.68 && number(&last["popularity_hr"]) < 0.15, "{run}: {last}");
 }
 

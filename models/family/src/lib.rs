@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use sparsemill_core::metrics::{MetricSet, Metrics};
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{Defaults, FamilySchema, Settings};
-use sparsemill_core::{Notice, Result};
+use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
 use sparsemill_datasets::{Dataset, Observer};
 use sparsemill_kernels::SimdLevel;
@@ -53,15 +53,14 @@ pub trait Family: Sync {
     fn load_snapshot(&self, settings: &Settings, path: &Path) -> Result<Box<dyn Workload>>;
 
     /// Loads the job's kernels on `gpu`, if the request fits there, and checks them against the CPU.
-    fn check_gpu(
-        &self,
-        settings: &Settings,
-        request: &GpuRequest,
-        gpu: &Rc<Gpu>,
-    ) -> Result<CheckedGpu>;
+    fn check_gpu(&self, settings: &Settings, _: &GpuRequest, _: &Rc<Gpu>) -> Result<CheckedGpu> {
+        Err(Failure::input(format!("model.kind {} has no kernels for a GPU", settings.model.kind)))
+    }
 
     /// For `doctor --gpu`.
-    fn gpu_checks(&self) -> Vec<GpuCheck>;
+    fn gpu_checks(&self) -> Vec<GpuCheck> {
+        Vec::new()
+    }
 
     /// The data that one of its saved models was trained on.
     fn data_of(&self, model: &SavedModel) -> DataIdentity;

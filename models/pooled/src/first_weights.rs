@@ -10,6 +10,10 @@ use crate::network::{GATE_ROWS, GATES, ITEMS};
 use crate::saved::read_tables;
 use crate::settings::{PooledSettings, SCHEMA};
 
+/// Rows grow as they train, which changes no score but slows their learning. A warm start scales
+/// them all back, to this many times the size of fresh ones, so that every night learns as fast.
+const WARM_SCALE: f64 = 2.0;
+
 /// `None` if the job starts fresh. Refuses a model that does not fit the job.
 pub fn open_earlier(job: &Job) -> Result<Option<SavedModel>> {
     let Some(path) = job.settings.train.init_from.first() else { return Ok(None) };
@@ -29,7 +33,8 @@ pub fn load(job: &Job, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> 
     let mut gates = [vec![1.0; width], vec![0.5; (GATE_ROWS - 1) * width]].concat();
     if let Some(model) = open_earlier(job)? {
         let earlier = SavedRecommender::new(&model)?;
-        let [saved_rows, saved_gates, _] = read_tables(&earlier, &job.model)?;
+        let [mut saved_rows, saved_gates, _] = read_tables(&earlier, &job.model)?;
+        set_rms(&mut saved_rows, WARM_SCALE * job.model.init_std);
         let (initialize, stride) = (specs[ITEMS].initializer(), specs[ITEMS].stride());
         gates = saved_gates;
         load(ITEMS, &|first, rows| {
@@ -47,4 +52,10 @@ pub fn load(job: &Job, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> 
         pairs.for_each(|(row, gates)| row[..width].copy_from_slice(gates));
         Ok(())
     })
+}
+
+fn set_rms(values: &mut [f32], wanted: f64) {
+    let squares: f64 = values.iter().map(|&value| f64::from(value).powi(2)).sum();
+    let factor = wanted / (squares / values.len() as f64).sqrt().max(f32::MIN_POSITIVE.into());
+    values.iter_mut().for_each(|value| *value = (f64::from(*value) * factor) as f32);
 }

@@ -20,16 +20,16 @@ use std::rc::Rc;
 use sparsemill_core::Result;
 use sparsemill_core::metrics::MetricSet;
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::{FamilySchema, Settings};
+use sparsemill_core::settings::{Defaults, FamilySchema, Settings};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
 use sparsemill_datasets::{Dataset, Observer};
 use sparsemill_family::folder::SavedModel;
-use sparsemill_family::{Family, GpuCheck, Recommender, Workload};
+use sparsemill_family::{Family, GpuCheck, Recommender, SearchSpace, Workload};
 use sparsemill_ranking::saved::{FILES, SavedRecommender, data_of};
 
 use crate::job::Job;
 use crate::scorer::PooledScorer;
-use crate::settings::{FULL_BATCH, PooledSettings, SCHEMA};
+use crate::settings::{FULL_BATCH, PooledSettings, SCHEMA, SEARCH, WARM_START};
 
 /// A small file gets smaller batches, so that an epoch has about this many steps or more.
 const MIN_STEPS: usize = 32;
@@ -44,6 +44,14 @@ impl Family for Pooled {
 
     fn metrics(&self) -> &'static MetricSet {
         &sparsemill_ranking::METRICS
+    }
+
+    fn search_spaces(&self) -> &'static [SearchSpace] {
+        &SEARCH
+    }
+
+    fn warm_start_defaults(&self) -> Defaults {
+        WARM_START
     }
 
     fn model_files(&self) -> &'static [&'static str] {

@@ -5,6 +5,7 @@ use sparsemill_core::settings::{
     DataSettings, Defaults, FamilySchema, Loss, ModelOutline, Resolver, Section, TrainSettings,
 };
 use sparsemill_core::{Result, section};
+use sparsemill_family::SearchSpace;
 use sparsemill_nn::NegativeSampler;
 
 pub const SCHEMA: FamilySchema =
@@ -13,6 +14,24 @@ pub const SCHEMA: FamilySchema =
 /// Of the items' rows, and of the gates.
 pub const TENSOR_NAMES: [&str; 2] = ["item.weight", "gates"];
 pub const FULL_BATCH: u32 = 2048;
+
+/// A rate that falls to nothing leaves less noise in the rows than so few epochs otherwise would.
+pub const WARM_START: Defaults = &[("train.epochs", "4"), ("train.schedule", "linear")];
+
+pub const SEARCH: [SearchSpace; 1] = [SearchSpace {
+    kind: "pooled",
+    candidates: &[&[]],
+    values: &[
+        ("train.schedule", &["linear"]),
+        ("model.temperature", &["0.1", "0.15", "0.2", "0.07", "0.3"]),
+        ("model.popularity", &["0.3", "0.5", "0.7", "0.1"]),
+        ("model.dropout", &["0.3", "0.0", "0.5"]),
+        ("model.factors", &["256", "128", "64", "32"]),
+        ("data.negatives", &["1024", "256"]),
+        ("model.balance", &["0.0", "0.5", "1.0"]),
+        ("train.lr", &["0.02", "0.01", "0.005", "0.04"]),
+    ],
+}];
 
 section! {
     #[derive(Clone, Debug)]

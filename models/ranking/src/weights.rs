@@ -2,6 +2,8 @@
 
 use sparsemill_datasets::Dataset;
 
+const SHORT_HISTORY: usize = 32;
+
 /// What a value of `data.columns.weight` counts for. The logarithm keeps a thousand plays of one
 /// song from drowning a listener's others.
 pub fn confidence(weight: f32) -> f32 {
@@ -15,7 +17,8 @@ pub struct LossWeights {
 }
 
 impl LossWeights {
-    /// With a `balance` of 0 each positive counts alike, and with 1 each user does.
+    /// With a `balance` of 0 each positive counts alike. With 1, a long history counts no more in all
+    /// than one of [`SHORT_HISTORY`] items.
     pub fn new(data: &Dataset, balance: f64) -> Self {
         let unscaled = Self { balance, scale: 1.0 };
         let total_of = |user| {
@@ -30,7 +33,8 @@ impl LossWeights {
 
     /// By the place in the user's history.
     pub fn of<'a>(&self, data: &'a Dataset, user: u32) -> impl Fn(usize) -> f32 + use<'a> {
-        let (len, weights) = (data.history_of(user).len() as f64, data.weights_of(user));
+        let (len, weights) =
+            (data.history_of(user).len().max(SHORT_HISTORY) as f64, data.weights_of(user));
         let of_user = (self.scale * libm::pow(len, -self.balance)) as f32;
         move |at| weights.map_or(of_user, |weights| of_user * confidence(weights[at]))
     }

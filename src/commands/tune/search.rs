@@ -32,7 +32,7 @@ pub struct Searcher<'a> {
 impl<'a> Searcher<'a> {
     pub fn new(job: &'a Job) -> Self {
         let mut searcher = Self { job, spaces: Vec::new() };
-        let all = families::ALL.iter().flat_map(|family| family.search_spaces());
+        let all = families::ALL.iter().rev().flat_map(|family| family.search_spaces());
         let is_searched = |space: &&SearchSpace| {
             space.kind == job.settings.model.kind
                 || (!space.candidates.is_empty() && !searcher.is_fixed("model.kind"))
