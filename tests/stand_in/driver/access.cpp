@@ -27,7 +27,7 @@ struct {
     Stamp launch, block, phase, thread;
     Address stack;
     size_t shared_bytes;
-    const Turn* turn;
+    const Execution* execution;
     const void* module_address;
 } now;
 
@@ -125,7 +125,7 @@ template <Access ACCESS>
         }
     }
     Allocation& allocation = allocation_holding(address, bytes);
-    allocation.order(ACCESS == READ ? Use::READ : Use::WRITE, *now.turn);
+    allocation.order(ACCESS == READ ? Use::READ : Use::WRITE, *now.execution);
     recent_slot(ACCESS, address) = &allocation;
     check_global<ACCESS>(allocation, address, bytes);
 }
@@ -153,10 +153,10 @@ struct AlignmentSite {
 
 }  // namespace
 
-void begin_checked_launch(const Turn& turn, size_t shared_bytes, const void* module_address) {
+void begin_checked_launch(const Execution& execution, size_t shared_bytes, const void* module_address) {
     now.launch = now.phase + PHASE_STEP;
     now.shared_bytes = shared_bytes;
-    now.turn = &turn;
+    now.execution = &execution;
     now.module_address = module_address;
     memset(recent, 0, sizeof recent);
 }

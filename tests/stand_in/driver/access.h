@@ -7,7 +7,7 @@
 namespace stand_in {
 
 // `module_address` is any address in the module, whose constants the kernel may read.
-void begin_checked_launch(const Turn& turn, size_t shared_bytes, const void* module_address);
+void begin_checked_launch(const Execution& execution, size_t shared_bytes, const void* module_address);
 void begin_checked_block();
 // A phase is the time from one barrier of a block to the next.
 void begin_checked_phase();

@@ -8,40 +8,40 @@
 namespace stand_in {
 
 // One piece of work, by its stream and its number there, from 1.
-struct Moment {
+struct WorkId {
     size_t stream = 0;
-    uint64_t tick = 0;
+    uint64_t number = 0;
 };
 
 class Clock {
 public:
-    bool covers(Moment moment) const {
-        return moment.tick <= (moment.stream < ticks.size() ? ticks[moment.stream] : 0);
+    bool covers(WorkId id) const {
+        return id.number <= (id.stream < latest.size() ? latest[id.stream] : 0);
     }
 
-    void include(Moment moment) {
-        if (ticks.size() <= moment.stream) ticks.resize(moment.stream + 1);
-        ticks[moment.stream] = std::max(ticks[moment.stream], moment.tick);
+    void include(WorkId id) {
+        if (latest.size() <= id.stream) latest.resize(id.stream + 1);
+        latest[id.stream] = std::max(latest[id.stream], id.number);
     }
 
     void include(const Clock& other) {
-        for (size_t stream = 0; stream < other.ticks.size(); ++stream) include(Moment{stream, other.ticks[stream]});
+        for (size_t stream = 0; stream < other.latest.size(); ++stream) include(WorkId{stream, other.latest[stream]});
     }
 
     bool covers(const Clock& other) const {
-        for (size_t stream = 0; stream < other.ticks.size(); ++stream) {
-            if (!covers(Moment{stream, other.ticks[stream]})) return false;
+        for (size_t stream = 0; stream < other.latest.size(); ++stream) {
+            if (!covers(WorkId{stream, other.latest[stream]})) return false;
         }
         return true;
     }
 
 private:
-    std::vector<uint64_t> ticks;
+    std::vector<uint64_t> latest;
 };
 
 // A piece of work as it runs: which it is, and all that is certain to be over by then.
-struct Turn {
-    Moment moment;
+struct Execution {
+    WorkId id;
     Clock past;
 };
 

@@ -109,16 +109,16 @@ void run_block() {
     } while (grid.threads[0].state != CudaThread::EXITED);
 }
 
-void prepare(const Launch& launch, const Turn& turn) {
+void prepare(const Launch& launch, const Execution& execution) {
     grid.launch = &launch;
     grid.fault.reset();
     // The same work in a stream always gets the same order, whatever other streams do.
-    grid.random.seed(turn.moment.tick * 0x9E3779B9u);
+    grid.random.seed(execution.id.number * 0x9E3779B9u);
     std::fill(std::begin(grid.lanes_at_shuffle), std::end(grid.lanes_at_shuffle), 0);
     for (unsigned thread = 0; thread < launch.threads; ++thread) {
         if (!grid.threads[thread].is_idle) grid.threads[thread].fiber.reset(run_threads_for_ever);
     }
-    begin_checked_launch(turn, launch.shared_bytes, launch.entry);
+    begin_checked_launch(execution, launch.shared_bytes, launch.entry);
 }
 
 // The last lane to arrive does the exchange for all, and wakes the others.
@@ -132,8 +132,8 @@ void finish_shuffle(unsigned first) {
 
 }  // namespace
 
-void run_launch(const Launch& launch, const Turn& turn) {
-    prepare(launch, turn);
+void run_launch(const Launch& launch, const Execution& execution) {
+    prepare(launch, execution);
     std::vector<unsigned> blocks;
     fill_shuffled(blocks, launch.blocks);
     try {

@@ -13,6 +13,6 @@ struct Launch {
     std::vector<char> parameter;
 };
 
-void run_launch(const Launch& launch, const Turn& turn);
+void run_launch(const Launch& launch, const Execution& execution);
 
 }  // namespace stand_in

@@ -41,25 +41,25 @@ struct Flags {
     const uint8_t* first_unwritten() const { return static_cast<const uint8_t*>(memchr(first, 0, count)); }
 };
 
-void require_ordered(const Allocation& allocation, Moment earlier, const char* verb, const Turn& turn) {
-    if (turn.past.covers(earlier)) return;
+void require_ordered(const Allocation& allocation, WorkId earlier, const char* verb, const Execution& execution) {
+    if (execution.past.covers(earlier)) return;
     fail(LAUNCH_FAILED, "missing cross-stream wait: stream %zu uses an allocation of %zu bytes that stream %zu %s",
-         turn.moment.stream, allocation.bytes, earlier.stream, verb);
+         execution.id.stream, allocation.bytes, earlier.stream, verb);
 }
 
 }  // namespace
 
-void Allocation::order(Use use, const Turn& turn) {
-    require_ordered(*this, last_write, "writes", turn);
+void Allocation::order(Use use, const Execution& execution) {
+    require_ordered(*this, last_write, "writes", execution);
     if (use == Use::WRITE) {
-        for (const Moment read : last_reads) require_ordered(*this, read, "reads", turn);
+        for (const WorkId read : last_reads) require_ordered(*this, read, "reads", execution);
         last_reads.clear();
-        last_write = turn.moment;
+        last_write = execution.id;
         return;
     }
-    const auto is_superseded = [&](Moment read) { return turn.past.covers(read); };
+    const auto is_superseded = [&](WorkId read) { return execution.past.covers(read); };
     last_reads.erase(std::remove_if(last_reads.begin(), last_reads.end(), is_superseded), last_reads.end());
-    last_reads.push_back(turn.moment);
+    last_reads.push_back(execution.id);
 }
 
 void Allocation::require_written(Address first, size_t count) const {

@@ -29,13 +29,13 @@ struct Allocation {
     bool is_all_written = false;
     bool is_freed = false;
     Gpu* gpu = nullptr;
-    Moment last_write;
-    std::vector<Moment> last_reads;
+    WorkId last_write;
+    std::vector<WorkId> last_reads;
 
     bool holds(Address first, size_t count) const { return first - base < bytes && count <= base + bytes - first; }
 
-    // Fails unless every earlier use that conflicts with this one is in the turn's past.
-    void order(Use use, const Turn& turn);
+    // Fails unless every earlier use that conflicts with this one is in the execution's past.
+    void order(Use use, const Execution& execution);
     void require_written(Address first, size_t count) const;
     void mark_written(Address first, size_t count);
     void fill(Address first, uint8_t value, size_t count);

@@ -10,9 +10,9 @@
 namespace stand_in {
 namespace {
 
-Allocation& use_range(Address first, size_t bytes, Use use, const Turn& turn) {
+Allocation& use_range(Address first, size_t bytes, Use use, const Execution& execution) {
     Allocation& allocation = allocation_holding(first, bytes);
-    allocation.order(use, turn);
+    allocation.order(use, execution);
     return allocation;
 }
 
@@ -77,14 +77,16 @@ Result cuMemFreeHost(void* pointer) {
 }
 
 Result cuMemsetD8Async(Address to, unsigned char value, size_t bytes, Handle stream) {
-    const auto run = [=](const Turn& turn) { use_range(to, bytes, Use::WRITE, turn).fill(to, value, bytes); };
+    const auto run = [=](const Execution& execution) {
+        use_range(to, bytes, Use::WRITE, execution).fill(to, value, bytes);
+    };
     return submit_transfer(stream, {to}, bytes, {Work::ON_DEVICE, __func__, run});
 }
 
 Result cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Handle stream) {
     const HostRange host = {reinterpret_cast<Address>(from), bytes, false};
-    const auto run = [=](const Turn& turn) {
-        use_range(to, bytes, Use::WRITE, turn).mark_written(to, bytes);
+    const auto run = [=](const Execution& execution) {
+        use_range(to, bytes, Use::WRITE, execution).mark_written(to, bytes);
         memcpy(reinterpret_cast<void*>(to), pinned_view(host), bytes);
     };
     return submit_transfer(stream, {to}, bytes, {Work::TO_DEVICE, __func__, run, host});
@@ -92,18 +94,18 @@ Result cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Handle s
 
 Result cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, Handle stream) {
     const HostRange host = {reinterpret_cast<Address>(to), bytes, true};
-    const auto run = [=](const Turn& turn) {
-        use_range(from, bytes, Use::READ, turn).require_written(from, bytes);
+    const auto run = [=](const Execution& execution) {
+        use_range(from, bytes, Use::READ, execution).require_written(from, bytes);
         memcpy(pinned_view(host), reinterpret_cast<const void*>(from), bytes);
     };
     return submit_transfer(stream, {from}, bytes, {Work::TO_HOST, __func__, run, host});
 }
 
 Result cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, Handle stream) {
-    const auto run = [=](const Turn& turn) {
+    const auto run = [=](const Execution& execution) {
         if (to < from + bytes && from < to + bytes) fail(INVALID_VALUE, "overlapping copy: %zu bytes", bytes);
-        const Allocation& source = use_range(from, bytes, Use::READ, turn);
-        use_range(to, bytes, Use::WRITE, turn).copy_in(to, source, from, bytes);
+        const Allocation& source = use_range(from, bytes, Use::READ, execution);
+        use_range(to, bytes, Use::WRITE, execution).copy_in(to, source, from, bytes);
     };
     return submit_transfer(stream, {to, from}, bytes, {Work::ON_DEVICE, __func__, run});
 }

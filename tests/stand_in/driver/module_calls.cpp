@@ -129,9 +129,9 @@ Result cuLaunchKernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned 
         validate(launch, function);
         plant_fault(function.name);
         if (is_set_to("STAND_IN_SKIP", function.name)) return SUCCESS;
-        const auto run = [=](const Turn& turn) {
+        const auto run = [=](const Execution& execution) {
             if (!functions.live.count(handle)) fail(INVALID_HANDLE, "use after free: the module was unloaded");
-            run_launch(launch, turn);
+            run_launch(launch, execution);
         };
         trace().kernel_launches += !streams[stream].capture;
         return submit(streams[stream], {Work::KERNEL, "kernel " + function.name, run});

@@ -16,7 +16,7 @@ namespace {
 
 struct PendingCopy {
     HostRange range;
-    Moment moment;
+    WorkId id;
 };
 
 struct PinnedBuffer {
@@ -58,7 +58,7 @@ void set_protection(Address first, size_t bytes, int protection) {
 // Destinations come last, because theirs is the stricter protection.
 void protect_pending(const PinnedBuffer& buffer) {
     for (const bool is_destination : {false, true}) {
-        for (const auto& [range, moment] : buffer.copies) {
+        for (const auto& [range, id] : buffer.copies) {
             if (range.is_destination != is_destination) continue;
             set_protection(range.first, range.bytes, is_destination ? PROT_NONE : PROT_READ);
         }
@@ -83,11 +83,11 @@ bool forgive_pinned_access(Address address) {
     const size_t page_bytes = getpagesize(), page = address / page_bytes;
     // Only on a destination's page does a read fault too, and reading a source is fair.
     bool may_be_read = false;
-    for (const auto& [range, moment] : entry->second.copies) {
+    for (const auto& [range, id] : entry->second.copies) {
         const size_t first_page = range.first / page_bytes, last_page = (range.first + range.bytes - 1) / page_bytes;
         may_be_read |= range.is_destination && first_page <= page && page <= last_page;
     }
-    for (const auto& [range, moment] : entry->second.copies) {
+    for (const auto& [range, id] : entry->second.copies) {
         if (address - range.first < range.bytes && (range.is_destination || !may_be_read)) abort_for(range);
     }
     set_protection(address, 1, PROT_READ | PROT_WRITE);
@@ -147,7 +147,7 @@ void* pinned_view(const HostRange& range) {
     return buffer.driver_view + (range.first - base);
 }
 
-void protect_pinned(const HostRange& range, Moment copy) {
+void protect_pinned(const HostRange& range, WorkId copy) {
     const std::lock_guard<std::mutex> guard(pinned_lock);
     PinnedBuffer& buffer = pinned_holding(range).second;
     buffer.copies.push_back({range, copy});
@@ -156,7 +156,7 @@ void protect_pinned(const HostRange& range, Moment copy) {
 
 void unprotect_pinned(const Clock& waited) {
     const std::lock_guard<std::mutex> guard(pinned_lock);
-    const auto is_over = [&](const PendingCopy& copy) { return waited.covers(copy.moment); };
+    const auto is_over = [&](const PendingCopy& copy) { return waited.covers(copy.id); };
     for (auto& [base, buffer] : pinned_buffers) {
         const auto end = std::remove_if(buffer.copies.begin(), buffer.copies.end(), is_over);
         if (end == buffer.copies.end()) continue;

@@ -21,7 +21,7 @@ void release_pinned(Address base);
 void* pinned_view(const HostRange& range);
 
 // Keeps the host off a range until it has waited for the copy.
-void protect_pinned(const HostRange& range, Moment copy);
+void protect_pinned(const HostRange& range, WorkId copy);
 void unprotect_pinned(const Clock& waited);
 
 }  // namespace stand_in

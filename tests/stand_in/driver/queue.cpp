@@ -11,14 +11,14 @@ namespace {
 
 struct Queued {
     Work work;
-    Turn turn;
-    // Unlike the turn's past, this leaves out what the host waited for, which may be another test's.
+    Execution execution;
+    // Unlike the execution's past, this leaves out what the host waited for, which may be another test's.
     Clock depends_on;
     HostThread* owner;
 };
 
 struct Failure {
-    Moment moment;
+    WorkId id;
     const Fault* fault;
 };
 
@@ -31,14 +31,14 @@ bool has_courier = false;
 
 const Fault* fault_within(const Clock& clock) {
     for (const Failure& failure : failures) {
-        if (clock.covers(failure.moment)) return failure.fault;
+        if (clock.covers(failure.id)) return failure.fault;
     }
     return nullptr;
 }
 
 const Fault* attempt(const Queued& queued) {
     try {
-        queued.work.run(queued.turn);
+        queued.work.run(queued.execution);
         return nullptr;
     } catch (const Fault& fault) {
         return report(fault, queued.work.name);
@@ -52,11 +52,11 @@ void run_at(size_t place) {
     if (fault_within(queued.depends_on)) return;
     const Fault*& fault = queued.owner->fault;
     if (!fault) fault = attempt(queued);
-    if (fault) failures.push_back({queued.turn.moment, fault});
+    if (fault) failures.push_back({queued.execution.id, fault});
 }
 
-bool covers_any(const Clock& clock, const std::vector<Moment>& moments) {
-    return std::any_of(moments.begin(), moments.end(), [&](Moment moment) { return clock.covers(moment); });
+bool covers_any(const Clock& clock, const std::vector<WorkId>& ids) {
+    return std::any_of(ids.begin(), ids.end(), [&](WorkId id) { return clock.covers(id); });
 }
 
 // Work that will be skipped needs nothing.
@@ -82,19 +82,19 @@ void hasten(const Clock& clock) {
     std::thread(run_courier).detach();
 }
 
-bool overlaps_a_kernel(const Turn& turn) {
+bool overlaps_a_kernel(const Execution& execution) {
     return std::any_of(streams.live.begin(), streams.live.end(),
-                       [&](const auto& entry) { return !turn.past.covers(entry.second.last_kernel); });
+                       [&](const auto& entry) { return !execution.past.covers(entry.second.last_kernel); });
 }
 
-void tally(const Work& work, const Turn& turn) {
+void count_work(const Work& work, const Execution& execution) {
     if (work.kind == Work::KERNEL) ++kernels_queued;
     if (work.kind == Work::GEMM) ++trace().gemms;
     if (work.kind == Work::TO_RANKS) ++trace().collectives;
     if (work.kind == Work::TO_HOST) trace().bytes_to_host += work.host.bytes;
     if (work.kind == Work::TO_DEVICE) {
         trace().bytes_to_device += work.host.bytes;
-        trace().overlapped_copies += overlaps_a_kernel(turn);
+        trace().overlapped_copies += overlaps_a_kernel(execution);
     }
 }
 
@@ -107,32 +107,32 @@ Result submit(Stream& stream, Work work) {
         stream.capture->push_back(std::move(work));
         return SUCCESS;
     }
-    ++stream.last.tick;
+    ++stream.last.number;
     stream.clock.include(stream.last);
     if (work.kind == Work::KERNEL || work.kind == Work::GEMM) stream.last_kernel = stream.last;
     if (work.host.bytes > 0) protect_pinned(work.host, stream.last);
-    Turn turn = {stream.last, host_clock};
-    turn.past.include(stream.clock);
-    tally(work, turn);
-    queue.push_back({std::move(work), std::move(turn), stream.clock, &host_thread()});
+    Execution execution = {stream.last, host_clock};
+    execution.past.include(stream.clock);
+    count_work(work, execution);
+    queue.push_back({std::move(work), std::move(execution), stream.clock, &host_thread()});
     if (queue.back().work.kind == Work::TO_RANKS) hasten(stream.clock);
     return SUCCESS;
 }
 
 Clock pending_work() {
     Clock clock;
-    for (const Queued& queued : queue) clock.include(queued.turn.moment);
+    for (const Queued& queued : queue) clock.include(queued.execution.id);
     return clock;
 }
 
 bool advance(const Clock& clock) {
-    const auto is_awaited = [&](const Queued& queued) { return clock.covers(queued.turn.moment); };
+    const auto is_awaited = [&](const Queued& queued) { return clock.covers(queued.execution.id); };
     // These stay at the front of the queue.
-    std::vector<Moment> held_up;
+    std::vector<WorkId> held_up;
     for (auto count = queue.rend() - std::find_if(queue.rbegin(), queue.rend(), is_awaited); count > 0; --count) {
         const Queued& next = queue[held_up.size()];
         if (covers_any(next.depends_on, held_up) || lacks_a_part(next)) {
-            held_up.push_back(next.turn.moment);
+            held_up.push_back(next.execution.id);
         } else {
             run_at(held_up.size());
         }

@@ -16,7 +16,7 @@ struct Work {
 
     Kind kind;
     std::string name;
-    std::function<void(const Turn&)> run;
+    std::function<void(const Execution&)> run;
     HostRange host = {};
     // For `FROM_RANKS`: whether their parts have come.
     std::function<bool()> is_ready = {};
@@ -25,7 +25,7 @@ struct Work {
 using Graph = std::vector<Work>;
 
 struct Stream {
-    Moment last, last_kernel;
+    WorkId last, last_kernel;
     // Its own work, and what it has been told to wait for.
     Clock clock;
     std::optional<Graph> capture;

@@ -76,11 +76,11 @@ void require_apart(const Matrix& input, const Matrix& output) {
     }
 }
 
-void check_use(const Matrix& matrix, Use use, const Turn& turn) try {
+void check_use(const Matrix& matrix, Use use, const Execution& execution) try {
     if (matrix.is_empty()) return;
     const Address end = matrix.column_start(matrix.columns - 1) + matrix.column_bytes();
     Allocation& allocation = allocation_holding(matrix.first, end - matrix.first);
-    allocation.order(use, turn);
+    allocation.order(use, execution);
     for (size_t column = 0; column < matrix.columns; ++column) {
         if (use == Use::READ) allocation.require_written(matrix.column_start(column), matrix.column_bytes());
         if (use == Use::WRITE) allocation.mark_written(matrix.column_start(column), matrix.column_bytes());
@@ -128,13 +128,13 @@ void multiply(const Product& product) {
     }
 }
 
-void run_product(const Product& product, const Turn& turn) {
+void run_product(const Product& product, const Execution& execution) {
     const Blas& blas = product.blas;
-    if (blas.workspace_bytes > 0) allocation_holding(blas.workspace, blas.workspace_bytes).order(Use::WRITE, turn);
-    check_use(product.a, Use::READ, turn);
-    check_use(product.b, Use::READ, turn);
-    if (product.beta != 0) check_use(product.c, Use::READ, turn);
-    check_use(product.c, Use::WRITE, turn);
+    if (blas.workspace_bytes > 0) allocation_holding(blas.workspace, blas.workspace_bytes).order(Use::WRITE, execution);
+    check_use(product.a, Use::READ, execution);
+    check_use(product.b, Use::READ, execution);
+    if (product.beta != 0) check_use(product.c, Use::READ, execution);
+    check_use(product.c, Use::WRITE, execution);
     multiply(product);
 }
 
@@ -147,7 +147,8 @@ void submit_product(const Product& product) {
     if (product.c.is_empty()) return;
     require_apart(product.a, product.c);
     require_apart(product.b, product.c);
-    submit(stream, {Work::GEMM, "cublasSgemm_v2", [=](const Turn& turn) { run_product(product, turn); }});
+    const auto run = [=](const Execution& execution) { run_product(product, execution); };
+    submit(stream, {Work::GEMM, "cublasSgemm_v2", run});
 }
 
 float host_scalar(const float* scalar) {

@@ -38,13 +38,13 @@ struct Collective {
     std::shared_ptr<Communicator> communicator;
 };
 
-// With no turn, only the bounds can be checked.
-void check_buffer(const Buffer& buffer, Use use, const Turn* turn) try {
+// With no execution, only the bounds can be checked.
+void check_buffer(const Buffer& buffer, Use use, const Execution* execution) try {
     if (buffer.bytes == 0) return;
     if (buffer.first % sizeof(float) != 0) fail(MISALIGNED_ADDRESS, "misaligned access");
     Allocation& allocation = allocation_holding(buffer.first, buffer.bytes);
-    if (!turn) return;
-    allocation.order(use, *turn);
+    if (!execution) return;
+    allocation.order(use, *execution);
     if (use == Use::READ) allocation.require_written(buffer.first, buffer.bytes);
     if (use == Use::WRITE) allocation.mark_written(buffer.first, buffer.bytes);
 } catch (Fault& fault) {
@@ -53,21 +53,21 @@ void check_buffer(const Buffer& buffer, Use use, const Turn* turn) try {
 }
 
 // Returns false if an abort has cancelled the work.
-bool take_turn(Communicator& communicator, const Turn& turn) {
-    if (communicator.cancelled.covers(turn.moment)) return false;
+bool record_use(Communicator& communicator, const Execution& execution) {
+    if (communicator.cancelled.covers(execution.id)) return false;
     if (communicator.has_ended) fail(INVALID_HANDLE, "use after free: the communicator");
-    if (!turn.past.covers(communicator.last_use)) {
+    if (!execution.past.covers(communicator.last_use)) {
         fail(LAUNCH_FAILED, "missing cross-stream wait: streams %zu and %zu use one communicator",
-             communicator.last_use.stream, turn.moment.stream);
+             communicator.last_use.stream, execution.id.stream);
     }
-    communicator.last_use = turn.moment;
+    communicator.last_use = execution.id;
     return true;
 }
 
-void send_part(const Collective& collective, const Turn& turn) {
+void send_part(const Collective& collective, const Execution& execution) {
     const auto& [terms, from, to, communicator] = collective;
-    if (!take_turn(*communicator, turn)) return;
-    check_buffer(from, Use::READ, &turn);
+    if (!record_use(*communicator, execution)) return;
+    check_buffer(from, Use::READ, &execution);
     const std::string_view head(reinterpret_cast<const char*>(&terms), sizeof terms);
     communicator->mailbox.post(communicator->rounds_done, head, {from.data(), from.bytes});
 }
@@ -119,16 +119,16 @@ void add_up(const std::vector<std::string>& parts, size_t offset_bytes, const Bu
     }
 }
 
-void receive_parts(const Collective& collective, const Turn& turn) {
+void receive_parts(const Collective& collective, const Execution& execution) {
     const auto& [terms, from, to, communicator] = collective;
-    check_buffer(to, Use::WRITE, &turn);
-    if (!take_turn(*communicator, turn)) {
+    check_buffer(to, Use::WRITE, &execution);
+    if (!record_use(*communicator, execution)) {
         // NaNs, so that work queued behind an abort is no fault but gives nothing plausible.
         std::fill_n(to.data(), to.bytes, '\xFF');
         return;
     }
     // The real one reads its input until the end, so nothing may have overwritten it since.
-    check_buffer(from, Use::READ, &turn);
+    check_buffer(from, Use::READ, &execution);
     const std::vector<std::string> parts = collect(terms, *communicator);
     if (terms.pattern == ALL_GATHER) return concatenate(parts, to);
     add_up(parts, terms.pattern == REDUCE_SCATTER ? communicator->mailbox.self.rank * to.bytes : 0, to);
@@ -158,8 +158,8 @@ NcclResult try_queueing(const Collective& collective, Handle stream) {
     const NcclResult connected = try_connecting(communicator->mailbox.self);
     if (connected != NCCL_SUCCESS) return connected;
     const char* name = CALL_NAMES[collective.terms.pattern];
-    const auto send = [=](const Turn& turn) { send_part(collective, turn); };
-    const auto receive = [=](const Turn& turn) { receive_parts(collective, turn); };
+    const auto send = [=](const Execution& execution) { send_part(collective, execution); };
+    const auto receive = [=](const Execution& execution) { receive_parts(collective, execution); };
     const auto is_ready = [=] {
         return communicator->has_ended || communicator->mailbox.has_every_part(communicator->rounds_done);
     };

@@ -22,7 +22,7 @@ struct Communicator {
     // Counted as they run, since a graph may replay one.
     uint64_t rounds_done = 0;
     // The latest piece of a collective to have run.
-    Moment last_use = {};
+    WorkId last_use = {};
     bool has_ended = false;
     // The work that was pending when it was aborted.
     Clock cancelled = {};
