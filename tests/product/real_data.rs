@@ -17,6 +17,19 @@ const DEFAULT_RECIPE: [&str; 1] = ["train.epochs=20"];
 const STEADY_RECIPE: [&str; 2] =
     ["model.factors=32", "train={epochs: 6, lr: 0.008, schedule: linear, embedding_l2: 0.002}"];
 const STEADY_MARK: [f64; 2] = [0.675, 0.40];
+/// With larger batches, two workers reach that mark sooner. `benches/quality.py modes` runs the
+/// default recipe in each mode.
+const SHORT_RECIPE: [&str; 2] = [
+    "model.factors=32",
+    "train={epochs: 4, batch_size: 4096, lr: 0.02, schedule: linear, embedding_l2: 0.002}",
+];
+/// Runs under `bsp` repeat, so they need less room above the mark.
+const SHORT_BSP_RECIPE: [&str; 4] = [
+    SHORT_RECIPE[0],
+    SHORT_RECIPE[1],
+    "train={epochs: 3, lr: 0.03, embedding_l2: 0.001}",
+    "cluster.consistency=bsp",
+];
 
 /// Trains on He et al.'s split of MovieLens-1M, and returns the last epoch's figures.
 #[track_caller]
@@ -54,18 +67,13 @@ fn ml_1m_locally_and_again_in_numpy() {
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn ml_1m_under_asp() {
-    reaches(STEADY_MARK, &Sandbox::new(), &STEADY_RECIPE, &CLUSTER);
+    reaches(STEADY_MARK, &Sandbox::new(), &SHORT_RECIPE, &CLUSTER);
 }
 
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn ml_1m_under_bsp() {
-    reaches(
-        MARK,
-        &Sandbox::new(),
-        &DEFAULT_RECIPE,
-        &[CLUSTER[0], CLUSTER[1], "cluster.consistency=bsp"],
-    );
+    reaches(STEADY_MARK, &Sandbox::new(), &SHORT_BSP_RECIPE, &CLUSTER);
 }
 
 #[test]
@@ -75,14 +83,14 @@ fn ml_1m_under_bsp() {
 )]
 fn ml_1m_in_hybrid_mode() {
     let cluster = "cluster={mode: hybrid, workers: 2, cache: {policy: lfuopt, bound: 3}}";
-    reaches(STEADY_MARK, &Sandbox::new(), &STEADY_RECIPE, &[cluster]);
+    reaches(STEADY_MARK, &Sandbox::new(), &SHORT_RECIPE, &[cluster]);
 }
 
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn ml_1m_through_a_pipeline() {
-    let cluster = "cluster={mode: pipeline, workers: 2, micro_batches: 2, consistency: bsp}";
-    reaches(MARK, &Sandbox::new(), &DEFAULT_RECIPE, &[cluster]);
+    let cluster = "cluster={mode: pipeline, workers: 2, micro_batches: 2}";
+    reaches(STEADY_MARK, &Sandbox::new(), &SHORT_BSP_RECIPE, &[cluster]);
 }
 
 /// While the table fits, the other policies run the very code of `lfuopt`.
