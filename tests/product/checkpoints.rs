@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 
 use crate::harness::{
-    ENDLESS, Outcome, Running, Sandbox, is_alive, number, project_file, signal, wait_for,
+    ENDLESS, Outcome, PROGRAM, Running, Sandbox, is_alive, number, project_file, signal, wait_for,
 };
 
 const JOB: [&str; 6] = [
@@ -244,14 +244,7 @@ fn neither_a_full_disk_nor_divergence_replaces_a_good_checkpoint() {
             (sandbox.checkpoints(run), sandbox.newest_floats(run), sandbox.weights_file(run));
         // Logs fit within this limit on a file's size, and the rows do not.
         let mut limited = sandbox.command("prlimit");
-        limited.args([
-            "--fsize=4500",
-            env!("CARGO_BIN_EXE_sparsemill"),
-            "train",
-            "--resume",
-            "--out",
-            run,
-        ]);
+        limited.args(["--fsize=4500", PROGRAM, "train", "--resume", "--out", run]);
         let full = sandbox.spawn(limited.args(["--set", "train.epochs=2"])).finish();
         full.failed(1, &["cannot write", ".rows"]);
         let diverged = resume(&sandbox, run, &[&job[..], &["train.lr=1e15"]].concat());

@@ -108,8 +108,8 @@ fn the_workers_own_binary_checks_its_gpu_too() {
     let others =
         ["scheduler", "server"].map(|role| sandbox.start(&[role, "--out", "run"], &settings));
     let mut worker = sandbox.command(env!("CARGO_BIN_EXE_sparsemill-worker"));
-    worker.arg("--out=run").args(settings.iter().map(|setting| format!("--set={setting}")));
-    assert_passed_over(&sandbox.spawn(&mut worker).finish().succeeded().stderr, "crashed");
+    let worker = sandbox.start_as(&mut worker, &["--out=run"], &settings);
+    assert_passed_over(&worker.finish().succeeded().stderr, "crashed");
     others.into_iter().for_each(|daemon| drop(daemon.finish().succeeded()));
 }
 

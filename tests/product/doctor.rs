@@ -6,7 +6,10 @@ use rustix::process::Signal;
 use serde_json::Value;
 use sparsemill_cuda::check::difference;
 
-use crate::harness::{Outcome, Running, Sandbox, is_alive, number, project_file, signal, wait_for};
+use crate::harness::{
+    Outcome, PROGRAM, Running, Sandbox, descendants, is_alive, number, project_file, signal,
+    wait_for,
+};
 
 /// These are quick, and the first three each have kernels of their own.
 const SMALL_CHECKS: [&str; 4] = [
@@ -66,8 +69,7 @@ fn one_copied_binary_passes_every_check_and_leaves_only_its_report() {
     sandbox.set_variable("STAND_IN_GPUS", "2");
     // A job that the shell belongs to must not draw the checks' jobs in.
     sandbox.set_variable("DMLC_ROLE", "worker");
-    let mut copy = sandbox.command("cp");
-    sandbox.spawn(copy.args([env!("CARGO_BIN_EXE_sparsemill"), "alone"])).finish().succeeded();
+    sandbox.copy(PROGRAM, "alone");
     let mut doctor = sandbox.command(sandbox.path("alone"));
     let doctor = sandbox.spawn(doctor.args(["doctor", "--gpu", "--full", "--out", "report.json"]));
     let printed = doctor.finish_within(std::time::Duration::from_secs(480)).succeeded().stdout;
@@ -228,13 +230,7 @@ fn a_run_that_is_interrupted_or_killed_leaves_its_report_and_no_process() {
                 sandbox.path("report.json").exists().then(|| sandbox.json("report.json"))?;
             (statuses(&report)[1] == "unfinished").then_some(())
         });
-        let child = wait_for("its process", || {
-            fs::read_dir("/proc").unwrap().find_map(|entry| {
-                let stat = fs::read_to_string(entry.ok()?.path().join("stat")).ok()?;
-                let parent = stat.rsplit_once(") ")?.1.split(' ').nth(1)?;
-                stat.split(' ').next()?.parse().ok().filter(|_| parent == doctor.pid().to_string())
-            })
-        });
+        let child = wait_for("its process", || descendants(doctor.pid()).get(1).copied());
         signal(doctor.pid(), sent);
         let outcome = doctor.finish();
         wait_for("the check to end", || (!is_alive(child)).then_some(()));

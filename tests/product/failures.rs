@@ -137,10 +137,11 @@ fn a_job_survives_being_suspended() {
         "eval.negatives=1",
     ]);
     let more_epochs = |count: usize| {
-        let done = sandbox.metrics("run").len();
+        let epochs = || sandbox.read("run/metrics.jsonl").lines().count();
+        let done = epochs();
         wait_for("more epochs", || {
             assert!(processes.values().all(|&pid| is_alive(pid)), "{}", train.stderr());
-            sandbox.metrics("run").get(done + count).map(drop)
+            (epochs() > done + count).then_some(())
         });
     };
     signal(train.pid(), Signal::STOP);

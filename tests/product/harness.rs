@@ -19,6 +19,7 @@ use tempfile::TempDir;
 /// Only a hang takes this long.
 pub const DEADLINE: Duration = Duration::from_secs(240);
 
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_sparsemill");
 pub const CLUSTER: [&str; 2] = ["cluster.servers=2", "cluster.workers=2"];
 pub const ENDLESS: &str = "train.epochs=1000000";
 
@@ -127,7 +128,11 @@ impl Sandbox {
 
     /// Starts `sparsemill` with `args`, and `--set` before each of `settings`.
     pub fn start(&self, args: &[&str], settings: &[&str]) -> Running {
-        let mut command = self.command(env!("CARGO_BIN_EXE_sparsemill"));
+        self.start_as(&mut self.command(PROGRAM), args, settings)
+    }
+
+    /// The same through `command`, which may have variables of its own, or be a launcher.
+    pub fn start_as(&self, command: &mut Command, args: &[&str], settings: &[&str]) -> Running {
         self.spawn(command.args(args).args(settings.iter().flat_map(|setting| ["--set", setting])))
     }
 
@@ -327,6 +332,22 @@ pub fn is_alive(pid: u32) -> bool {
     test_kill_process(Pid::from_raw(pid as i32).unwrap()).is_ok() && !is_zombie
 }
 
+/// The process itself comes first.
+pub fn descendants(pid: u32) -> Vec<u32> {
+    let parent = |other: u32| {
+        let stat = fs::read_to_string(format!("/proc/{other}/stat")).ok()?;
+        stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse::<u32>().ok()
+    };
+    let all = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .flat_map(|entry| entry.file_name().to_str()?.parse().ok());
+    [pid]
+        .into_iter()
+        .chain(all.filter(|&other| parent(other) == Some(pid)).flat_map(descendants))
+        .collect()
+}
+
 #[track_caller]
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
@@ -339,5 +360,7 @@ pub fn project_file(name: &str) -> String {
 /// Runs one of the project's scripts with the Python that has the test requirements.
 pub fn python(sandbox: &Sandbox, script: &str, args: &[&str]) -> Outcome {
     let mut command = sandbox.command(std::env::var_os("SPARSEMILL_TEST_PYTHON").unwrap());
+    // On busy cores, NumPy's and PyTorch's threads spend minutes waiting for each other.
+    command.env("OMP_NUM_THREADS", "1");
     sandbox.spawn(command.arg(project_file(script)).args(args)).finish()
 }

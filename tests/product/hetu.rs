@@ -1,6 +1,6 @@
 //! Settings in the forms of Hetu and ps-lite.
 
-use crate::harness::{Running, Sandbox, free_port};
+use crate::harness::{PROGRAM, Running, Sandbox, free_port};
 
 const JOB: [&str; 2] = ["data.source=ratings.csv", "train={epochs: 2, threads: 1}"];
 
@@ -73,7 +73,7 @@ fn each_form_trains_the_model_that_our_own_settings_do() {
     }
 
     let by_role = ["worker", "server", "scheduler", "server", "worker"].map(|role| {
-        let mut command = sandbox.command(env!("CARGO_BIN_EXE_sparsemill"));
+        let mut command = sandbox.command(PROGRAM);
         command
             .args(["train", "--bsp", "--set", JOB[0], "--set", JOB[1]])
             .env("DMLC_PS_ROOT_PORT", port.to_string());

@@ -3,7 +3,7 @@
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::harness::{ENDLESS, Running, Sandbox, free_port, wait_for};
+use crate::harness::{ENDLESS, PROGRAM, Running, Sandbox, free_port, wait_for};
 
 const JOB: [&str; 3] = [
     "data.source=ratings.csv",
@@ -23,9 +23,8 @@ fn start(
     settings: &[&str],
     variables: &[(&str, &str)],
 ) -> Running {
-    let mut command = sandbox.command(env!("CARGO_BIN_EXE_sparsemill"));
-    let settings = JOB.iter().chain(settings).flat_map(|setting| ["--set", setting]);
-    sandbox.spawn(command.args(args).args(settings).envs(variables.iter().copied()))
+    let mut command = sandbox.command(PROGRAM);
+    sandbox.start_as(command.envs(variables.iter().copied()), args, &[&JOB, settings].concat())
 }
 
 fn scheduler_at(host: &str) -> String {

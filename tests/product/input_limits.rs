@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{CLUSTER, ENDLESS, Outcome, Running, Sandbox, free_port, wait_for};
+use crate::harness::{CLUSTER, ENDLESS, Outcome, PROGRAM, Running, Sandbox, free_port, wait_for};
 
 const JOB: [&str; 2] = ["data.source=ratings.csv", "train.epochs=1"];
 
@@ -14,9 +14,7 @@ fn sandbox() -> Sandbox {
 
 /// Starts `sparsemill` through `launcher`, which is a program and its flags.
 fn start_under(sandbox: &Sandbox, launcher: &[&str], args: &[&str], settings: &[&str]) -> Running {
-    let mut command = sandbox.command(launcher[0]);
-    command.args(&launcher[1..]).arg(env!("CARGO_BIN_EXE_sparsemill")).args(args);
-    sandbox.spawn(command.args(settings.iter().flat_map(|setting| ["--set", setting])))
+    sandbox.start_as(sandbox.command(launcher[0]).args(&launcher[1..]).arg(PROGRAM), args, settings)
 }
 
 fn run_limited(sandbox: &Sandbox, limit: &str, args: &[&str], settings: &[&str]) -> Outcome {

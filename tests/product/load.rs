@@ -17,7 +17,7 @@ use tonic::{Code, Status, Streaming};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::harness::{DEADLINE, ENDLESS, Running, Sandbox, free_port, signal, wait_for};
+use crate::harness::{DEADLINE, ENDLESS, PROGRAM, Running, Sandbox, free_port, signal, wait_for};
 use crate::server::{access_to, address_of, create, dial, exchange, pull, push};
 
 const MIB: usize = 1 << 20;
@@ -28,7 +28,7 @@ const ONE_GIB_OF_MEMORY: &str = "--data=1073741824";
 
 fn start_limited(sandbox: &Sandbox, limit: &str, args: &[&str]) -> Running {
     let mut command = sandbox.command("prlimit");
-    sandbox.spawn(command.args([limit, env!("CARGO_BIN_EXE_sparsemill")]).args(args))
+    sandbox.spawn(command.args([limit, PROGRAM]).args(args))
 }
 
 /// `sparsemill serve` under one of `prlimit`'s limits.

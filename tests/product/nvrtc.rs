@@ -9,10 +9,8 @@ use sparsemill_cuda::{Card, Compiler, Search, tables_source};
 use sparsemill_ncf::gpu::{KernelConfig, Tower};
 use sparsemill_ncf::settings::{NcfSettings, SCHEMA};
 
-use crate::harness::{Sandbox, is_alive, project_file, signal, wait_for};
+use crate::harness::{PROGRAM, Sandbox, is_alive, project_file, signal, wait_for};
 
-/// Architecture, multiprocessors and a block's shared memory, of the A100 and the H100.
-const CARDS: [(usize, usize, usize); 2] = [(80, 108, 166_912), (90, 132, 232_448)];
 const STRICT: [&str; 4] = [
     "--ptxas-options=--verbose",
     "--ptxas-options=--warn-on-spills",
@@ -54,36 +52,44 @@ fn jobs() -> Vec<RawSettings> {
     examples.chain(models).collect()
 }
 
-#[test]
-#[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
-fn every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills() {
+fn assert_no_kernel_spills(architecture: usize, multiprocessors: usize, shared_bytes: usize) {
     let compiler = Compiler::new(&Search::in_prefixes([prefix()], None), None).unwrap();
-    for (architecture, multiprocessors, shared_bytes) in CARDS {
-        let card = Card { multiprocessors, shared_bytes, ..Card::default() };
-        let (mut sources, mut towers) = (BTreeSet::from([tables_source()]), BTreeSet::new());
-        for settings in jobs().iter().map(|raw| raw.resolve().unwrap()) {
-            let group_len = settings.group_len();
-            for samples in [1 << 10, 10_000, 1 << 20] {
-                let config = KernelConfig::new(
-                    &NcfSettings::of(&settings).unwrap().shape,
-                    group_len,
-                    samples / group_len,
-                    &card,
-                );
-                towers.insert(if let Tower::Fused { tile } = config.tower { tile } else { 0 });
-                sources.insert(config.source());
-            }
-        }
-        assert!(towers.is_superset(&[0, 32, 64].into()), "{towers:?}");
-        for source in &sources {
-            let (cubin, log) = compiler.compile(source, architecture, &STRICT).unwrap();
-            // Each kernel is declared, and then defined.
-            let kernels = source.matches("__global__").count() / 2;
-            assert!(cubin.starts_with(b"\x7fELF") && kernels > 0);
-            assert_eq!(log.matches("Compiling entry function").count(), kernels, "{log}");
-            assert!(log.matches(" 0 bytes spill stores").count() >= kernels, "{log}");
+    let card = Card { multiprocessors, shared_bytes, ..Card::default() };
+    let (mut sources, mut towers) = (BTreeSet::from([tables_source()]), BTreeSet::new());
+    for settings in jobs().iter().map(|raw| raw.resolve().unwrap()) {
+        let group_len = settings.group_len();
+        for samples in [1 << 10, 10_000, 1 << 20] {
+            let config = KernelConfig::new(
+                &NcfSettings::of(&settings).unwrap().shape,
+                group_len,
+                samples / group_len,
+                &card,
+            );
+            towers.insert(if let Tower::Fused { tile } = config.tower { tile } else { 0 });
+            sources.insert(config.source());
         }
     }
+    assert!(towers.is_superset(&[0, 32, 64].into()), "{towers:?}");
+    for source in &sources {
+        let (cubin, log) = compiler.compile(source, architecture, &STRICT).unwrap();
+        // Each kernel is declared, and then defined.
+        let kernels = source.matches("__global__").count() / 2;
+        assert!(cubin.starts_with(b"\x7fELF") && kernels > 0);
+        assert_eq!(log.matches("Compiling entry function").count(), kernels, "{log}");
+        assert!(log.matches(" 0 bytes spill stores").count() >= kernels, "{log}");
+    }
+}
+
+#[test]
+#[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
+fn every_kernel_compiles_for_the_a100_with_no_spills() {
+    assert_no_kernel_spills(80, 108, 166_912);
+}
+
+#[test]
+#[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
+fn every_kernel_compiles_for_the_h100_with_no_spills() {
+    assert_no_kernel_spills(90, 132, 232_448);
 }
 
 #[test]
@@ -122,7 +128,7 @@ fn nvrtc_is_found_in_a_wheel_in_conda_and_in_a_toolkit() {
         let folder = sandbox.path(variable).join(folder);
         std::fs::create_dir_all(folder.parent().unwrap()).unwrap();
         std::os::unix::fs::symlink(wheel.path.parent().unwrap(), &folder).unwrap();
-        let mut command = sandbox.command(env!("CARGO_BIN_EXE_sparsemill"));
+        let mut command = sandbox.command(PROGRAM);
         command.arg("doctor").env_clear().env(variable, sandbox.path(variable));
         let report = sandbox.spawn(&mut command).finish().succeeded().stdout;
         assert!(

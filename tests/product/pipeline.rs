@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use rustix::process::Signal;
 
-use crate::harness::{Running, Sandbox, free_port, is_alive, number, signal, wait_for};
+use crate::harness::{PROGRAM, Running, Sandbox, free_port, is_alive, number, signal, wait_for};
 use crate::recovery::unreliable_proxy;
 
 const JOB: [&str; 5] = [
@@ -181,15 +181,10 @@ fn a_micro_batch_or_an_update_whose_connection_drops_counts_once() {
 fn a_launcher_or_a_second_machine_starts_the_stages() {
     let sandbox = with_unsplit(Sandbox::new(), &[]);
     let tasks = (0..7).map(|task| {
-        let mut command = sandbox.command(env!("CARGO_BIN_EXE_sparsemill"));
-        let settings =
-            JOB.iter().chain(&[PIPELINE, THREE_STAGES]).map(|setting| format!("--set={setting}"));
-        sandbox.spawn(
-            command
-                .args(["task", "--out=tasks"])
-                .args(settings)
-                .env("SLURM_PROCID", task.to_string()),
-        )
+        let mut command = sandbox.command(PROGRAM);
+        command.env("SLURM_PROCID", task.to_string());
+        let settings = [&JOB[..], &[PIPELINE, THREE_STAGES]].concat();
+        sandbox.start_as(&mut command, &["task", "--out=tasks"], &settings)
     });
     Vec::from_iter(tasks).into_iter().for_each(|task| drop(task.finish().succeeded()));
     let address = format!("cluster.scheduler=127.0.0.1:{}", free_port());

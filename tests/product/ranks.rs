@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::harness::{ENDLESS, Sandbox, free_port, is_alive, number, signal, wait_for};
+use crate::harness::{ENDLESS, PROGRAM, Sandbox, free_port, is_alive, number, signal, wait_for};
 
 const BSP: &str = "cluster.consistency=bsp";
 const HYBRID: &str = "cluster.mode=hybrid";
@@ -125,7 +125,7 @@ fn ranks_under_mpirun_join_daemons_started_by_hand() {
     );
 
     let mut nested = sandbox.mpirun(1);
-    nested.arg(env!("CARGO_BIN_EXE_sparsemill")).arg("train").args(flags);
+    nested.arg(PROGRAM).arg("train").args(flags);
     sandbox.spawn(&mut nested).finish().failed(2, &["starts mpirun itself", "sparsemill task"]);
 
     let daemons =
@@ -142,13 +142,7 @@ fn one_mpirun_or_a_list_of_hosts_starts_every_role() {
     let sandbox = ratings(Sandbox::new());
     train(&sandbox, "first", &[&[HYBRID, BSP, "cluster={servers: 2, workers: 2}"]]);
     let mut mpirun = sandbox.mpirun(5);
-    mpirun.arg(env!("CARGO_BIN_EXE_sparsemill")).args([
-        "task",
-        "-c",
-        "first/config.yaml",
-        "--out",
-        "tasks",
-    ]);
+    mpirun.arg(PROGRAM).args(["task", "-c", "first/config.yaml", "--out", "tasks"]);
     assert_eq!(sandbox.spawn(&mut mpirun).finish().succeeded().stdout.matches("HR@10").count(), 2);
     train(
         &sandbox,

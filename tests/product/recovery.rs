@@ -9,14 +9,18 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::harness::{ENDLESS, Running, Sandbox, free_port, is_alive, signal, wait_for};
+use crate::harness::{
+    ENDLESS, PROGRAM, Running, Sandbox, descendants, free_port, is_alive, signal, wait_for,
+};
 
 const JOB: [&str; 4] = [
     "data.source=ratings.csv",
     "train={epochs: 3, batch_size: 50, threads: 1, schedule: linear}",
     "model={factors: 4, layers: [8, 4]}",
-    "cluster={servers: 2, workers: 2, consistency: bsp, timeout: 3s}",
+    "cluster={servers: 2, workers: 2, consistency: bsp}",
 ];
+/// Only for a job that is to be frozen, since it also limits how long the processes may take to start.
+const SHORT_TIMEOUT: &str = "cluster.timeout=3s";
 
 fn start(sandbox: &Sandbox, run: &str, settings: &[&str]) -> Running {
     sandbox.start(&["train", "--out", run, "--resume"], &[&JOB, settings].concat())
@@ -53,12 +57,14 @@ fn freeze(sandbox: &Sandbox, run: &str, pid: u32, within_a_checkpoint: bool) {
     }
 }
 
-fn strike_each_role(kills: bool, within_a_checkpoint: bool) {
+fn kill_or_freeze_each_role(kills: bool, within_a_checkpoint: bool) {
     let sandbox = sandbox(&[]);
     for (victim, name) in
         [("worker 1", "worker 1"), ("server 0", "server 0"), ("scheduler 0", "the scheduler")]
     {
-        let train = start(&sandbox, victim, &["checkpoint.every=15 steps"]);
+        let mut settings = vec!["checkpoint.every=15 steps"];
+        settings.extend((!kills).then_some(SHORT_TIMEOUT));
+        let train = start(&sandbox, victim, &settings);
         let processes = after_a_checkpoint(&sandbox, victim);
         freeze(&sandbox, victim, processes[victim], within_a_checkpoint);
         if kills {
@@ -82,22 +88,22 @@ fn strike_each_role(kills: bool, within_a_checkpoint: bool) {
 
 #[test]
 fn any_role_may_be_killed_within_an_epoch() {
-    strike_each_role(true, false);
+    kill_or_freeze_each_role(true, false);
 }
 
 #[test]
 fn any_role_may_be_killed_within_a_checkpoint() {
-    strike_each_role(true, true);
+    kill_or_freeze_each_role(true, true);
 }
 
 #[test]
 fn any_role_may_freeze_within_an_epoch() {
-    strike_each_role(false, false);
+    kill_or_freeze_each_role(false, false);
 }
 
 #[test]
 fn any_role_may_freeze_within_a_checkpoint() {
-    strike_each_role(false, true);
+    kill_or_freeze_each_role(false, true);
 }
 
 #[test]
@@ -139,21 +145,6 @@ fn stop_and_resume(mode: &str) {
         );
         sandbox.assert_same_run([run, "unbroken"]);
     }
-}
-
-fn descendants(pid: u32) -> Vec<u32> {
-    let parent = |other: u32| {
-        let stat = std::fs::read_to_string(format!("/proc/{other}/stat")).ok()?;
-        stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse::<u32>().ok()
-    };
-    let all = std::fs::read_dir("/proc")
-        .unwrap()
-        .flatten()
-        .flat_map(|entry| entry.file_name().to_str()?.parse().ok());
-    [pid]
-        .into_iter()
-        .chain(all.filter(|&other| parent(other) == Some(pid)).flat_map(descendants))
-        .collect()
 }
 
 #[test]
@@ -238,14 +229,13 @@ fn one_train_on_each_machine_restarts_together_when_a_lone_child_freezes_or_dies
 fn a_job_is_restarted_after_its_program_has_been_replaced() {
     let sandbox = sandbox(&[]);
     let install = || {
-        sandbox.copy(env!("CARGO_BIN_EXE_sparsemill"), "new");
+        sandbox.copy(PROGRAM, "new");
         std::fs::rename(sandbox.path("new"), sandbox.path("program")).unwrap();
     };
     install();
     let mut command = sandbox.command(sandbox.path("program"));
-    let train = sandbox.spawn(
-        command.args(["train", "--out=run"]).args(JOB.map(|setting| format!("--set={setting}"))),
-    );
+    let settings = [&JOB[..], &[SHORT_TIMEOUT]].concat();
+    let train = sandbox.start_as(&mut command, &["train", "--out=run"], &settings);
     let worker = sandbox.training_cluster("run")["worker 0"];
     signal(worker, Signal::STOP);
     install();

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::harness::{CLUSTER, ENDLESS, Running, Sandbox, free_port, is_alive, signal, wait_for};
+use crate::harness::{
+    CLUSTER, ENDLESS, PROGRAM, Running, Sandbox, free_port, is_alive, signal, wait_for,
+};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_sparsemill");
 const JOB: [&str; 2] = ["data.source=ratings.csv", "train={epochs: 1, threads: 1}"];
 
 fn sandbox() -> Sandbox {

@@ -9,13 +9,13 @@ use tokio::runtime::Runtime;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 
-use crate::harness::{Outcome, Sandbox};
+use crate::harness::{Outcome, PROGRAM, Sandbox};
 
 /// What is said of a download that came whole, since no server here has the real archive.
 const ARRIVED: &str = "has sha256";
 
 fn fetch(sandbox: &Sandbox, mirror: &str, variables: &[(&str, &str)]) -> Outcome {
-    let mut command = sandbox.command(env!("CARGO_BIN_EXE_sparsemill"));
+    let mut command = sandbox.command(PROGRAM);
     command.args(["data", "fetch", "ml-100k"]).env_clear().envs(variables.iter().copied());
     command.env("SPARSEMILL_CACHE", "cache").env("SPARSEMILL_MOVIELENS_URL", mirror);
     sandbox.spawn(&mut command).finish()
