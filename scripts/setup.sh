@@ -1,4 +1,5 @@
-# Sourced by the other scripts, in the project's root. Installs only what is missing, and sets $venv and $promtool.
+# Sourced by the other scripts, in the project's root. It installs what the build needs, and starts to install the
+# tools, $venv and $promtool, which a script waits for with `wait "$tools"`. It installs only what is missing.
 
 as_root=$([ "$(id -u)" = 0 ] || echo sudo)
 missing=()
@@ -19,23 +20,35 @@ if ! command -v cargo >/dev/null; then
 fi
 
 venv=$PWD/target/venv
-if ! cmp -s scripts/requirements.txt "$venv/requirements.txt"; then
+install_python() {
     rm -rf "$venv"
     # conda-forge has a PyTorch for CPUs alone, which is a tenth the size of PyPI's.
     if command -v micromamba >/dev/null; then
-        micromamba create --quiet --yes --prefix "$venv" --channel conda-forge python=3.12 pip pytorch-cpu
+        micromamba create --quiet --yes --no-pyc --prefix "$venv" --channel conda-forge python=3.12 pip pytorch-cpu
     else
         python3 -m venv "$venv"
     fi
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -r scripts/requirements.txt
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -r scripts/requirements.txt
     cp scripts/requirements.txt "$venv/"
-fi
+}
 
 # Unpacked and not installed, since the package would also start a Prometheus server.
 promtool=$PWD/target/promtool/usr/bin/promtool
-if [ ! -x "$promtool" ]; then
-    apt-cache show prometheus >/dev/null 2>&1 || $as_root apt-get update
+install_promtool() {
     package=$(apt-cache show promtool 2>/dev/null | grep -q '^Filename' && echo promtool || echo prometheus)
     mkdir -p target/promtool
     (cd target/promtool && apt-get download -qq "$package" 2>/dev/null && dpkg -x ./*.deb . && rm ./*.deb)
-fi
+}
+
+# This comes first, since sudo may ask for a password.
+[ -x "$promtool" ] || apt-cache show prometheus >/dev/null 2>&1 || $as_root apt-get update
+{
+    cmp -s scripts/requirements.txt "$venv/requirements.txt" || install_python
+    [ -x "$promtool" ] || install_promtool
+} &
+tools=$!
+# A script that fails early must not leave an install running into its next run.
+trap wait EXIT
+
+# The features of a build without MPI that compiles no dependency again; tests/stand_in/Cargo.toml says how.
+without_mpi=--features=sparsemill-stand-in/mpi

@@ -7,6 +7,16 @@ fi
 cd "$(dirname "$0")/.."
 source scripts/setup.sh
 export SPARSEMILL_TEST_PYTHON=$venv/bin/python SPARSEMILL_TEST_PROMTOOL=$promtool
-cargo test --workspace --locked --no-fail-fast --features mpi "$@"
-# What only a build without MPI does.
-cargo test --workspace --locked --test product without_mpi
+# Many tests wait out a timeout, and others use the cores meanwhile.
+export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 4))}
+cargo test --workspace --locked --features mpi --no-run "$@"
+wait "$tools"
+cargo test --workspace --locked --features mpi --no-fail-fast "$@"
+
+# What only a build without MPI does. It trains nothing, so the crates that are built again need no optimising.
+shopt -s nullglob
+unoptimised=()
+for folder in worker models/*/; do
+    unoptimised+=(--config "profile.dev.package.sparsemill-$(basename "$folder").opt-level=0")
+done
+cargo test --workspace --locked "$without_mpi" "${unoptimised[@]}" --test product without_mpi
