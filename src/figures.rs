@@ -88,8 +88,8 @@ impl Figures {
     }
 
     /// Why the model of the epoch with these metrics should not be trusted, and what to try, if so.
-    pub fn doubt(self, metrics: &Metrics) -> Option<String> {
-        (self.set.doubt)(metrics).map(|finding| format!("{finding}; {}", self.advice))
+    pub fn quality_warning(self, metrics: &Metrics) -> Option<String> {
+        (self.set.quality_warning)(metrics).map(|finding| format!("{finding}; {}", self.advice))
     }
 
     pub fn baseline(self) -> &'static str {

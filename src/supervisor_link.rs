@@ -33,7 +33,7 @@ pub fn send_heartbeats(timeout: Duration) -> Result<()> {
         send(&SupervisorMessage::Event(Event::Idle));
         std::thread::sleep((timeout / 8).min(Duration::from_secs(1)));
     };
-    let spawned = std::thread::Builder::new().name("uplink".into()).spawn(send_forever);
+    let spawned = std::thread::Builder::new().name("heartbeat".into()).spawn(send_forever);
     spawned
         .map(drop::<JoinHandle<()>>)
         .map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))

@@ -67,7 +67,7 @@ pub struct MetricSet {
     /// How the metrics of the judged split were measured: in a few words, and in a sentence.
     pub describe_protocol: fn(&Metrics) -> [String; 2],
     /// Why a model that has these metrics should not be trusted, if so.
-    pub doubt: fn(&Metrics) -> Option<String>,
+    pub quality_warning: fn(&Metrics) -> Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -109,7 +109,7 @@ impl MetricSet {
         baseline_prefix: "",
         compute: |_| Metrics::new(),
         describe_protocol: |_| Default::default(),
-        doubt: |_| None,
+        quality_warning: |_| None,
     };
 
     /// The prefix of the split that a model is judged by: the test's, if that was measured.

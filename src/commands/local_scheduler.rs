@@ -65,7 +65,8 @@ impl SchedulerLink for LocalScheduler<'_> {
                 Next::Orders(mut orders) => break orders.remove(0),
                 Next::Finished => break Order::Exit,
                 Next::FolderTask(task) => {
-                    next = self.job_progress.take_result(self.writer.file(task)?, Instant::now())
+                    next =
+                        self.job_progress.take_result(self.writer.run_task(task)?, Instant::now())
                 }
             }
         };

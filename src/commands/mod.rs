@@ -54,7 +54,7 @@ fn load_for_run(settings: &mut Settings, resumed: Option<&Path>) -> Result<Box<d
 fn warn_of_weak_model(run: &Path, settings: &Settings) -> Result<()> {
     let line = run_folder::line_of_model(run)?.unwrap_or_default();
     line.as_object()
-        .and_then(|line| Figures::of(settings).doubt(line))
+        .and_then(|line| Figures::of(settings).quality_warning(line))
         .iter()
         .for_each(console::warn);
     Ok(())

@@ -131,8 +131,10 @@ impl Report<'_> {
             };
             protocol =
                 format!("<p><small>Epoch {}: {sentence}.{refit}</small></p>\n", line["epoch"]);
-            if let Some(doubt) = figures.doubt(line).filter(|_| self.kept_epoch.is_some()) {
-                protocol += &format!("<p><b>Warning: {}.</b></p>\n", escape_html(&doubt));
+            if let Some(warning) =
+                figures.quality_warning(line).filter(|_| self.kept_epoch.is_some())
+            {
+                protocol += &format!("<p><b>Warning: {}.</b></p>\n", escape_html(&warning));
             }
         }
         let speed =

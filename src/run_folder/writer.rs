@@ -42,7 +42,7 @@ impl RunWriter {
         })
     }
 
-    pub fn file(&mut self, task: FolderTask) -> Result<TaskResult> {
+    pub fn run_task(&mut self, task: FolderTask) -> Result<TaskResult> {
         match task {
             FolderTask::Open(data) => self.open(&data),
             FolderTask::Record(summary) => self.record(&summary).map(|()| TaskResult::Done),

@@ -126,7 +126,7 @@ pub trait Workload: Model {
     fn evaluate_saved(&self, model: &SavedModel, host: &dyn Host) -> Result<Metrics>;
 }
 
-/// What the program does for a family that evaluates a saved model.
+/// What the program does for a family while it evaluates a saved model.
 pub trait Host {
     fn level(&self) -> SimdLevel;
 

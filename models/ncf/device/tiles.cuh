@@ -62,8 +62,8 @@ DEVICE void multiply(Finish finish) {
     }
 }
 
-// Adds Gradientsᵀ × Inputs to Gradients, and the column sums of Gradients to BiasGradients. Each float has
-// one owner, who adds the samples in order.
+// Adds OutputGradientsᵀ × Inputs to Gradients, and the column sums of OutputGradients to BiasGradients.
+// Each float has one owner, who adds the samples in order.
 template <class OutputGradients, class Inputs, class Gradients, class BiasGradients>
 DEVICE void add_outer_products() {
     // A row more per thread saves more loads here than the idle half of the threads would have made.

@@ -39,7 +39,7 @@ pub static METRICS: MetricSet = MetricSet {
     baseline_prefix: POPULARITY,
     compute,
     describe_protocol,
-    doubt,
+    quality_warning,
 };
 
 /// The counts of no users yet, in a catalogue of `items`.
@@ -108,7 +108,7 @@ fn describe_protocol(metrics: &Metrics) -> [String; 2] {
     ]
 }
 
-fn doubt(metrics: &Metrics) -> Option<String> {
+fn quality_warning(metrics: &Metrics) -> Option<String> {
     /// A smaller lead than this is within the noise of most splits.
     const CLEAR_LEAD: f64 = 1.05;
     let split = METRICS.judged_split(metrics);

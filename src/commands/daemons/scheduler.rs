@@ -50,7 +50,7 @@ pub fn run(daemon: &Daemon) -> Result<()> {
     let figures = Figures::of(settings);
     let (mut writer, mut view) =
         (RunWriter::new(&args.out, settings)?, JobView::new("epoch", settings));
-    let service = Service::new(move |task| writer.file(task))?;
+    let service = Service::new(move |task| writer.run_task(task))?;
     let handle = service.handle.clone();
     shutdown.on_signal(move |signal| handle.send(Input::Signal(signal)));
     // Under mpirun, the other tasks have no way but this to hear that `train` is gone.

@@ -275,7 +275,7 @@ impl<'a> Attempt<'a> {
             Happening::Signal(signal) => Input::Signal(signal),
             Happening::TaskResult(result) => Input::TaskResult(Ok(result)),
             Happening::FolderTask(task) => {
-                let result = Happening::TaskResult(self.disk.file(task));
+                let result = Happening::TaskResult(self.disk.run_task(task));
                 return self.network.within(self.working_time(), SCHEDULER, result);
             }
             _ => unreachable!(),

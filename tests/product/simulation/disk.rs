@@ -18,7 +18,7 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn file(&mut self, task: FolderTask) -> TaskResult {
+    pub fn run_task(&mut self, task: FolderTask) -> TaskResult {
         match task {
             FolderTask::Open(_) if self.model.is_some() => {
                 return TaskResult::Finished("finished".into());

@@ -25,7 +25,7 @@ struct Failure {
 auto& queue = immortal<std::deque<Queued>>();
 auto& failures = immortal<std::vector<Failure>>();
 auto& host_clock = immortal<Clock>();
-auto& owed_to_ranks = immortal<Clock>();
+auto& awaited_by_ranks = immortal<Clock>();
 uint64_t kernels_queued = 0;
 bool has_courier = false;
 
@@ -67,7 +67,7 @@ bool lacks_a_part(const Queued& queued) {
 
 void run_courier() {
     locked_call(__func__, [] {
-        while (!advance(owed_to_ranks)) nap();
+        while (!advance(awaited_by_ranks)) nap();
         has_courier = false;
         return SUCCESS;
     });
@@ -76,8 +76,8 @@ void run_courier() {
 // A part may be stuck behind an earlier collective, and the host may never call again before a peer
 // needs it. Blocking here could deadlock too, so a thread takes over.
 void hasten(const Clock& clock) {
-    owed_to_ranks.include(clock);
-    if (advance(owed_to_ranks) || has_courier) return;
+    awaited_by_ranks.include(clock);
+    if (advance(awaited_by_ranks) || has_courier) return;
     has_courier = true;
     std::thread(run_courier).detach();
 }

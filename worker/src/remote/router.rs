@@ -24,7 +24,7 @@ struct Table {
     notices_read: Vec<u64>,
 }
 
-/// A stretch of one server's reply.
+/// A part of one server's reply.
 struct Expected {
     table: usize,
     with_state: bool,
@@ -139,7 +139,7 @@ impl Router {
             let spec = &self.tables[*table].spec;
             let row_len = if *with_state { spec.stride() } else { spec.width };
             let values = &mut push_pull[*table].pulls_mut(*with_state).values;
-            for_each_stretch(places, (row_len, spec.width), columns, values.len(), |floats| {
+            for_each_range(places, (row_len, spec.width), columns, values.len(), |floats| {
                 let to: &mut [u8] = bytemuck::cast_slice_mut(&mut values[floats]);
                 reply
                     .split_off(..to.len())
@@ -206,7 +206,7 @@ impl Table {
             } else {
                 let mut values =
                     Vec::with_capacity(places.len() * row_len / self.spec.width * columns.len());
-                let Ok(()) = for_each_stretch(
+                let Ok(()) = for_each_range(
                     &places,
                     (row_len, self.spec.width),
                     &columns,
@@ -244,7 +244,7 @@ fn pick<T: Copy>(list: &[T], places: &[u32]) -> Vec<T> {
 /// Visits a shard's floats among `total` that are rows of `row_len`, in the order in which the
 /// shard has them: `columns` of the weights, and then of each run of state.
 #[inline]
-fn for_each_stretch<E>(
+fn for_each_range<E>(
     places: &[u32],
     (row_len, width): (usize, usize),
     columns: &Range<usize>,

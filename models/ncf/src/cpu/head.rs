@@ -117,7 +117,6 @@ impl Head {
         }
     }
 
-    /// `logit_gradients` are the loss's gradients with respect to the logits.
     #[inline(always)]
     pub fn backward<S: Simd>(
         &mut self,

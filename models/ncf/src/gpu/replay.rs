@@ -18,7 +18,7 @@ use crate::shape::DENSE;
 
 /// The host waits once in this many steps, to report progress and to notice divergence.
 const MAX_STEPS_AT_ONCE: u64 = 256;
-/// A stretch is shorter if it would take more multiply-adds than this.
+/// Fewer steps are queued at once if they would take more multiply-adds than this.
 const MAX_WORK_AT_ONCE: u64 = 1 << 38;
 
 /// Consecutive steps of one epoch, numbered from 0.
@@ -90,7 +90,7 @@ impl Replay {
         })
     }
 
-    /// The most steps that a stretch may have.
+    /// The most steps that are queued at once.
     pub fn steps_at_once(&self) -> u64 {
         self.steps_at_once
     }

@@ -72,7 +72,7 @@ impl<S: RowSlab> Copies<S> {
 
     /// Puts the floats that are due into `push_pull`, all at once so that the rows can be prefetched, or
     /// cross from a GPU in one copy. It must be called before the rows next change.
-    pub fn post(&mut self, push_pull: &mut PushPull) -> Result<()> {
+    pub fn fill_pushes(&mut self, push_pull: &mut PushPull) -> Result<()> {
         let changes = &mut push_pull.pushes_mut(Kind::Add).values;
         self.rows.take_changes(&mut self.synced, &self.changes_due, changes)?;
         self.changes_due.clear();

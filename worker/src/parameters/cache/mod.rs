@@ -91,7 +91,7 @@ impl<S: RowSlab> Cache<S> {
             free_slots: Vec::new(),
             due: Vec::new(),
             eviction: (!rules.holds_all).then(|| Eviction::new(rules.policy, rules.capacity)),
-            lookahead: rules.foresees_evictions().then(Lookahead::new).transpose()?,
+            lookahead: rules.evicts_by_lookahead().then(Lookahead::new).transpose()?,
             steps_done: 0,
             needed: 0,
             last_step_keys: 0,
@@ -183,9 +183,9 @@ impl<S: RowSlab> Cache<S> {
         fresh.for_each(|entry| entry.state = State::Stale);
     }
 
-    fn post(&mut self, push_pull: &mut PushPull) -> Result<()> {
+    fn fill_pushes(&mut self, push_pull: &mut PushPull) -> Result<()> {
         push_pull.staleness = self.rules.staleness();
-        self.copies.post(push_pull)
+        self.copies.fill_pushes(push_pull)
     }
 
     fn flush(&mut self, slot: u32, push_pull: &mut PushPull) {
@@ -213,7 +213,7 @@ impl<S: RowSlab> Cache<S> {
         true
     }
 
-    fn foresee(&mut self, planning: &Planning) -> Result<()> {
+    fn look_ahead(&mut self, planning: &Planning) -> Result<()> {
         let (Some(lookahead), Some(eviction)) = (&mut self.lookahead, &mut self.eviction) else {
             return Ok(());
         };
@@ -231,7 +231,7 @@ impl<S: RowSlab> Cache<S> {
 
 impl<S: RowSlab> PlacedTable<S> for Cache<S> {
     fn plan(&mut self, mut planning: Planning, push_pull: &mut PushPull) -> Result<()> {
-        self.foresee(&planning)?;
+        self.look_ahead(&planning)?;
         if planning.step.number >= self.round.end {
             self.begin_round(&mut planning, push_pull)?;
         }
@@ -246,7 +246,7 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
             }
             eviction.end_planning();
         }
-        self.post(push_pull)
+        self.fill_pushes(push_pull)
     }
 
     fn receive(&mut self, push_pull: &mut PushPull) -> Result<()> {
@@ -326,7 +326,7 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
                 _ => self.flush(slot, push_pull),
             }
         }
-        self.post(push_pull)
+        self.fill_pushes(push_pull)
     }
 
     fn take_cache_figures(&mut self, traffic: &mut Traffic) {

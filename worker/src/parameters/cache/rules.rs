@@ -26,12 +26,12 @@ pub struct CacheRules {
 }
 
 impl CacheRules {
-    pub(super) fn foresees_evictions(&self) -> bool {
+    pub(super) fn evicts_by_lookahead(&self) -> bool {
         self.policy == CachePolicy::Lookahead && !self.holds_all
     }
 
     pub fn lookahead_steps(&self) -> usize {
-        (self.round_steps - 1).max(if self.foresees_evictions() { self.horizon } else { 0 })
+        (self.round_steps - 1).max(if self.evicts_by_lookahead() { self.horizon } else { 0 })
     }
 
     /// `None` where no other worker can make a copy stale.
