@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 DEADLINE_SECONDS = 3600
 # MovieLens-25M's shape, and a positive with its negatives.
 INTERACTIONS, USERS, ITEMS, GROUP = 25_000_095, 162_541, 59_047, 5
+# A table is one's own, so NCF's published protocol has to be asked for.
+NCF_PROTOCOL = ["model.kind=neumf", "data={holdout: last, min_rating: none}", "eval.negatives=99"]
 Round = dict[str, float]
 
 
@@ -110,12 +112,12 @@ class Job:
 def train(
     args: argparse.Namespace, data: Path, settings: Sequence[str], config: str = "", is_cold: bool = False
 ) -> Iterator[Job]:
-    """A job on the CPU. `config` is a file in configs/, and a cold job has to read its data afresh."""
+    """A job of NCF on the CPU. `config` is a file in configs/, and a cold job has to read its data afresh."""
     args.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         run, cache = Path(scratch, "run"), Path(scratch if is_cold else args.folder, "cache")
         command = [str(args.binary), "train", f"--data={data}", f"--out={run}"]
-        command += [f"--config={ROOT / 'configs' / config}"] if config else []
+        command += [f"--config={ROOT / 'configs' / config}"] if config else [f"--set={key}" for key in NCF_PROTOCOL]
         job = Job(command + [f"--set={setting}" for setting in ["train.device=cpu", *settings]], run, cache)
         try:
             yield job
