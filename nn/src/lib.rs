@@ -7,6 +7,7 @@
 mod backend;
 pub mod check;
 mod cpu;
+pub mod cuda;
 mod negatives;
 mod network;
 mod reference;
@@ -17,4 +18,4 @@ pub use crate::cpu::Cpu;
 pub use crate::negatives::{DRAWING_POWER, NegativeSampler, Positive, log_count};
 pub use crate::network::{Inputs, Network};
 pub use crate::reference::Reference;
-pub use crate::training::{check_gpu, loss_of, step_bytes, train};
+pub use crate::training::{loss_of, step_bytes, train};

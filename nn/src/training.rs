@@ -1,10 +1,7 @@
 //! Gives a network to the worker's training loop, on any device.
 
-use std::rc::Rc;
-
+use sparsemill_core::Result;
 use sparsemill_core::settings::Settings;
-use sparsemill_core::{Failure, Result};
-use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_store::tensors::ReadRows;
 use sparsemill_worker::{
@@ -13,6 +10,7 @@ use sparsemill_worker::{
 
 use crate::backend::Backend;
 use crate::cpu::{Cpu, CpuKernels};
+use crate::cuda::GpuCompute;
 use crate::network::{Inputs, Network};
 
 /// For `Workload::train`.
@@ -23,7 +21,13 @@ pub fn train<N: Network>(
     network: &N,
 ) -> Result<()> {
     let Assignment { model, level, workers_here, .. } = worker.assignment;
-    let Engine::Cpu(ranks) = engine else { return Err(no_gpu()) };
+    let ranks = match engine {
+        Engine::Cpu(ranks) => ranks,
+        Engine::Gpu(gpu, ranks) => {
+            let compute = GpuCompute::new(network, gpu.into_kernels()?);
+            return worker.run(sampler, (compute, ranks), sampled_steps);
+        }
+    };
     let threads = model.settings().training_threads(workers_here);
     let compute = CpuCompute::new(level, threads, || CpuKernels::new(network, level));
     worker.run(sampler, (compute, ranks), sampled_steps)
@@ -37,15 +41,6 @@ pub fn step_bytes(settings: &Settings, tables: &[Table], threads: usize) -> u64 
     let widest = tables.iter().map(|table| table.spec.width).max().unwrap_or(0);
     let floats = tables.iter().map(floats).sum::<usize>() + 6 * settings.groups_per_step() * widest;
     (floats * size_of::<f32>()) as u64
-}
-
-/// For `Family::check_gpu`.
-pub fn check_gpu(_: &GpuRequest, _: &Rc<Gpu>) -> Result<CheckedGpu> {
-    Err(no_gpu())
-}
-
-fn no_gpu() -> Failure {
-    Failure::input("this model has no kernels for a GPU")
 }
 
 /// The summed loss of a batch under the weights as they are, for `debug.print`.

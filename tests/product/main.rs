@@ -14,6 +14,7 @@ mod equivalence;
 mod evaluation;
 mod failures;
 mod gpu;
+mod gpu_networks;
 mod harness;
 mod hetu;
 mod hosts;

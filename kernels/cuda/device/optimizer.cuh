@@ -15,3 +15,20 @@ DEVICE void optimize(const Rule& rule, float sum, float& weight, float& first, f
     }
     weight = fmaf(direction, -rule.lr, weight);
 }
+
+// A weight with its optimizer state, which is stored one and two widths after it.
+struct Parameter {
+    float weight, first, second;
+
+    DEVICE void store(const Rule& rule, float* cell, u64 width) const {
+        cell[0] = weight;
+        if (rule.method != SGD) cell[width] = first;
+        if (rule.method == ADAM) cell[2 * width] = second;
+    }
+};
+
+DEVICE Parameter optimized(const Rule& rule, float sum, const float* cell, u64 width) {
+    Parameter next = {cell[0], rule.method != SGD ? cell[width] : 0.0f, rule.method == ADAM ? cell[2 * width] : 0.0f};
+    optimize(rule, sum, next.weight, next.first, next.second);
+    return next;
+}

@@ -52,11 +52,7 @@ extern "C" __global__ void KERNEL_BOUNDS apply_gradients(Applying args) {
             sum += row_at(args.gradients, args.terms[term].row)[column];
         }
         float* cell = row_at(args.table, slot) + column;
-        const bool has_first = args.rule.method != SGD, has_second = args.rule.method == ADAM;
-        float first = has_first ? cell[width] : 0.0f, second = has_second ? cell[2 * width] : 0.0f;
-        optimize(args.rule, sum, cell[0], first, second);
-        if (has_first) cell[width] = first;
-        if (has_second) cell[2 * width] = second;
+        optimized(args.rule, sum, cell, width).store(args.rule, cell, width);
     }
 }
 

@@ -16,9 +16,24 @@ use crate::rows::DeviceRows;
 pub const FLOAT32_TOLERANCE: f64 = 1e-3;
 /// What rounding alone can make of a value that should be 0.
 const FLOOR: f64 = 1e-6;
+/// One for each branch of the kernels' update.
+pub const OPTIMIZERS: [Optimizer; 4] = [
+    Optimizer::Sgd,
+    Optimizer::Momentum { momentum: 0.9 },
+    Optimizer::Adagrad { eps: 1e-8 },
+    Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-8 },
+];
 
 /// For each thing that was compared, the largest [`difference`] that was found.
 pub type Differences = BTreeMap<&'static str, f64>;
+
+/// Keeps the largest difference in `what`. NaN is larger than any.
+pub fn record(differences: &mut Differences, what: &'static str, difference: f64) {
+    let largest = differences.entry(what).or_default();
+    if difference > *largest || difference.is_nan() {
+        *largest = difference;
+    }
+}
 
 /// Says how far the GPU was from what `subject` is held to, which shows how narrowly a check passed.
 pub fn describe_differences(subject: &str, differences: &Differences) -> Option<String> {

@@ -19,6 +19,8 @@ use crate::program::{TableKernels, tables_source};
 const STAGING_BUFFERS: usize = 8;
 /// Staging buffers, an evaluation's lists and the kernels' code.
 const SPARE_BYTES: usize = 128 << 20;
+/// Slower than any GPU that CUDA 12 runs on.
+const SLOWEST_FLOPS: f64 = 1e11;
 
 pub struct Gpu {
     pub context: Rc<Context>,
@@ -34,6 +36,9 @@ pub struct Gpu {
 impl Gpu {
     /// Far longer than the work that is queued at once, unless that is a single huge step.
     pub const PATIENCE: Duration = Duration::from_secs(120);
+    /// Asking for the loss waits for the GPU. A step that diverges leaves the weights finite, so it
+    /// can go unnoticed for a while.
+    pub const STEPS_PER_OUTCOME: u64 = 64;
 
     /// Compiled kernels are kept in `cache_folder`. No wait for the GPU outlasts `patience`.
     pub fn open(
@@ -59,6 +64,13 @@ impl Gpu {
 
     pub fn card(&self) -> &Card {
         &self.context.card
+    }
+
+    /// Lets every wait last longer, by the time that so many operations may take.
+    pub fn extend_deadline(&self, flops: f64) {
+        let (patience, advice) = self.context.deadline.get();
+        let more = Duration::from_secs((flops / SLOWEST_FLOPS) as u64);
+        self.context.deadline.set((patience + more, advice));
     }
 
     /// Refuses work that needs more memory than is free.

@@ -4,7 +4,6 @@ use std::any::Any;
 use std::fs;
 use std::path::Path;
 use std::rc::Rc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use sparsemill_core::settings::Device;
@@ -12,9 +11,6 @@ use sparsemill_core::{Failure, FailureKind, Result};
 
 use crate::driver::Driver;
 use crate::gpu::Gpu;
-
-/// Slower than any GPU that CUDA 12 runs on.
-const SLOWEST_FLOPS: f64 = 1e11;
 
 /// What a GPU is wanted for.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -99,9 +95,9 @@ pub fn select(
     let driver = Driver::start();
     let is_present = driver.as_ref().map_or_else(|_| has_nvidia_card(), |driver| driver.gpus > 0);
     let step_flops = 6.0 * request.batch_samples as f64 * request.dense_weights as f64;
-    let patience = Gpu::PATIENCE + Duration::from_secs((step_flops / SLOWEST_FLOPS) as u64);
     let open = |driver| {
-        Gpu::open(&driver, ordinal(&driver, device, request.turn)?, cache_folder, patience)
+        Gpu::open(&driver, ordinal(&driver, device, request.turn)?, cache_folder, Gpu::PATIENCE)
+            .inspect(|gpu| gpu.extend_deadline(step_flops))
     };
     match driver.and_then(open).and_then(|gpu| check(&gpu)) {
         Ok(checked) => Ok(Selection::Gpu(checked)),

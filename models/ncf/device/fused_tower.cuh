@@ -95,7 +95,7 @@ DEVICE void backward_layers(const Space& space) {
             const Quad inputs = This::Input::quad(row, column);
 #pragma unroll
             for (int lane = 0; lane < 4; ++lane) {
-                sums[lane] = inputs[lane] > 0.0f ? sums[lane] * space.penalties.dropout_scale : 0.0f;
+                sums[lane] = inputs[lane] > 0.0f ? sums[lane] * space.penalties.dropout.scale : 0.0f;
             }
             This::Input::quad(row, column) = sums;
         });

@@ -83,14 +83,14 @@ DEVICE float loss_gradient(const Space& space, int sample, float logit, float& l
 template <class Space>
 DEVICE Mask sample_mask(const Space& space, int sample, int layer) {
     const u64 site = sample_site(space.member_of(sample), layer);
-    return mask_at(space.penalties, space.group(space.group_of(sample)).serial, site);
+    return mask_at(space.penalties.dropout, space.group(space.group_of(sample)).serial, site);
 }
 
 // An entry is a group for the users, and a sample for the items.
 template <int TABLE, class Space>
 DEVICE Mask input_mask(const Space& space, int entry) {
     if (TABLE == ITEMS) return sample_mask(space, entry, 0);
-    return mask_at(space.penalties, space.group(entry).serial, USER_SITE);
+    return mask_at(space.penalties.dropout, space.group(entry).serial, GROUP_SITE);
 }
 
 // Adds an entry's gradient in one column to the row's sum, and returns its share of the penalty.

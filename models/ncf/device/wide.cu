@@ -111,7 +111,7 @@ extern "C" __global__ void KERNEL_BOUNDS wide_activate(Activation args) {
 template <int N>
 DEVICE Pack<N> deactivate_pack(const Activation& args, const Wide& wide, int sample, int column) {
     const bool is_top = args.layer + 1 == LAYERS;
-    const float factor = is_top ? wide.logit_gradient(sample) : wide.penalties.dropout_scale;
+    const float factor = is_top ? wide.logit_gradient(sample) : wide.penalties.dropout.scale;
     const int at = sample * args.width + column;
     Pack<N> output_gradients = pack_at<N>(args.outputs + at), input_gradients = {};
     if (!is_top) input_gradients = pack_at<N>(args.input_gradients + at);

@@ -77,8 +77,10 @@ impl Family for Ncf {
         request: &GpuRequest,
         gpu: &Rc<Gpu>,
     ) -> Result<CheckedGpu> {
-        match NcfSettings::of(settings)?.shares_negatives {
-            true => sparsemill_nn::check_gpu(request, gpu),
+        let NcfSettings { shape, shares_negatives, .. } = NcfSettings::of(settings)?;
+        let items = (shape::ITEMS, shape.row_width());
+        match shares_negatives {
+            true => sparsemill_nn::cuda::check::at_start_up(settings, request, gpu, items),
             false => gpu::check::at_start_up(settings, request, gpu),
         }
     }

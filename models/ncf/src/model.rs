@@ -58,6 +58,11 @@ impl Model for Job {
 
     fn gpu_bytes(&self) -> usize {
         match self.settings.cluster {
+            _ if self.model.shares_negatives => sparsemill_nn::cuda::memory_bytes(
+                (&self.settings, &self.tables),
+                (self.data.train_items().len(), self.data.items()),
+                |_| 0,
+            ),
             None => Replay::memory_bytes(self.data.users() as usize, self.data.train_items().len()),
             // Evaluation copies the items' weights.
             Some(_) => self.data.items() as usize * self.model.shape.row_width() * size_of::<f32>(),

@@ -3,6 +3,7 @@
 #![doc(hidden)]
 
 mod chunks;
+mod doctor;
 mod first_weights;
 mod job;
 mod network;
@@ -28,6 +29,7 @@ use sparsemill_family::{Family, GpuCheck, Recommender, Workload};
 use sparsemill_ranking::saved::{FILES, SavedRecommender, data_of};
 
 use crate::job::Job;
+use crate::network::ITEMS;
 use crate::scorer::PooledScorer;
 use crate::settings::{FULL_BATCH, PooledSettings, SCHEMA};
 
@@ -63,12 +65,18 @@ impl Family for Pooled {
         Ok(Box::new(Job::new(settings, Dataset::open_snapshot(path)?)?))
     }
 
-    fn check_gpu(&self, _: &Settings, request: &GpuRequest, gpu: &Rc<Gpu>) -> Result<CheckedGpu> {
-        sparsemill_nn::check_gpu(request, gpu)
+    fn check_gpu(
+        &self,
+        settings: &Settings,
+        request: &GpuRequest,
+        gpu: &Rc<Gpu>,
+    ) -> Result<CheckedGpu> {
+        let width = settings.section::<PooledSettings>()?.factors as usize;
+        sparsemill_nn::cuda::check::at_start_up(settings, request, gpu, (ITEMS, width))
     }
 
     fn gpu_checks(&self) -> Vec<GpuCheck> {
-        Vec::new()
+        doctor::checks()
     }
 
     fn data_of(&self, model: &SavedModel) -> DataIdentity {

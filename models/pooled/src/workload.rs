@@ -15,6 +15,7 @@ use sparsemill_ranking::saved::{self, SavedRecommender};
 use sparsemill_store::tensors::{ReadRows, Tensor};
 use sparsemill_worker::{Assignment, Engine, MayGoOn, Model, RowSource, Share, Table, Worker};
 
+use crate::chunks::most_entries;
 use crate::first_weights;
 use crate::job::Job;
 use crate::network::{GATES, ITEMS};
@@ -92,7 +93,11 @@ impl Model for Job {
     }
 
     fn gpu_bytes(&self) -> usize {
-        sparsemill_nn::step_bytes(&self.settings, &self.tables, 1) as usize
+        sparsemill_nn::cuda::memory_bytes(
+            (&self.settings, &self.tables),
+            (self.data.train_items().len(), self.data.items()),
+            most_entries,
+        )
     }
 
     fn first_rows(&self, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> Result<()> {

@@ -1,13 +1,17 @@
 //! The reference's gradients against finite differences, and the other backends against the reference.
 #![allow(clippy::unwrap_used)]
 
+use std::cell::RefCell;
+
 use ndarray::Array2;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use sparsemill_core::settings::Loss;
+use sparsemill_cuda::{Driver, Gpu};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_nn::check::{RandomStep, Sizes};
+use sparsemill_nn::cuda::Cuda;
 use sparsemill_nn::{Backend, Cpu, Reference};
 
 fn steps(most: usize) -> impl Strategy<Value = (Sizes, Loss, u64)> {
@@ -70,4 +74,36 @@ fn the_cpu_matches_the_reference() {
             steps.iter().for_each(|step| assert_matches_reference(backend, step));
         }
     });
+}
+
+/// The stand-in driver runs the real kernels on the CPU, with checks of accesses and races.
+fn on_stand_in() -> Cuda {
+    sparsemill_stand_in::preload();
+    Cuda::new(&Gpu::open(&Driver::start().unwrap(), 0, None, Gpu::PATIENCE).unwrap()).unwrap()
+}
+
+/// One backend takes all the steps, so that it reuses its memory.
+#[test]
+fn cuda_matches_the_reference_in_one_chunk_and_in_several() {
+    let backend = RefCell::new(on_stand_in());
+    proptest!(seeded(16), |((sizes, loss, seed) in steps(80), runs in 1..32usize, is_cut: bool)| {
+        let backend = &mut *backend.borrow_mut();
+        backend.chunk_logits = if is_cut { 0 } else { usize::MAX };
+        assert_matches_reference(backend, &RandomStep::new(Sizes { runs, ..sizes }, loss, seed));
+    });
+}
+
+#[test]
+fn cuda_takes_the_least_and_the_greatest_sizes() {
+    let backend = &mut on_stand_in();
+    for (loss, width, runs, negatives) in [
+        (Loss::Softmax, 1, 1, 1),
+        (Loss::Softmax, 16_385, 1, 2),
+        (Loss::Softmax, 2, 1, 100_000),
+        (Loss::Bce, 2, 1, 4000),
+        (Loss::Bpr, 3, 300, 5),
+    ] {
+        let sizes = Sizes { width, runs, negatives, decays: 1 };
+        assert_matches_reference(backend, &RandomStep::new(sizes, loss, 1));
+    }
 }

@@ -5,7 +5,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sparsemill_core::Result;
-use sparsemill_core::settings::Optimizer;
 use sparsemill_cuda::check::{self, Differences};
 use sparsemill_cuda::{Driver, Gpu};
 use sparsemill_family::GpuCheck;
@@ -43,16 +42,12 @@ impl From<GpuCheck> for Check {
 
 /// The kernels that are the same for every model.
 pub fn of_shared_kernels() -> [GpuCheck; 3] {
-    let optimizers = [
-        Optimizer::Sgd,
-        Optimizer::Momentum { momentum: 0.9 },
-        Optimizer::Adagrad { eps: 1e-8 },
-        Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-8 },
-    ];
     [
         GpuCheck::new("kernels/cache", |gpu, _| check::cache(gpu)),
-        GpuCheck::new("kernels/shared-gradients", move |gpu, _| {
-            optimizers.into_iter().try_for_each(|optimizer| check::shared_gradients(gpu, optimizer))
+        GpuCheck::new("kernels/shared-gradients", |gpu, _| {
+            check::OPTIMIZERS
+                .into_iter()
+                .try_for_each(|optimizer| check::shared_gradients(gpu, optimizer))
         }),
         GpuCheck::new("kernels/ranking", |gpu, _| check::ranking(gpu)),
     ]

@@ -56,10 +56,16 @@ pub fn checks() -> Vec<Check> {
         "cluster={workers: 1, user_rows: servers, cache: {policy: lru, bound: 3, capacity: 50%}}";
     const PIPELINE: &str =
         "cluster={mode: pipeline, consistency: bsp, micro_batches: 2, stages: [{}, {}]}";
+    const POOLED: &str = "model={kind: pooled, factors: 16}";
     vec![
         job("jobs/local", &[CUDA], FLOAT32),
         job("jobs/auto", &["train.device=auto", "model={kind: gmf, dropout: null}"], FLOAT32),
         job("jobs/wide", &[CUDA, WIDE, SGD], TF32).needing(CUBLAS),
+        job(
+            "jobs/pooled",
+            &[CUDA, POOLED, "data.negatives=20", "train.embedding_l2=null"],
+            FLOAT32,
+        ),
         job("jobs/ps", &[CUDA, PS, NO_RESTARTS], FLOAT32),
         job("jobs/cached", &[CUDA, CACHED, NO_RESTARTS], FLOAT32),
         job("jobs/pipeline", &[CUDA, PIPELINE, NO_RESTARTS, SGD], TF32).needing(CUBLAS),

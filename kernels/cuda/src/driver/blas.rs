@@ -10,9 +10,9 @@ use super::{Buffer, Context, Ptr, Search};
 
 #[derive(Clone, Copy)]
 pub struct Matrix {
-    start: Ptr<f32>,
+    pub start: Ptr<f32>,
     /// As the product sees it.
-    size: [usize; 2],
+    pub size: [usize; 2],
     /// From one stored row to the next.
     pitch: usize,
     is_transposed: bool,
@@ -30,6 +30,11 @@ impl Matrix {
 
     pub fn transposed(self) -> Self {
         Self { size: [self.size[1], self.size[0]], is_transposed: !self.is_transposed, ..self }
+    }
+
+    /// The floats from one row to the next, and from one column to the next.
+    pub fn strides(self) -> [usize; 2] {
+        if self.is_transposed { [1, self.pitch] } else { [self.pitch, 1] }
     }
 
     fn operation(self) -> cublasOperation_t {

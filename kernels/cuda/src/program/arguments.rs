@@ -22,6 +22,12 @@ cuda_structs! {
         padding: u32,
     }
 
+    struct Dropout {
+        stream: u64,
+        dropped_below: u32,
+        scale: f32,
+    }
+
     /// Some columns of some rows, and a value for each.
     struct RowList {
         table: Table,
@@ -75,5 +81,13 @@ impl From<sparsemill_kernels::Rule> for Rule {
         };
         let (gradient_scale, weight_decay) = (rule.gradient_scale, rule.weight_decay);
         Self { method, gradient_scale, weight_decay, lr, shares, eps, padding: 0 }
+    }
+}
+
+impl From<Option<sparsemill_kernels::Dropout>> for Dropout {
+    fn from(dropout: Option<sparsemill_kernels::Dropout>) -> Self {
+        let (stream, dropped_below, scale) = dropout
+            .map_or((0, 0, 1.0), |drop| (drop.stream.state(), drop.dropped_below, drop.scale));
+        Self { stream, dropped_below, scale }
     }
 }

@@ -20,7 +20,7 @@ cuda_kernels! {
     }
 }
 
-/// What every source begins with: the shared types and helpers, and the optimizers.
+/// What every source begins with: the shared types and helpers, the optimizers and the randomness.
 pub fn preamble() -> String {
     let types = "using i32 = int;\nusing u32 = unsigned;\nusing i64 = long long;\n\
                  using u64 = unsigned long long;\nusing f32 = float;\nusing f64 = double;\n";
@@ -28,7 +28,7 @@ pub fn preamble() -> String {
     constants(methods.chain([("THREADS", THREADS)]))
         + types
         + &arguments::declarations()
-        + device_files!("common.cuh", "optimizer.cuh")
+        + device_files!("common.cuh", "optimizer.cuh", "random.cuh")
 }
 
 /// The kernels that are the same for every model.

@@ -1,6 +1,6 @@
 //! The arguments of NCF's kernels.
 
-use sparsemill_cuda::arguments::{Rule, Table};
+use sparsemill_cuda::arguments::{Dropout, Rule, Table};
 use sparsemill_cuda::cuda_structs;
 use sparsemill_cuda::driver::Ptr;
 
@@ -29,9 +29,7 @@ cuda_structs! {
     }
 
     struct Penalties {
-        dropout_stream: u64,
-        dropped_below: u32,
-        dropout_scale: f32,
+        dropout: Dropout,
         embedding_l2: f32,
         padding: u32,
     }
@@ -152,9 +150,7 @@ cuda_structs! {
 
 impl From<Regularizers> for Penalties {
     fn from(Regularizers { dropout, embedding_l2 }: Regularizers) -> Self {
-        let (dropout_stream, dropped_below, dropout_scale) = dropout
-            .map_or((0, 0, 1.0), |drop| (drop.stream.state(), drop.dropped_below, drop.scale));
-        Self { dropout_stream, dropped_below, dropout_scale, embedding_l2, padding: 0 }
+        Self { dropout: dropout.into(), embedding_l2, padding: 0 }
     }
 }
 

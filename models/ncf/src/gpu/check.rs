@@ -5,7 +5,7 @@ use std::rc::Rc;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::{Optimizer, Settings};
 use sparsemill_core::{Failure, Result};
-use sparsemill_cuda::check::{Differences, FLOAT32_TOLERANCE, difference, judge};
+use sparsemill_cuda::check::{Differences, FLOAT32_TOLERANCE, difference, judge, record};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest, Selection};
 use sparsemill_kernels::Dropout;
 
@@ -114,10 +114,7 @@ struct Pair<'a> {
 impl Pair<'_> {
     /// A comparison that fails does not stop the later ones, which may tell where the fault is.
     fn record(&mut self, what: &'static str, difference: f64, tolerance: f64) {
-        let largest = self.differences.entry(what).or_default();
-        if difference > *largest || difference.is_nan() {
-            *largest = difference;
-        }
+        record(self.differences, what, difference);
         if self.verdict.is_ok() {
             self.verdict = judge(&self.gpu_model.network.gpu, what, difference, tolerance);
         }

@@ -25,9 +25,6 @@ use crate::regularizers::Regularizers;
 use crate::sample::Sampler;
 use crate::shape::{DENSE, ITEMS, USERS, per_table};
 
-/// Asking waits for the GPU. No weight changes after a divergence, so it can go unnoticed for a while.
-const STEPS_PER_OUTCOME: u64 = 64;
-
 pub struct GpuCompute<'a> {
     job: &'a Job,
     network: Network,
@@ -101,8 +98,11 @@ impl Compute for GpuCompute<'_> {
         resident: &Resident,
         Resources { store, profiler, .. }: &mut Resources<DeviceRows>,
     ) -> Result<f64> {
-        let loss =
-            if number.is_multiple_of(STEPS_PER_OUTCOME) { self.take_loss(epoch)? } else { 0.0 };
+        let loss = if number.is_multiple_of(Gpu::STEPS_PER_OUTCOME) {
+            self.take_loss(epoch)?
+        } else {
+            0.0
+        };
         // A GPU takes all threads' slices as one batch.
         self.batch.clear();
         for Slice { batch, keys } in slices {

@@ -63,7 +63,7 @@ impl KernelConfig {
             ),
             Tower::Wide { .. } => (WideKernels::declarations(), device_files!("wide.cu")),
         };
-        let shared = device_files!("random.cuh", "sums.cuh", "model.cuh", "batch.cu", "update.cu");
+        let shared = device_files!("sums.cuh", "model.cuh", "batch.cu", "update.cu");
         preamble()
             + &arguments::declarations()
             + &self.constants()

@@ -32,12 +32,13 @@ struct Mask {
     }
 };
 
-constexpr u64 USER_SITE = ~0ull;
+// For an input that all the samples of a group share.
+constexpr u64 GROUP_SITE = ~0ull;
 
 DEVICE u64 sample_site(int member, int layer) { return u64(member) << 32 | u64(layer); }
 
-DEVICE Mask mask_at(const Penalties& penalties, u64 serial, u64 site) {
-    if (penalties.dropped_below == 0) return {0, 0, 1.0f};
-    const u32 seed = u32(stream_bits(stream_fork(penalties.dropout_stream, serial), site));
-    return {seed, penalties.dropped_below, penalties.dropout_scale};
+DEVICE Mask mask_at(const Dropout& dropout, u64 serial, u64 site) {
+    if (dropout.dropped_below == 0) return {0, 0, 1.0f};
+    const u32 seed = u32(stream_bits(stream_fork(dropout.stream, serial), site));
+    return {seed, dropout.dropped_below, dropout.scale};
 }

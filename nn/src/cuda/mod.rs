@@ -1,0 +1,19 @@
+//! The operations on a GPU. The kernels are the CUDA C++ in `device/`.
+//!
+//! A new operation needs a kernel, its argument and its name in `program.rs`, a method in `backend.rs`
+//! that queues it, and a use in [`RandomStep`](crate::check::RandomStep).
+
+mod backend;
+pub mod check;
+mod compute;
+mod contrast;
+mod memory;
+mod pool;
+mod product;
+mod program;
+mod queue;
+
+pub use self::backend::Cuda;
+pub(crate) use self::compute::GpuCompute;
+pub use self::memory::memory_bytes;
+pub use self::program::source;
