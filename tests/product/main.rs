@@ -15,6 +15,7 @@ mod equivalence;
 mod evaluation;
 mod failures;
 mod gpu;
+mod gpu_networks;
 mod harness;
 mod hetu;
 mod hosts;
