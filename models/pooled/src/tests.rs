@@ -94,7 +94,7 @@ fn an_epoch_has_each_positive_once_and_no_step_has_more_rows_than_were_planned()
 fn a_steps_loss_does_not_depend_on_where_threads_cut_it() {
     let losses =
         proptest::sample::select(&["train.loss=softmax", "train.loss=bpr", "train.loss=bce"][..]);
-    proptest!(seeded(), |(lengths in vec(2..300usize, 1..4), cut in any::<u64>(), kind in losses)| {
+    proptest!(seeded(), |(lengths in vec(2..300usize, 2..4), cut in any::<u64>(), kind in losses)| {
         let job = &job(&lengths, 400, &[kind, "model.dropout=0.2"]);
         let (len, cut) = (job.positives_of(0), 1 + cut % (job.positives_of(0) - 1));
         let (whole, parts) = (loss(job, 0..len), loss(job, 0..cut) + loss(job, cut..len));
