@@ -24,10 +24,10 @@ pub const SEARCH: [SearchSpace; 1] = [SearchSpace {
     values: &[
         ("train.schedule", &["linear"]),
         ("model.temperature", &["0.1", "0.15", "0.2", "0.07", "0.3"]),
+        ("data.negatives", &["1024", "256"]),
         ("model.popularity", &["0.3", "0.5", "0.7", "0.1"]),
         ("model.dropout", &["0.3", "0.0", "0.5"]),
         ("model.factors", &["256", "128", "64", "32"]),
-        ("data.negatives", &["1024", "256"]),
         ("model.balance", &["0.0", "0.5", "1.0"]),
         ("train.lr", &["0.02", "0.01", "0.005", "0.04"]),
     ],
