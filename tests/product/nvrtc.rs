@@ -39,9 +39,12 @@ fn prefix() -> PathBuf {
 }
 
 fn jobs() -> Vec<RawSettings> {
-    let examples = std::fs::read_dir(project_file("configs")).unwrap().map(|entry| {
+    let paths =
+        std::fs::read_dir(project_file("configs")).unwrap().map(|entry| entry.unwrap().path());
+    // That job has no NCF model.
+    let examples = paths.filter(|path| !path.ends_with("gowalla.yaml")).map(|path| {
         let mut raw = RawSettings::new(&[SCHEMA]);
-        raw.read_file(&entry.unwrap().path()).unwrap();
+        raw.read_file(&path).unwrap();
         raw
     });
     let models = MODELS.into_iter().map(|changes| {
