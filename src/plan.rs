@@ -169,5 +169,8 @@ pub fn describe_mode(settings: &Settings) -> String {
             format!("{name}; workers: {}", cluster.workers)
         },
     );
-    format!("Mode: {mode}; global batch size: {global_batch}")
+    match settings.value("train.batch_size") {
+        Some(_) => format!("Mode: {mode}; global batch size: {global_batch}"),
+        None => format!("Mode: {mode}"),
+    }
 }

@@ -5,14 +5,13 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use sparsemill_core::node::Role;
-use sparsemill_core::profile::{FOLDER, PHASE_NAMES, Phase, Profile};
+use sparsemill_core::profile::{FOLDER, PHASE_NAMES, Phase, Profile, TRACE_FILE};
 use sparsemill_core::settings::Settings;
 use sparsemill_core::{Failure, Result};
 use sparsemill_store::checkpoint::OwnFiles;
 
 use crate::console;
 
-const TRACE_FILE: &str = "trace.json";
 /// Each is named for its process, such as `worker-0.json`.
 const PROFILE_FILES: OwnFiles = OwnFiles(|name| {
     let label = name.strip_suffix(".json").or(name.strip_suffix(".partial"));

@@ -8,6 +8,8 @@ use crate::node::NodeId;
 
 /// Within the run folder, with a file for each process.
 pub const FOLDER: &str = "profile";
+/// Beside that folder, the timeline that is put together from it.
+pub const TRACE_FILE: &str = "trace.json";
 /// The trace has a process's first spans, and the totals all of them.
 const MAX_SPANS: usize = 20_000;
 

@@ -9,6 +9,7 @@ use crate::builder::{Builder, Pair, Split};
 use crate::dataset::Dataset;
 use crate::ids::{IdList, sort_by_id};
 use crate::summary::Summary;
+use crate::warnings;
 
 /// Users and items have the model's numbers. Ids are distinct, and so are one user's items. The
 /// methods panic on a number or a length that does not fit the ids.
@@ -37,11 +38,14 @@ pub struct Positive {
     pub trained: bool,
 }
 
-/// What became of later data's distinct positive pairs. The four counts of rows add up to them all.
+/// What became of later data's distinct positive pairs. Each is new, seen, or of an unknown user or item.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct NewRows {
     pub new_rows: u64,
+    /// The model has these as positives or as dislikes.
     pub seen_rows: u64,
+    /// Those of the seen rows that it was not trained on, because its job held them out.
+    pub held_out_rows: u64,
     pub unknown_user_rows: u64,
     /// Of users that the model knows.
     pub unknown_item_rows: u64,
@@ -74,18 +78,23 @@ impl Dataset {
     }
 
     /// The union with what an earlier model knows. This data decides about a pair that both have,
-    /// except that a pair which was trained on is never held out.
+    /// except that a pair which was trained on is never held out. Nor is an earlier dislike, which
+    /// may once have been a positive and trained on.
     pub fn merged_with(&self, earlier: &History) -> Self {
         let users = Union::of(&self.user_ids, &earlier.user_ids);
         let items = Union::of(&self.item_ids, &earlier.item_ids);
         let mut builder = Builder::new(self.summary.clone(), self.positives.items.len());
         builder.summary.has_order |= earlier.has_order;
+        builder.summary.merged = true;
+        // What is odd about one night's rows need not be so about all of them.
+        let of_new_rows = warnings::about(self);
+        builder.summary.warnings.retain(|warning| !of_new_rows.contains(warning));
         let mut unlisted = HashSet::new();
         let [new_dislikes, old_dislikes] = [&self.unlisted_dislikes, &earlier.unlisted_dislikes]
             .map(|dislikes| by_user(dislikes, [&users, &items], &mut unlisted));
         builder.unlisted_dislikes.extend(unlisted.into_iter().cloned());
 
-        // For each item, the latest user who was trained on it, and the latest who has it already.
+        // For each item, the latest user who may not hold it out, and the latest who has it already.
         let [mut trained, mut taken] = [(); 2].map(|()| vec![u32::MAX; items.origins.len()]);
         for (user, &(new, old)) in (0..).zip(&users.origins) {
             let mut is_first =
@@ -105,6 +114,9 @@ impl Dataset {
                 }
             }
             pairs.extend(old_dislikes[user as usize].iter().map(disliked));
+            for pair in pairs.iter().filter(|pair| pair.split == Split::Disliked) {
+                trained[pair.item as usize] = user;
+            }
             pairs.retain(&mut is_first);
             builder.summary.earlier_pairs +=
                 pairs.iter().filter(|pair| pair.split == Split::Train).count() as u64;
@@ -124,7 +136,9 @@ impl Dataset {
                 .unwrap_or(old.map_or("", |i| earlier.title(i)))
         };
         let titles = items.origins.iter().map(title).collect();
-        self.derived(builder.finish(users.ids, items.ids, titles))
+        let mut merged = self.derived(builder.finish(users.ids, items.ids, titles));
+        merged.summary.warnings.extend(warnings::about(&merged));
+        merged
     }
 
     /// For a refit: the same users and items, with the validation items as training items. So are
@@ -168,7 +182,7 @@ impl Dataset {
 
 impl History {
     /// The model's users and items in its own order, with all its positives as training items. The
-    /// test items are the positives of `later` that it does not have.
+    /// test items are the positives of `later` that it has neither as positives nor as dislikes.
     pub fn with_test_rows(&self, later: &Dataset) -> (Dataset, NewRows) {
         let [users, items] =
             [&self.user_ids, &self.item_ids].map(|ids| numbers_of(ids.iter().map(String::as_str)));
@@ -193,23 +207,27 @@ impl History {
         };
         let mut builder = Builder::new(summary, self.positives.iter().map(Vec::len).sum());
         builder.unlisted_dislikes.clone_from(&self.unlisted_dislikes);
-        // For each item, the latest user for whom it is a positive.
-        let mut liked_by = vec![u32::MAX; self.item_ids.len()];
+        // For each item, the latest user who has it, and the latest for whom it was held out.
+        let [mut seen_by, mut held_out_for] = [(); 2].map(|()| vec![u32::MAX; self.item_ids.len()]);
         for (user, later_user) in (0..).zip(later_users) {
             let mut pairs = Vec::from_iter(self.pairs_of(user));
-            self.positives[user as usize].iter().for_each(|p| liked_by[p.item as usize] = user);
+            pairs.iter().for_each(|pair| seen_by[pair.item as usize] = user);
+            for positive in self.positives[user as usize].iter().filter(|p| !p.trained) {
+                held_out_for[positive.item as usize] = user;
+            }
             for pair in later_user.into_iter().flat_map(|user| later.pairs_of(user)) {
                 match items[pair.item as usize] {
                     None => counts.unknown_item_rows += 1,
-                    Some(item) if liked_by[item as usize] == user => counts.seen_rows += 1,
+                    Some(item) if seen_by[item as usize] == user => {
+                        counts.seen_rows += 1;
+                        counts.held_out_rows += u64::from(held_out_for[item as usize] == user);
+                    }
                     Some(item) => {
                         counts.new_rows += 1;
-                        liked_by[item as usize] = user;
                         pairs.push(Pair { item, split: Split::Test, ..pair });
                     }
                 }
             }
-            pairs.retain(|p| p.split != Split::Disliked || liked_by[p.item as usize] != user);
             builder.add_user(&pairs, std::iter::empty());
         }
         let [user_ids, item_ids] =

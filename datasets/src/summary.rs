@@ -51,6 +51,8 @@ pub struct Summary {
     pub pairs_rerated: u64,
     /// Rows that are no positives because their weight is 0.
     pub rows_without_weight: u64,
+    /// Whether it was joined with what a model of `train.init_from` knows.
+    pub merged: bool,
     /// Positives that only the model in `train.init_from` had.
     pub earlier_pairs: u64,
     /// Pairs that are not held out because that model was trained on them.
@@ -176,7 +178,7 @@ impl Summary {
             (
                 self.already_trained,
                 "pair",
-                "not held out, as the earlier model was trained on them",
+                "not held out, as the earlier model may have been trained on them",
             ),
             (self.title_rows, "title row", "passed over"),
             (self.rows_empty, "empty row", "passed over"),

@@ -32,7 +32,8 @@ pub(crate) fn about(data: &Dataset) -> Vec<String> {
     let of_ids = [("user id", &data.user_ids), ("item id", &data.item_ids)]
         .into_iter()
         .flat_map(|(noun, ids)| ID_CHECKS.iter().filter_map(move |s| about_ids(noun, ids, s)));
-    let coverage = about_coverage(data).filter(|_| data.summary.holdout == Holdout::Last);
+    let tests_everyone = data.summary.holdout == Holdout::Last && !data.summary.merged;
+    let coverage = about_coverage(data).filter(|_| tests_everyone);
     let others = [about_repeats(data), coverage, about_untrained(data), about_sorted_lists(data)];
     of_ids.chain(others.into_iter().flatten()).collect()
 }

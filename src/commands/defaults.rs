@@ -8,15 +8,17 @@ use sparsemill_core::settings::{
     ClusterSettings, DataSettings, RawSettings, Settings, Source, shapes_the_data,
 };
 use sparsemill_core::{Failure, Notice, Result};
-use sparsemill_datasets::{Dataset, is_given_split};
-use sparsemill_family::Workload;
+use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::{DESCRIPTION_FILE, SavedModel};
+use sparsemill_family::{Workload, is_own_table};
 
 use super::load_for_run;
 use crate::families::{self, GENERAL_KIND, KIND_WITHOUT_HISTORIES};
 
 const MAX_EPOCHS: u32 = 100;
 const PATIENCE: u32 = 3;
+/// A default split may leave the general kind no less than one in this many of its positives.
+const MAX_SHRINKING: usize = 10;
 /// Those that the printed line lists.
 const SHOWN_KEYS: [&str; 6] = [
     "model.kind",
@@ -27,7 +29,7 @@ const SHOWN_KEYS: [&str; 6] = [
     "train.refit",
 ];
 /// These belong to one run, so a warm start does not take them from the saved model.
-const KEYS_OF_ONE_RUN: [&str; 9] = [
+const KEYS_OF_ONE_RUN: [&str; 10] = [
     "data.source",
     "data.holdout",
     "data.validation",
@@ -35,6 +37,7 @@ const KEYS_OF_ONE_RUN: [&str; 9] = [
     "train.epochs",
     "train.refit",
     "train.init_from",
+    "train.fitted",
     "eval.every",
     "eval.patience",
 ];
@@ -81,29 +84,58 @@ impl Job {
 
     /// Reads the data, and drops the defaults that it has too few rows for.
     pub fn load(&mut self) -> Result<Box<dyn Workload>> {
-        let mut workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
-        let is_unfit = |data: &Dataset| data.summary().validated_users == 0 || lacks_pairs(data);
-        if self.purpose != Purpose::Train || !is_unfit(workload.data()) {
-            return Ok(workload);
+        let workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
+        let lacks_validation = workload.data().summary().validated_users == 0;
+        match self.purpose {
+            Purpose::Train if lacks_validation || splits_too_much(workload.data()) => {
+                self.hold_out_less(workload)
+            }
+            Purpose::Tune if lacks_validation || self.cannot_learn_from(workload.data()) => {
+                let raw = with_defaults(&self.given, self.purpose, true)?;
+                without_test(&raw).map_or(Ok(workload), |raw| self.load_with(&raw))
+            }
+            _ => Ok(workload),
         }
+    }
+
+    /// Gives up validation, then the test, and only then the general kind.
+    fn hold_out_less(&mut self, mut workload: Box<dyn Workload>) -> Result<Box<dyn Workload>> {
         let mut raw = with_defaults(&self.given, self.purpose, false)?;
         if workload.data().summary().evaluated_users == 0 {
             raw.set_default("train.refit", false)?;
         }
         let (plainer, now) = (raw.resolve()?, &self.settings);
         if (&plainer.data, plainer.train.refit) != (&now.data, now.train.refit) {
-            self.settings = plainer;
-            workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
+            workload = self.load_with(&raw)?;
         }
-        if self.settings.model.kind == GENERAL_KIND && lacks_pairs(workload.data()) {
+        if self.settings.train.refit
+            && self.cannot_learn_from(workload.data())
+            && let Some(untested) = without_test(&raw)
+        {
+            (workload, raw) = (self.load_with(&untested)?, untested);
+        }
+        if self.lacks_pairs_in(workload.data()) {
             raw.set_default("model.kind", KIND_WITHOUT_HISTORIES)?;
             // A job with keys of the general kind keeps it, and is refused with the reason.
-            if let Ok(settings) = raw.resolve() {
-                self.settings = settings;
-                workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
+            if raw.resolve().is_ok() {
+                workload = self.load_with(&raw)?;
             }
         }
         Ok(workload)
+    }
+
+    fn load_with(&mut self, raw: &RawSettings) -> Result<Box<dyn Workload>> {
+        self.settings = raw.resolve()?;
+        load_for_run(&mut self.settings, self.resumed.as_deref())
+    }
+
+    fn cannot_learn_from(&self, data: &Dataset) -> bool {
+        self.settings.model.kind == GENERAL_KIND && splits_too_much(data)
+    }
+
+    /// Whether its kind needs users with two items to train on, and there are none.
+    pub fn lacks_pairs_in(&self, data: &Dataset) -> bool {
+        self.settings.model.kind == GENERAL_KIND && paired_items(data, Dataset::history_of) == 0
     }
 
     /// The line that says which defaults apply.
@@ -117,7 +149,7 @@ impl Job {
             (false, false) => "for a benchmark, and from the saved model",
         };
         let shown = SHOWN_KEYS.into_iter().filter(|key| given.is_default(key) && !given.is_settled);
-        let shown = shown.filter_map(|key| settings.values().find(|(known, _)| *known == key));
+        let shown = shown.filter_map(|key| Some((key, settings.value(key)?)));
         let list =
             Vec::from_iter(shown.map(|(key, value)| format!("{key} {}", plain(&json!(value)))));
         let list = if list.is_empty() { String::new() } else { format!(" ({})", list.join(", ")) };
@@ -125,11 +157,13 @@ impl Job {
             && with_defaults(given, Purpose::Train, true)
                 .and_then(|raw| raw.resolve())
                 .is_ok_and(|alone| alone.train.refit);
-        let limit = match would_refit {
-            true => {
-                "; processes that are started apart cannot refit, so the measured model is saved"
-            }
-            false => "",
+        let has_dropped_test = !settings.data.has_test() && !asks_for_test(given);
+        let limit = if would_refit {
+            "; processes that are started apart cannot refit, so the measured model is saved"
+        } else if has_dropped_test && !skips_evaluation(given) {
+            "; the users have too few items to spare one for a test, so there are no test figures"
+        } else {
+            ""
         };
         Notice::Info(format!("Defaults: {whose}{list}{limit}"))
     }
@@ -140,13 +174,32 @@ pub fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
-/// Whether no user has two items to train on, which the general kind learns from.
-fn lacks_pairs(data: &Dataset) -> bool {
-    (0..data.users()).all(|user| data.history_of(user).len() < 2)
+/// The items of the users who have two or more. The general kind learns from those alone.
+fn paired_items(data: &Dataset, items_of: fn(&Dataset, u32) -> &[u32]) -> usize {
+    (0..data.users()).map(|user| items_of(data, user).len()).filter(|&len| len > 1).sum()
 }
 
-fn is_own_table(data: &DataSettings) -> bool {
-    matches!(&data.source, Source::Path(path) if !is_given_split(path))
+/// Whether the split takes away nearly all that the general kind could learn from.
+fn splits_too_much(data: &Dataset) -> bool {
+    paired_items(data, Dataset::history_of) * MAX_SHRINKING
+        < paired_items(data, Dataset::positives_of)
+}
+
+fn asks_for_test(given: &RawSettings) -> bool {
+    given.is_set("data.holdout") || given.is_set("data.test")
+}
+
+fn skips_evaluation(given: &RawSettings) -> bool {
+    given.value("eval.every").is_some_and(|every| *every == 0)
+}
+
+/// The same job with no test rows. `None` for a benchmark, and if the job asks for such rows or has
+/// keys that need them.
+fn without_test(raw: &RawSettings) -> Option<RawSettings> {
+    let mut untested = raw.clone();
+    untested.set_default("data.holdout", "none").ok()?;
+    let is_free = !asks_for_test(raw) && is_own_table(&untested.resolve().ok()?.data);
+    is_free.then_some(untested)
 }
 
 fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> Result<RawSettings> {
@@ -177,7 +230,7 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
     if stops_on_validation
         && raw.is_default("train.epochs")
         && !has("data.validation", "none")
-        && given.value("eval.every").is_none_or(|every| *every != 0)
+        && !skips_evaluation(given)
     {
         raw.set_default("data.validation", "last")?;
         raw.set_default("train.epochs", MAX_EPOCHS)?;
@@ -189,8 +242,12 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
             raw.set("train.refit=false")?;
         }
     } else if !given.is_settled {
-        let asks_for_test = given.is_set("data.holdout") || given.is_set("data.test");
-        raw.set_default("train.refit", wants_every_row || (is_own && !asks_for_test))?;
+        raw.set_default("train.refit", wants_every_row || (is_own && !asks_for_test(given)))?;
+        // With nothing to measure, the refit is the only training that is needed.
+        let refits = raw.value("train.refit").is_some_and(|refit| *refit == true);
+        if refits && skips_evaluation(given) && purpose == Purpose::Train {
+            return Ok(without_test(&raw).unwrap_or(raw));
+        }
     }
     Ok(raw)
 }
@@ -205,6 +262,7 @@ fn follow_saved_models(raw: &mut RawSettings, data: &DataSettings, purpose: Purp
         for part in &saved {
             raw.fall_back_on(part, |key| {
                 ["model.factors", "model.layers", "model.bias"].contains(&key)
+                    || (key == "data.min_rating" && is_own_table(data))
             });
         }
         return Ok(());
@@ -227,12 +285,18 @@ fn follow_saved_models(raw: &mut RawSettings, data: &DataSettings, purpose: Purp
         (ours, theirs) => (ours == theirs, ours == theirs),
     };
     raw.fall_back_on(saved, |key| match key {
-        _ if KEYS_OF_ONE_RUN.contains(&key) => false,
+        _ if KEYS_OF_ONE_RUN.contains(&key) || theirs.is_fitted(key) => false,
         _ if FORMAT_KEYS.contains(&key) => has_same_format,
         _ if shapes_the_data(key) || key.starts_with("eval.") => reads_alike,
         _ if key.starts_with("model.") => has_same_model,
         _ => trains_alike,
     });
+    // What followed the size of that model's data is to follow the size of this job's.
+    let mut fitted = theirs.train.fitted.clone().filter(|_| trains_alike).unwrap_or_default();
+    fitted.retain(|key, _| key.as_str().is_some_and(|key| raw.is_default(key)));
+    if !fitted.is_empty() {
+        raw.set_default("train.fitted", fitted)?;
+    }
     Ok(())
 }
 
@@ -249,5 +313,6 @@ fn saved_settings(model: &SavedModel) -> Result<RawSettings> {
         // The first release wrote `null` where every row was a positive.
         raw.set("data.min_rating=none")?;
     }
+    model.settle_min_rating(&mut raw)?;
     raw.resolve().map(|_| raw)
 }

@@ -1,12 +1,11 @@
 //! `sparsemill eval`.
 
 use sparsemill_core::metrics::Metrics;
-use sparsemill_core::settings::{Holdout, Settings, Source, shapes_the_data};
+use sparsemill_core::settings::{Holdout, Settings, shapes_the_data};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_cuda::GpuRequest;
-use sparsemill_datasets::is_given_split;
 use sparsemill_family::folder::SavedModel;
-use sparsemill_family::{Host, Workload};
+use sparsemill_family::{Host, Workload, is_own_table};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::Engine;
 
@@ -39,7 +38,8 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
             .description
             .extend(["data", "eval"].map(|name| (name.into(), measured[name].clone())));
     }
-    let stored = families::settings_of(&model)?;
+    let mut stored = families::settings_of(&model)?;
+    model.settle_min_rating(&mut stored)?;
     let (split, level) = (stored.resolve()?.data, SimdLevel::from_env()?);
     let is_own_data = args.data.is_none() && !changes.is_set("data.source");
     let load = |keeps_split: bool| {
@@ -51,7 +51,7 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
         }
         args.overrides.apply_with(args.data.as_deref(), &mut raw)?;
         let mut settings = raw.resolve()?;
-        let is_table = matches!(&settings.data.source, Source::Path(path) if !is_given_split(path));
+        let is_table = is_own_table(&settings.data);
         // A model that was never evaluated has no protocol, but the first release's default was 99.
         if is_table && model.description.contains_key("train") {
             settings.adopt("eval.negatives", "all")?;
@@ -74,13 +74,24 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
         _ => load(false)?,
     };
     let settings = workload.settings();
-    workload.describe_data().iter().for_each(console::show);
+    describe_data(&*workload, &model).iter().for_each(console::show);
     let metrics = score(&*workload, &model, level, args.json)?;
     if args.json {
         console::json(&metrics)
     } else {
         console::result_lines(Figures::of(settings).in_full(&metrics))
     }
+}
+
+/// The description ends with the split and the warnings, which are left out for a warm start's own
+/// data: its figures are from another split, made after the earlier model's history was added.
+fn describe_data(workload: &dyn Workload, model: &SavedModel) -> Vec<Notice> {
+    let (mut notices, data) = (workload.describe_data(), workload.data_identity());
+    if model.was_made_from(&data) && model.measured_split() != Some(&data.fingerprint) {
+        let split = notices.iter().rposition(|notice| matches!(notice, Notice::Info(_)));
+        notices.truncate(split.unwrap_or_default());
+    }
+    notices
 }
 
 /// Under `is_json`, remarks on the figures stay out of stdout.

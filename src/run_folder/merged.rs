@@ -11,13 +11,13 @@ use sparsemill_store::checkpoint::CheckpointDir;
 
 use crate::families;
 
-const FILE: &str = "merged.dataset";
+pub(super) const FILE: &str = "merged.dataset";
 
 /// It does nothing for data that is just as it was read.
 pub fn save(run: &Path, workload: &dyn Workload) -> Result<()> {
     let (data, path) = (workload.data(), run.join(FILE));
     let is_saved = || open(run).is_some_and(|saved| saved.fingerprint() == data.fingerprint());
-    if data.fingerprint() == data.source_fingerprint() || is_saved() {
+    if !data.summary().merged || is_saved() {
         return Ok(());
     }
     // A file that is cut short fails its checksum, and is then written again.
@@ -27,11 +27,7 @@ pub fn save(run: &Path, workload: &dyn Workload) -> Result<()> {
 
 /// The fingerprint of the split that `run` has been trained on, if it has anything to go on from.
 pub fn trained_split(run: &Path) -> Result<Option<String>> {
-    let of_model = || {
-        let model = families::open_model(run).ok()?;
-        let measured = model.before_refit().map(|measured| &measured["split_fingerprint"]);
-        Some(measured.or(model.description.get("split_fingerprint"))?.as_str()?.to_owned())
-    };
+    let of_model = || families::open_model(run).ok()?.measured_split().map(String::from);
     let manifest = CheckpointDir::of(run).newest_manifest()?;
     Ok(manifest.map(|manifest| manifest.data.fingerprint).or_else(of_model))
 }

@@ -24,12 +24,14 @@ use sparsemill_core::files::AtomicWrite;
 use sparsemill_core::settings::Settings;
 use sparsemill_core::{Failure, Result};
 use sparsemill_family::folder;
+pub use sparsemill_family::folder::CONFIG_FILE;
 use sparsemill_store::checkpoint::CheckpointDir;
 
 pub use self::live::{Progress, ProgressFile};
 pub use self::members::{announce_members, settings_of_members};
 use self::metrics::Metrics;
 pub use self::metrics::{epoch_json, read_metrics, write_metrics};
+pub use self::ownership::is_own_file;
 pub use self::privacy::{inputs, restrict};
 pub use self::processes::{
     check_shared, list_processes, not_shared, read_processes, wait_for_scheduler,
@@ -39,7 +41,6 @@ pub use self::writer::{RunWriter, write_report};
 use crate::shutdown::Shutdown;
 use crate::{logging, token};
 
-pub const CONFIG_FILE: &str = "config.yaml";
 pub const REPORT_FILE: &str = "report.html";
 const LOCK_TRIES: u32 = 10;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);

@@ -6,11 +6,15 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use sparsemill_core::{Failure, Result};
-use sparsemill_store::checkpoint::{CheckpointDir, OwnFiles};
+use sparsemill_core::{Failure, Result, profile};
+use sparsemill_family::folder;
+use sparsemill_store::checkpoint::{self, CheckpointDir, OwnFiles};
 
-use super::{CONFIG_FILE, metrics, processes, read_processes, unusable};
-use crate::{families, logging};
+use super::{
+    CONFIG_FILE, REPORT_FILE, live, merged, metrics, processes, read_processes, refit, snapshot_of,
+    tensorboard, tuning, unusable,
+};
+use crate::{families, logging, token};
 
 /// An empty file among the logs, and the first that any process writes in a run folder. It stands in
 /// for the results until there are some.
@@ -18,6 +22,28 @@ const MARKER_FILE: &str = "sparsemill.run";
 /// The root of an empty volume has this folder.
 const VOLUME_FOLDER: &str = "lost+found";
 const MAX_METRICS_LINE_BYTES: u64 = 16 << 20;
+/// The files of a run, and the folders of which all the contents are its own.
+const OWN_NAMES: [&str; 19] = [
+    CONFIG_FILE,
+    REPORT_FILE,
+    metrics::FILE,
+    merged::FILE,
+    live::FILE,
+    token::FILE,
+    processes::CLUSTER_FILE,
+    tuning::BEST_FILE,
+    tuning::SEARCH_FILE,
+    tuning::TRIALS_FILE,
+    tuning::MODELS_FOLDER,
+    refit::FOLDER,
+    folder::PARTIAL_FOLDER,
+    checkpoint::FOLDER,
+    logging::FOLDER,
+    tensorboard::FOLDER,
+    profile::FOLDER,
+    profile::TRACE_FILE,
+    sparsemill_worker::DUMP_FOLDER,
+];
 
 /// Refuses a folder that is neither absent, empty, nor a run's. An empty one may hold the files
 /// named in `given`, which users put there for the job.
@@ -47,6 +73,17 @@ pub fn check(run: &Path, given: &[&str]) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Whether `path`, which has no links in it, is one that some run writes, now or later.
+pub fn is_own_file(path: &Path) -> bool {
+    path.ancestors().skip(1).any(|run| {
+        let is_of_model = |name: &&str| path == run.join(folder::FOLDER).join(name);
+        let has_own_name = OWN_NAMES.iter().any(|name| path.starts_with(run.join(name)))
+            || families::model_files().iter().any(is_of_model)
+            || path == snapshot_of(&run.join(CONFIG_FILE));
+        has_own_name && (marker_of(run).is_file() || has_own_results(run))
+    })
 }
 
 /// Marks a folder that has passed [`check`] as a run's.

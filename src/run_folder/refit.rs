@@ -15,7 +15,7 @@ use sparsemill_store::checkpoint::{CheckpointDir, OwnFiles};
 use super::{CONFIG_FILE, REPORT_FILE, metrics, replace, tensorboard};
 use crate::{families, logging, token};
 
-const FOLDER: &str = "refit.partial";
+pub(super) const FOLDER: &str = "refit.partial";
 /// The first file that is written in the folder, and the last that is removed.
 const MEASURED_FILE: &str = "measured.json";
 

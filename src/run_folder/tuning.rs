@@ -15,9 +15,9 @@ use super::{refit, replace};
 
 pub const BEST_FILE: &str = "best.yaml";
 pub const SEARCH_FILE: &str = "tune.json";
-const TRIALS_FILE: &str = "trials.jsonl";
+pub(super) const TRIALS_FILE: &str = "trials.jsonl";
 /// Has a folder for each trial whose model may still be needed.
-const MODELS_FOLDER: &str = "trials";
+pub(super) const MODELS_FOLDER: &str = "trials";
 
 /// What a search needs in order to go on, besides its trials.
 #[derive(Serialize, Deserialize)]

@@ -28,7 +28,7 @@ pub fn shop() -> Sandbox {
 }
 
 /// The value of each of `keys`, as the job's resolved settings spell it.
-fn values_in(yaml: &str, keys: &[&str]) -> String {
+pub fn values_in(yaml: &str, keys: &[&str]) -> String {
     let value = |key: &&str| {
         let (section, name) = key.split_once('.').unwrap();
         let lines = yaml.lines().skip_while(|line| *line != format!("{section}:")).skip(1);
@@ -38,7 +38,7 @@ fn values_in(yaml: &str, keys: &[&str]) -> String {
     Vec::from_iter(keys.iter().map(value)).join(" ")
 }
 
-fn dry_run(sandbox: &Sandbox, data: &str, settings: &[&str], keys: &[&str]) -> String {
+pub fn dry_run(sandbox: &Sandbox, data: &str, settings: &[&str], keys: &[&str]) -> String {
     let outcome = sandbox.run(&["train", data, "--dry-run"], settings).succeeded();
     assert_eq!(outcome.stderr.matches("Defaults: ").count(), 1, "{outcome:#?}");
     values_in(&outcome.stdout, keys)
@@ -60,7 +60,7 @@ fn a_benchmark_keeps_its_protocol_and_a_table_gets_defaults_for_use() {
         (SHOP, &["model.kind=auto", "train.refit=auto"], "auto all last 3 true"),
         (SHOP, &["train.epochs=3"], "auto all none - true"),
         (SHOP, &["model.kind=mf"], "auto all none - true"),
-        (SHOP, &["eval.every=0"], "auto all none - true"),
+        (SHOP, &["eval.every=0"], "auto - none - false"),
         (SHOP, &["data.holdout=10%"], "auto all last 3 false"),
         (SHOP, &["data.test=test.csv"], "auto all last 3 false"),
         (SHOP, &["data.holdout=none"], "auto all last 3 true"),
@@ -84,7 +84,9 @@ fn a_benchmark_keeps_its_protocol_and_a_table_gets_defaults_for_use() {
 #[test]
 fn a_table_with_too_few_rows_to_validate_or_to_test_still_trains() {
     let sandbox = Sandbox::with_own_defaults();
-    for (rows, expected) in [(3, "pooled none true"), (2, "mf none true"), (1, "mf none false")] {
+    for (rows, expected) in
+        [(3, "pooled none true"), (2, "pooled none false"), (1, "mf none false")]
+    {
         sandbox.write_ratings(&[rows; 30], 12);
         let run = format!("run{rows}");
         assert!(!sandbox.train(&run, "ratings.csv", &[]).is_empty());

@@ -38,8 +38,17 @@ fn what_a_solver_cannot_do_is_refused() {
     for (setting, phrase) in [
         ("train.lr=0.1", "no gradient steps"),
         ("cluster.workers=2", "solved in one process"),
+        ("debug.print=[loss]", "some of item.weight"),
         ("train.device=cuda", "cpu or auto"),
     ] {
         sandbox.run(&["train", "--data", "shop.csv"], &[EASE, setting]).failed(2, &[phrase]);
     }
+}
+
+#[test]
+fn it_prints_its_rows_at_each_epoch_and_names_no_batch() {
+    let job = [EASE, "model.factors=4", "data.holdout=none", "debug.print=[item.weight]"];
+    let said = shop(false).run(&["train", "--data=shop.csv", "--out=run"], &job).succeeded();
+    assert_eq!((said.stdout.clone() + &said.stderr).matches("item.weight mean").count(), 4);
+    assert!(!said.stderr.contains("batch size"), "{said:#?}");
 }

@@ -70,7 +70,9 @@ fn every_example_job_runs() {
             continue;
         }
         let args = ["train", "-c", job.to_str().unwrap(), "--data", "ratings.csv", "--out", &run];
-        sandbox.run(&args, &["train.epochs=2", "cluster.scheduler=null", "data.layout=null"]).succeeded();
+        sandbox
+            .run(&args, &["train.epochs=2", "cluster.scheduler=null", "data.layout=null"])
+            .succeeded();
         assert_eq!(sandbox.metrics(&run).len(), 2, "{job:?}");
     }
 }

@@ -123,6 +123,7 @@ fn what_cannot_be_searched_is_refused() {
     let sandbox = shop();
     let tune = |budget, setting| sandbox.run(&["tune", SHOP, "--out=run", budget], &[setting]);
     tune(AMPLE, "cluster.workers=2").failed(2, &["does not apply to `tune`"]);
+    tune(AMPLE, "checkpoint.every=1 epoch").failed(2, &["`checkpoint` section does not apply"]);
     tune(AMPLE, "data.validation=none").failed(2, &["chooses on validation"]);
     tune("--budget=300ms", "train.threads=1").failed(2, &["--budget 300ms is too small"]);
     // That has left nothing in the way.

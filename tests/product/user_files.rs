@@ -291,3 +291,29 @@ fn a_restart_goes_on_with_the_data_that_the_job_began_with() {
         assert!(!sandbox.path("run/config.dataset").exists());
     }
 }
+
+#[test]
+fn answers_replace_no_data_of_the_model_and_no_file_of_a_run() {
+    let sandbox = crate::defaults::shop();
+    sandbox.write("parts/shop.csv", sandbox.read("shop.csv"));
+    sandbox.write("valid.csv", "user,item,rating,time\nu0,i50,5,9\n");
+    sandbox.write("test.csv", "user,item,rating,time\nu0,i60,5,10\n");
+    let job = ["data={validation: valid.csv, test: test.csv}", "train.epochs=1"];
+    for (run, refit) in [("plain", "train.refit=false"), ("refitted", "train.refit=true")] {
+        sandbox.train(run, "parts", &[&job[..], &[refit]].concat());
+    }
+    let data = ["parts/shop.csv", "valid.csv", "test.csv"];
+    let of_runs = ["plain/metrics.jsonl", "refitted/config.yaml", "plain/model/items.json"];
+    let not_yet_there = ["plain/model/titles.json", "refitted/logs/../trace.json"];
+    for (command, model) in [("recommend", "plain"), ("similar", "refitted/model")] {
+        let answer = |out| sandbox.run(&[command, model, "--all", "--out", out], &[]);
+        for out in [&data[..], &of_runs, &not_yet_there].concat() {
+            let before = std::fs::read(sandbox.path(out)).ok();
+            answer(out).failed(2, &["name another file"]);
+            assert_eq!(std::fs::read(sandbox.path(out)).ok(), before, "{out}");
+        }
+        for out in ["plain/answers.csv", "metrics.jsonl"] {
+            answer(out).succeeded();
+        }
+    }
+}

@@ -14,7 +14,7 @@ use sparsemill_store::tensors::{ReadRows, Tensor, write_tensors};
 
 use crate::model::{DebugSamples, Model, TableKind};
 
-const DUMP_FOLDER: &str = "dump";
+pub const DUMP_FOLDER: &str = "dump";
 const PRINTED_VALUES: usize = 5;
 
 pub fn save_profile(run: &Path, profiler: &Profiler) -> Result<()> {

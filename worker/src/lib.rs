@@ -19,6 +19,7 @@ mod waiter;
 
 pub use crate::batches::{Slice, SliceKeys};
 pub use crate::compute::{Compute, CpuCompute, Resources, ThreadKernels};
+pub use crate::debug::DUMP_FOLDER;
 pub use crate::debug::save_profile;
 pub use crate::gpu_ranks::{Engine, connect as connect_gpus};
 pub use crate::layout::Layout;

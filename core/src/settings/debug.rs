@@ -38,7 +38,9 @@ impl DebugSettings {
         let keys: Keys = job.read()?;
         let tensors = model.tensor_names.iter().map(String::as_str);
         let dumped = Vec::from_iter(model.sample_fields.iter().copied().chain(tensors));
-        let printed = [&STEP_FIGURES[..], &dumped].concat();
+        // A model that is solved has no batch of samples to take a loss of, and no rate.
+        let figures = if model.sample_fields.is_empty() { &[][..] } else { &STEP_FIGURES };
+        let printed = [figures, &dumped].concat();
         Ok(Self {
             profile: keys.profile == Some(true),
             print: Watch::check(job, "debug.print", keys.print, keys.print_every, &printed)?,

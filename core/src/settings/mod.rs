@@ -119,13 +119,15 @@ impl RawSettings {
 }
 
 const MIN_SAMPLES_PER_THREAD: u32 = 64;
+const FITTED_KEY: &str = "train.fitted";
 
 /// How the keys begin that may differ between the processes of one job.
-const PER_PROCESS_KEYS: [&str; 14] = [
+const PER_PROCESS_KEYS: [&str; 15] = [
     "data.source",
     "data.test",
     "train.init_from",
     "train.refit",
+    FITTED_KEY,
     "train.threads",
     "train.device",
     "cluster.scheduler",
@@ -184,10 +186,30 @@ impl Settings {
     /// or if the key does not apply to the job.
     pub fn adopt(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
         if self.is_default(key) {
+            let (value, mut fitted) = (value.into(), self.train.fitted.clone().unwrap_or_default());
+            fitted.insert(key.into(), value.clone());
             self.raw.set_default(key, value)?;
+            self.raw.entries.remove(FITTED_KEY);
+            self.raw.set_default(FITTED_KEY, fitted)?;
             *self = self.raw.resolve()?;
         }
         Ok(())
+    }
+
+    /// Whether `key` still has the value that [`Self::adopt`] gave it, in whichever process.
+    pub fn is_fitted(&self, key: &str) -> bool {
+        let fitted = self.train.fitted.as_ref().and_then(|fitted| fitted.get(key));
+        fitted.is_some() && fitted == self.value(key)
+    }
+
+    /// `None` for a key that does not apply to the job.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.values().find(|(known, _)| *known == key).map(|(_, value)| value)
+    }
+
+    /// Settings of the same families, with no key set.
+    pub fn blank(&self) -> RawSettings {
+        RawSettings::new(self.raw.families)
     }
 
     /// The same job, with some `KEY=VALUE` assignments on top.
@@ -199,7 +221,7 @@ impl Settings {
 
     /// Makes the length of a split's own lists of negatives the default of `eval.negatives`.
     pub fn adopt_given_negatives(&mut self, given: Option<u32>) -> Result<()> {
-        let applies = self.values().any(|(key, _)| key == "eval.negatives");
+        let applies = self.value("eval.negatives").is_some();
         let Some(count) = given.filter(|_| applies && !self.eval.negatives_chosen) else {
             return Ok(());
         };
@@ -208,8 +230,7 @@ impl Settings {
 
     /// Reads a family's section back. A key that does not apply to the job has its default.
     pub fn section<S: Section>(&self) -> Result<S> {
-        let in_force = |key: &str| Some(&self.resolved.iter().find(|(known, _)| *known == key)?.1);
-        Ok(S::deserialize(section::fields::<S>(in_force)).map_err(Failure::run)?.0)
+        Ok(S::deserialize(section::fields::<S>(|key| self.value(key))).map_err(Failure::run)?.0)
     }
 
     /// Every key that applies to the job, with the value in force.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use serde::Deserialize;
+use serde_yaml::Mapping;
 
 use super::check::{
     Check, any, as_path, choice, count, fraction, is_fraction, non_negative, one_of, parsed,
@@ -120,6 +121,8 @@ section! {
         /// `None` for `auto`.
         pub threads: Option<usize> = auto => threads(),
         pub device: Device = auto => parsed(Device::FORMS, |value| Device::parse(value.as_str()?)),
+        /// The keys that the data's size has set, with the values that it gave them.
+        pub fitted: Option<Mapping> => any("a map of keys to values, as config.yaml has it"),
     }
 }
 
@@ -150,6 +153,11 @@ impl TrainSettings {
         train.refit &= data.has_test() || data.has_validation();
         job.record("train.refit", train.refit);
         Ok(train)
+    }
+
+    /// Whether the data's size has set `key`, in this job or in one that it started from.
+    pub fn has_fitted(&self, key: &str) -> bool {
+        self.fitted.as_ref().is_some_and(|fitted| fitted.contains_key(key))
     }
 
     /// Threads for one of `workers_here` workers that share this machine.

@@ -54,7 +54,10 @@ pub(super) struct Decision {
 }
 
 impl Ratings {
-    pub fn new(min_rating: MinRating) -> Self {
+    pub fn new(mut min_rating: MinRating) -> Self {
+        if let MinRating::IfRated(lowest) = min_rating {
+            min_rating = MinRating::AtLeast(lowest);
+        }
         Self {
             min_rating,
             lowest: f64::INFINITY,

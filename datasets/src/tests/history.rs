@@ -29,10 +29,11 @@ fn a_merge_keeps_what_is_earlier_and_lets_the_new_data_decide() {
 fn later_rows_are_tested_unless_they_are_seen_or_unknown() {
     let later = read("a,3,5,3\nc,2,5,9\nc,8,5,9\nb,3,5,4\nb,1,5,5\nx,1,5,1\nx,9,5,1\n");
     let (data, counts) = read(FIRST_DAY).history().with_test_rows(&later);
-    assert_eq!(splits(&data), ["a: 1 2 3///", "b: 2//3 1/", "c: 3 1//2/"]);
+    assert_eq!(splits(&data), ["a: 1 2 3///", "b: 2//3/1", "c: 3 1//2/"]);
     let expected = NewRows {
-        new_rows: 3,
-        seen_rows: 1,
+        new_rows: 2,
+        seen_rows: 2,
+        held_out_rows: 1,
         unknown_user_rows: 2,
         unknown_item_rows: 1,
         unknown_users: 1,

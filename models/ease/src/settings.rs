@@ -10,7 +10,16 @@ use sparsemill_family::SearchSpace;
 pub const SCHEMA: FamilySchema = FamilySchema {
     kinds: &["ease"],
     keys: EaseSettings::KEYS,
-    defaults: |_, _| &[("train.epochs", "4"), ("train.device", "cpu"), ("eval.negatives", "all")],
+    defaults: |_, _| {
+        &[
+            ("train.epochs", "4"),
+            ("train.device", "cpu"),
+            ("eval.negatives", "all"),
+            // An epoch is a single step.
+            ("debug.print_every", "1"),
+            ("debug.dump_every", "1"),
+        ]
+    },
     check,
 };
 

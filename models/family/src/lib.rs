@@ -12,10 +12,10 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 use sparsemill_core::metrics::{MetricSet, Metrics};
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::{Defaults, FamilySchema, Settings};
+use sparsemill_core::settings::{DataSettings, Defaults, FamilySchema, Settings, Source};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
-use sparsemill_datasets::{Dataset, Observer};
+use sparsemill_datasets::{Dataset, Observer, is_given_split};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::{Engine, Model, Worker};
 
@@ -67,6 +67,11 @@ pub trait Family: Sync {
 
     /// For use by `threads` threads.
     fn recommender(&self, model: &SavedModel, threads: usize) -> Result<Box<dyn Recommender>>;
+}
+
+/// Whether the data is anything but a benchmark, which keeps its published protocol.
+pub fn is_own_table(data: &DataSettings) -> bool {
+    matches!(&data.source, Source::Path(path) if !is_given_split(path))
 }
 
 /// The settings that `tune` tries for one kind. Every list is in order of promise, and a value is

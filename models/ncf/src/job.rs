@@ -5,12 +5,32 @@ use std::ops::Range;
 use sparsemill_core::Result;
 use sparsemill_core::settings::Settings;
 use sparsemill_datasets::Dataset;
+use sparsemill_family::is_own_table;
 use sparsemill_nn::NegativeSampler;
 use sparsemill_worker::{Table, TableKind};
 
 use crate::settings::NcfSettings;
 use crate::shape::TABLES;
 use crate::tables::table_specs;
+
+/// The published batch and rate are for a million rows. With these, a small table starts to learn
+/// within the epochs that early stopping waits for.
+const MIN_STEPS: usize = 128;
+const BATCH_SIZES: Range<u32> = 32..1024;
+const SMALL_TABLE_RATE: f64 = 0.003;
+
+/// A benchmark, and a job that names its kind, keep the published settings.
+pub fn fit_to_small_table(settings: &mut Settings, data: &Dataset) -> Result<()> {
+    let is_automatic = settings.is_default("model.kind") && is_own_table(&settings.data);
+    let was_automatic =
+        ["train.batch_size", "train.lr"].iter().any(|key| settings.train.has_fitted(key));
+    if (is_automatic || was_automatic)
+        && sparsemill_ranking::fit_batch_size(settings, data, MIN_STEPS, BATCH_SIZES)?
+    {
+        settings.adopt("train.lr", settings.train.lr.max(SMALL_TABLE_RATE))?;
+    }
+    Ok(())
+}
 
 pub struct Job {
     pub settings: Settings,

@@ -64,6 +64,7 @@ impl Family for Ncf {
 
     fn load(&self, settings: &mut Settings, observer: &dyn Observer) -> Result<Box<dyn Workload>> {
         let data = sparsemill_ranking::load(settings, observer)?;
+        job::fit_to_small_table(settings, &data)?;
         Ok(Box::new(Job::new(settings, data)?))
     }
 

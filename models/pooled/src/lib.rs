@@ -62,10 +62,7 @@ impl Family for Pooled {
 
     fn load(&self, settings: &mut Settings, observer: &dyn Observer) -> Result<Box<dyn Workload>> {
         let data = sparsemill_ranking::load(settings, observer)?;
-        let fitting = data.train_items().len() / MIN_STEPS / settings.workers() as usize;
-        if fitting < FULL_BATCH as usize {
-            settings.adopt("train.batch_size", 1 << (fitting as u32).max(MIN_BATCH).ilog2())?;
-        }
+        sparsemill_ranking::fit_batch_size(settings, &data, MIN_STEPS, MIN_BATCH..FULL_BATCH)?;
         Ok(Box::new(Job::new(settings, data)?))
     }
 

@@ -1,7 +1,7 @@
 //! The items among which a user's held-out items are ranked.
 
 use sparsemill_core::random::Stream;
-use sparsemill_core::settings::ALL_NEGATIVES;
+use sparsemill_core::settings::{ALL_NEGATIVES, Holdout};
 use sparsemill_datasets::Dataset;
 
 use crate::item_set::ItemSet;
@@ -43,12 +43,16 @@ impl<'a> Candidates<'a> {
         let is_given = target == Target::Test && data.given_negative_count() == Some(negatives);
         let purpose =
             if target == Target::Test { "evaluation negatives" } else { "validation negatives" };
+        // Under these splits some dislikes are test rows, of which validation must know nothing.
+        let has_test_dislikes =
+            matches!(data.summary().holdout, Holdout::File(_) | Holdout::After(_));
+        let may_know_dislikes = target == Target::Test || !has_test_dislikes;
         Self {
             data,
             target,
             negatives,
             stream: (!is_given).then(|| Stream::new(seed, purpose)),
-            excludes_disliked: negatives == ALL_NEGATIVES,
+            excludes_disliked: negatives == ALL_NEGATIVES && may_know_dislikes,
             marks: ItemSet::new(data.items()),
             items: Vec::new(),
         }

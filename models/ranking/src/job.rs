@@ -1,10 +1,14 @@
 //! What a recommender's job does around its training, whatever its model.
 
+use std::ops::Range;
+
 use sparsemill_core::settings::{ALL_NEGATIVES, Settings};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::{Dataset, DatasetLoader, Observer};
 
-use crate::saved::{ITEMS, SavedRecommender, USERS, data_of, ids_of};
+use crate::saved::{
+    Ancestry, ITEMS, MAY_INCLUDE_TRAINED, SavedRecommender, USERS, data_of, ids_of, is_unrecorded,
+};
 
 /// Left to its defaults, a split is evaluated on as many users as take this many scores,
 const SAMPLE_SCORES: u32 = 60_000_000;
@@ -18,9 +22,12 @@ pub fn load(settings: &mut Settings, observer: &dyn Observer) -> Result<Dataset>
     let own_split = data.identity().fingerprint;
     for path in &settings.train.init_from {
         let model = SavedRecommender::open_folder(path)?;
-        if data_of(&model).fingerprint != own_split {
-            data = data.merged_with(&SavedRecommender::new(&model)?.history()?);
-        }
+        // A model of version 0.1.0 does not mark what it held out, but its own split shows that.
+        let history = match Ancestry::of(&model, settings) {
+            Ancestry::Fresh if data_of(&model).fingerprint == own_split => data.history(),
+            _ => SavedRecommender::new(&model)?.history()?,
+        };
+        data = data.merged_with(&history);
     }
     settings.adopt_given_negatives(data.given_negative_count())?;
     let drawn = settings.eval.negatives;
@@ -32,13 +39,32 @@ pub fn load(settings: &mut Settings, observer: &dyn Observer) -> Result<Dataset>
     }
     let summary = data.summary();
     let sample = (SAMPLE_SCORES / data.items().max(1)).max(MIN_SAMPLE_USERS) / 1000 * 1000;
-    if drawn == ALL_NEGATIVES
-        && settings.is_default("eval.negatives")
-        && summary.evaluated_users.max(summary.validated_users) > sample
-    {
-        settings.adopt("eval.users", sample)?;
+    if drawn == ALL_NEGATIVES && settings.is_default("eval.negatives") {
+        // Both are adopted whatever the size, so that a warm start on more rows decides again.
+        settings.adopt("eval.negatives", "all")?;
+        match summary.evaluated_users.max(summary.validated_users) > sample {
+            true => settings.adopt("eval.users", sample)?,
+            false => settings.adopt("eval.users", "all")?,
+        }
     }
     Ok(data)
+}
+
+/// Gives a small file batches of a size within `sizes` that make about `steps` steps an epoch, or
+/// more. Returns whether the file is that small.
+pub fn fit_batch_size(
+    settings: &mut Settings,
+    data: &Dataset,
+    steps: usize,
+    sizes: Range<u32>,
+) -> Result<bool> {
+    let samples = data.train_items().len() * settings.group_len();
+    let fitting = (samples / steps / settings.workers() as usize).max(1);
+    let is_small = fitting < sizes.end as usize;
+    if is_small {
+        settings.adopt("train.batch_size", sizes.start.max(1 << fitting.ilog2()))?;
+    }
+    Ok(is_small)
 }
 
 /// For `Workload::check`.
@@ -56,10 +82,14 @@ pub fn check(settings: &Settings, data: &Dataset, resumes: bool) -> Result<Vec<N
         ));
     }
     let mut notices = Vec::from_iter(warn_of_few_negatives(settings, data));
-    if is_evaluated && summary.evaluated_users + summary.validated_users == 0 {
+    let has_figures = is_evaluated && summary.evaluated_users + summary.validated_users > 0;
+    if has_figures && is_unrecorded(settings, data) {
+        notices.push(Notice::warning(MAY_INCLUDE_TRAINED));
+    }
+    if is_evaluated && !has_figures {
         let cause = match summary.already_trained {
             0 => "No user has enough interactions to hold one out",
-            _ => "The earlier model was trained on every item that would be held out",
+            _ => "The earlier model may have been trained on every item that would be held out",
         };
         notices.push(Notice::Info(format!("{cause}, so there are no figures")));
     } else if lacks_validation {
@@ -75,6 +105,10 @@ pub fn check(settings: &Settings, data: &Dataset, resumes: bool) -> Result<Vec<N
         notices.push(Notice::Info(format!(
             "Starting from {folder}, which has {users} of the {all_users} users and {items} of the {all_items} items"
         )));
+        // Such a model has forgotten the rows that only its own earlier models had.
+        if has_figures && Ancestry::of(&model, settings) == Ancestry::Unrecorded {
+            notices.push(Notice::warning(MAY_INCLUDE_TRAINED));
+        }
     }
     Ok(notices)
 }

@@ -22,7 +22,7 @@ mod weights;
 
 pub use self::evaluation::{Evaluation, Recorder, evaluate};
 pub use self::item_set::ItemSet;
-pub use self::job::{check, load};
+pub use self::job::{check, fit_batch_size, load};
 pub use self::metrics::METRICS;
 pub use self::model::{ItemVectors, ListScorer, Query, Scorer, VectorModel};
 pub use self::recommender::recommender;

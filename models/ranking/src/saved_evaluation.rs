@@ -4,7 +4,7 @@ use indicatif::HumanCount;
 use serde_json::{Value, json};
 use sparsemill_core::metrics::{Counts, Metrics};
 use sparsemill_core::settings::Settings;
-use sparsemill_core::{Failure, Result};
+use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::{Dataset, NewRows};
 use sparsemill_family::Host;
 use sparsemill_kernels::Team;
@@ -13,12 +13,26 @@ use crate::evaluation::Evaluation;
 use crate::job::warn_of_few_negatives;
 use crate::metrics::{METRICS, is_figure};
 use crate::model::VectorModel;
-use crate::saved::{SavedRecommender, USERS, data_of};
+use crate::saved::{Ancestry, MAY_INCLUDE_TRAINED, SavedRecommender, USERS, data_of};
 
 const LATER_DATA: &str = "--data scores it on rows that it has not seen";
 
 /// For `Workload::evaluate_saved`. `score` evaluates all users of the data that its evaluation has.
 pub fn evaluate_saved(
+    job @ (settings, _): (&Settings, &Dataset),
+    saved: &SavedRecommender,
+    host: &dyn Host,
+    score: impl FnOnce(&Evaluation) -> Result<Counts>,
+) -> Result<Metrics> {
+    let mut metrics = figures_of(job, saved, host, score)?;
+    if Ancestry::of(saved.model, settings) == Ancestry::Unrecorded {
+        metrics.insert("may_include_trained".into(), true.into());
+        host.show(&Notice::warning(MAY_INCLUDE_TRAINED));
+    }
+    Ok(metrics)
+}
+
+fn figures_of(
     (settings, data): (&Settings, &Dataset),
     saved: &SavedRecommender,
     host: &dyn Host,
@@ -49,9 +63,15 @@ pub fn evaluate_saved(
     let (unseen, rows) = saved.history()?.with_test_rows(data);
     let others = describe_others(&rows);
     if rows.new_rows == 0 {
+        let advice = match rows.held_out_rows {
+            0 => "give --data with later rows".into(),
+            _ => format!(
+                "`sparsemill eval {}` with no --data scores the model's own test rows",
+                saved.model.folder().display()
+            ),
+        };
         return Err(Failure::input(format!(
-            "the data has no new row of a user and an item that the model knows, so nothing is left \
-             to evaluate on ({others}); give --data with later rows"
+            "the data has no new row of a user and an item that the model knows{others}; {advice}"
         )));
     }
     // A split that has its own negatives keeps its protocol, if its test rows are just the new ones.
@@ -67,7 +87,7 @@ pub fn evaluate_saved(
     let mut metrics = measure(if keeps_split { data } else { &unseen })?;
     metrics.extend(json!(rows).as_object().cloned().unwrap_or_default());
     host.qualify(&format!(
-        "This is not the model's own data, so its {} new rows are the test; {others}",
+        "This is not the model's own data, so its {} new rows are the test{others}",
         HumanCount(rows.new_rows)
     ))?;
     Ok(metrics)
@@ -87,14 +107,27 @@ pub fn evaluate_saved_vectors<M: VectorModel>(
     })
 }
 
+/// A clause on the rows that are not scored, or nothing if there are none.
 fn describe_others(rows: &NewRows) -> String {
-    let [seen, of_users, of_items] =
-        [rows.seen_rows, rows.unknown_user_rows, rows.unknown_item_rows].map(HumanCount);
-    let [users, items] = [rows.unknown_users, rows.unknown_items].map(|ids| HumanCount(ids.into()));
-    format!(
-        "left out are {seen} rows that the model has seen, {of_users} of {users} unknown users, and \
-         {of_items} of {items} unknown items"
-    )
+    let counted = |count: u64, noun: &str| {
+        format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+    };
+    let others = [
+        (rows.seen_rows - rows.held_out_rows, "that the model has seen".into()),
+        (rows.held_out_rows, "that its own job held out".into()),
+        (
+            rows.unknown_user_rows,
+            format!("of {}", counted(rows.unknown_users.into(), "unknown user")),
+        ),
+        (
+            rows.unknown_item_rows,
+            format!("of {}", counted(rows.unknown_items.into(), "unknown item")),
+        ),
+    ];
+    let others = others.iter().filter(|(count, _)| *count > 0);
+    let others =
+        Vec::from_iter(others.map(|(count, which)| format!("{} {which}", counted(*count, "row"))));
+    if others.is_empty() { String::new() } else { format!(" (left out: {})", others.join(", ")) }
 }
 
 fn before_refit(settings: &Settings, measured: &Value, host: &dyn Host) -> Result<Metrics> {

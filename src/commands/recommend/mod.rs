@@ -6,12 +6,13 @@ mod output;
 mod parquet_file;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use sparsemill_core::settings::Source;
+use serde_json::json;
+use sparsemill_core::settings::{Holdout, Source};
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_datasets::read_id_list;
-use sparsemill_family::folder::Ids;
+use sparsemill_family::folder::{DESCRIPTION_FILE, Ids, SavedModel};
 use sparsemill_family::{Offer, Recommender, Subjects};
 
 use self::listing::Listing;
@@ -86,10 +87,9 @@ impl<'a> Lister<'a> {
         memory::end_when_exhausted(shutdown);
         let model = families::open_model(&args.model)?;
         let settings = families::settings_of(&model)?.resolve()?;
-        let data =
-            if let Source::Path(path) = &settings.data.source { Some(&**path) } else { None };
-        let inputs = [input, args.allow.as_deref(), args.exclude.as_deref(), data];
-        let inputs = Vec::from_iter(inputs.into_iter().flatten());
+        let data = data_paths(&model)?;
+        let lists = [input, args.allow.as_deref(), args.exclude.as_deref()].into_iter().flatten();
+        let inputs = Vec::from_iter(lists.chain(data.iter().map(PathBuf::as_path)));
         let output = Output::new(args, usual, &model.files.paths(), &inputs)?;
         let recommender =
             families::of(&settings).recommender(&model, machine::cores().min(most_answers))?;
@@ -117,6 +117,23 @@ impl<'a> Lister<'a> {
             self.shutdown,
         )
     }
+}
+
+/// The files and folders that a model's job read: its source, and its validation and test rows.
+fn data_paths(model: &SavedModel) -> Result<Vec<PathBuf>> {
+    let section = model.before_refit().map_or(model.description.get("data"), |it| it.get("data"));
+    let mut raw = families::blank_settings();
+    raw.read_saved(&json!({ "data": section }), &model.files.path(DESCRIPTION_FILE))?;
+    let (data, mut paths) = (raw.data()?, Vec::new());
+    if let Source::Path(path) = data.source {
+        paths.push(path);
+    }
+    for rows in [data.holdout, data.validation] {
+        if let Holdout::File(path) = rows {
+            paths.push(path);
+        }
+    }
+    Ok(paths)
 }
 
 /// An id may hold a comma, so only the model's ids can show that a line has several columns.

@@ -12,8 +12,8 @@ use super::formats::Printer;
 use super::listing::{Answer, Listing};
 use super::parquet_file::ParquetFile;
 use crate::cli::{Format, ListArgs};
-use crate::console;
 use crate::shutdown::Shutdown;
+use crate::{console, run_folder};
 
 const READ_BY_OTHERS: u32 = 0o004;
 
@@ -26,7 +26,8 @@ pub struct Output {
 
 impl Output {
     /// `usual` is the format if neither the flag nor the file's name gives one. The file may be
-    /// none of `inputs`, and only its owner may read it unless everyone can read all of `model`.
+    /// no run's own, and may replace none of `inputs` nor a file within them. Only its owner may
+    /// read it unless everyone can read all of `model`.
     pub fn new(
         args: &ListArgs,
         usual: Format,
@@ -52,26 +53,36 @@ impl Output {
         let model = model.iter().map(PathBuf::as_path);
         let is_private = (model.clone().chain([&**out]).flat_map(fs::metadata))
             .any(|found| found.mode() & READ_BY_OTHERS == 0);
-        let identity = |found: Metadata| (found.dev(), found.ino());
         let path = match fs::metadata(out) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => std::path::absolute(out),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                let path =
+                    std::path::absolute(out).map_err(|cause| Failure::writing(out, cause))?;
+                let folder = path.parent().and_then(|folder| fs::canonicalize(folder).ok());
+                let (folder, name) = (folder
+                    .filter(|folder| folder.is_dir())
+                    .zip(path.file_name()))
+                .ok_or_else(|| refuse("is in a folder that does not exist; make that first"))?;
+                folder.join(name)
+            }
             Ok(found) if !found.is_file() => {
                 return Err(refuse("is not a plain file; name one, or leave out --out to print"));
             }
-            Ok(found) => {
+            Ok(_) => {
+                let path = fs::canonicalize(out).map_err(|cause| Failure::writing(out, cause))?;
+                let identity = |found: Metadata| (found.dev(), found.ino());
+                let places = Vec::from_iter(path.ancestors().flat_map(fs::metadata).map(identity));
                 let mut inputs = model.chain(inputs.iter().copied()).flat_map(fs::metadata);
-                if inputs.any(|input| identity(input) == identity(found.clone())) {
+                if inputs.any(|input| places.contains(&identity(input))) {
                     return Err(refuse(
                         "is the model's data or one of the inputs; name another file",
                     ));
                 }
-                fs::canonicalize(out)
+                path
             }
-            Err(cause) => Err(cause),
+            Err(cause) => return Err(Failure::writing(out, cause)),
         };
-        let path = path.map_err(|cause| Failure::writing(out, cause))?;
-        if !path.parent().is_some_and(Path::is_dir) {
-            return Err(refuse("is in a folder that does not exist; make that first"));
+        if run_folder::is_own_file(&path) {
+            return Err(refuse("belongs to a run, which writes it itself; name another file"));
         }
         Ok(Self { format, path: Some(path), is_private })
     }

@@ -49,6 +49,11 @@ impl Budget {
         MARGIN * self.refit_ratio * training + Self::for_saving(costs)
     }
 
+    /// Whether an epoch of the refit fits in the slack.
+    pub fn is_refit_brief(&self, costs: Costs) -> bool {
+        MARGIN * self.refit_ratio * costs.epoch < SLACK.0
+    }
+
     /// To write a model, and then put it in place.
     pub fn for_saving(costs: Costs) -> f64 {
         2.0 * MARGIN * costs.save

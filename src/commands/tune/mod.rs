@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use serde_json::json;
-use sparsemill_core::settings::{Settings, differences};
+use sparsemill_core::settings::{Interval, Settings, differences};
 use sparsemill_core::{Failure, FailureKind, Result};
 use sparsemill_family::Workload;
 use sparsemill_kernels::SimdLevel;
@@ -102,12 +102,17 @@ fn read_job(args: &TuneArgs, earlier: Option<&Search>) -> Result<Job> {
     args.source.config.iter().try_for_each(|file| raw.read_file(file))?;
     args.source.apply_flags(&mut raw)?;
     let job = Job::resolve(raw, Purpose::Tune)?;
-    let Settings { data, cluster, debug, .. } = &job.settings;
+    let Settings { data, cluster, checkpoint, debug, .. } = &job.settings;
     let problem = if cluster.is_some() {
         "the `cluster` section does not apply to `tune`, whose trials run in this process; add --set \
          cluster=null, and give those settings to `train -c RUN/best.yaml`"
     } else if *debug != job.settings.with(["debug=null"])?.debug {
         "the `debug` section does not apply to `tune`; add --set debug=null"
+    } else if job.given.is_set("checkpoint.keep")
+        || (job.given.is_set("checkpoint.every") && checkpoint.every != Interval::Never)
+    {
+        "the `checkpoint` section does not apply to `tune`, which resumes from its finished trials; \
+         add --set checkpoint=null"
     } else if !data.has_validation() {
         "data.validation is none, but `tune` chooses on validation; add --set data.validation=last"
     } else {
@@ -131,13 +136,24 @@ fn load_in_time(job: &mut Job, budget: Duration, shutdown: &Shutdown) -> Result<
     let spawned = std::thread::Builder::new().name("budget".into()).spawn(watch);
     spawned.map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))?;
     let workload = job.load()?;
-    if workload.data().summary().validated_users == 0 {
-        return Err(Failure::input(
-            "no user has enough interactions to set one aside for validation, so `tune` has nothing \
-             to choose by; use `train`",
-        ));
-    }
-    Ok(workload)
+    let summary = workload.data().summary();
+    let problem = if summary.validated_users == 0 && summary.already_trained > 0 {
+        "the model of train.init_from may have been trained on every row that could be set aside \
+         for validation, so `tune` has nothing to choose by; give it newer rows, or remove \
+         train.init_from"
+    } else if summary.validated_users == 0 {
+        "no user has enough interactions to set one aside for validation, so `tune` has nothing to \
+         choose by; use `sparsemill train`"
+    } else if !job.lacks_pairs_in(workload.data()) {
+        return Ok(workload);
+    } else if job.settings.data.has_test() {
+        "setting items aside for both the test and validation leaves no user two to train on; \
+         search without data.holdout and data.test, or use `sparsemill train`"
+    } else {
+        "setting items aside for validation leaves no user two to train on, so `tune` has nothing \
+         to choose by; use `sparsemill train`, which needs no validation"
+    };
+    Err(Failure::input(problem))
 }
 
 fn describe(job: &Job, workload: &dyn Workload, budget: Duration) -> Search {

@@ -106,6 +106,10 @@ impl<'a> Runner<'a> {
     /// Whether `seconds` more would leave too little time for what must follow.
     fn is_out_of_time(&self, seconds: f64) -> bool {
         match self.goal {
+            // Cutting the first epoch leaves no model, which a moment saved is not worth.
+            Goal::Refit(costs) if self.summary.epoch <= 1 && self.budget.is_refit_brief(costs) => {
+                false
+            }
             Goal::Refit(costs) => self.budget.left() < Budget::for_saving(costs),
             Goal::Beat(leader) => {
                 let own = self.budget.reserve(self.trial.costs, self.summary.epoch);

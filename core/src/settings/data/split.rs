@@ -31,6 +31,8 @@ pub enum MinRating {
     /// Decided from the ratings' scale.
     Auto,
     AtLeast(f64),
+    /// The same, but the table may have no ratings. A later job gets this for a model's `auto`.
+    IfRated(f64),
 }
 
 section! {
@@ -82,7 +84,12 @@ pub(super) fn min_rating() -> impl Check<MinRating> {
         (Some("none"), _) => Ok((MinRating::None, value)),
         (Some("auto"), _) => Ok((MinRating::Auto, value)),
         (_, Some(lowest)) if lowest.is_finite() => Ok((MinRating::AtLeast(lowest), lowest.into())),
-        _ => Err("auto, none, or a number".into()),
+        _ => match value["if_rated"].as_f64().filter(|lowest| lowest.is_finite()) {
+            Some(lowest) if value.as_mapping().is_some_and(|form| form.len() == 1) => {
+                Ok((MinRating::IfRated(lowest), value))
+            }
+            _ => Err("auto, none, or a number".into()),
+        },
     }
 }
 

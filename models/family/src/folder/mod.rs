@@ -14,7 +14,9 @@ pub use self::tensor_file::{Place, TensorFile};
 /// The model folder's name within a run folder.
 pub const FOLDER: &str = "model";
 /// Its name while it is being written.
-const PARTIAL_FOLDER: &str = "model.partial";
+pub const PARTIAL_FOLDER: &str = "model.partial";
+/// The run's settings, beside the model folder.
+pub const CONFIG_FILE: &str = "config.yaml";
 
 pub const FORMAT_VERSION: u64 = 1;
 pub const DESCRIPTION_FILE: &str = "model.json";

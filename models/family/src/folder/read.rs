@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use indexmap::IndexSet;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{FamilySchema, RawSettings};
 use sparsemill_core::{Failure, Result};
@@ -57,6 +57,24 @@ impl SavedModel {
         let mut raw = RawSettings::new(families);
         raw.read_saved(&Value::Object(sections), &self.files.path(DESCRIPTION_FILE))?;
         Ok(raw)
+    }
+
+    /// If `raw` has this model's `data.min_rating: auto`, puts in its place what that decided. A
+    /// small later file says too little about the scale of the ratings to decide again.
+    pub fn settle_min_rating(&self, raw: &mut RawSettings) -> Result<()> {
+        let is_auto = raw.value("data.min_rating").is_some_and(|rule| rule == "auto");
+        let Some(decided) = self.description.get("min_rating").filter(|_| is_auto) else {
+            return Ok(());
+        };
+        let rule =
+            if decided.is_number() { json!({ "if_rated": decided }) } else { decided.clone() };
+        raw.read_saved(&json!({ "data.min_rating": rule }), &self.files.path(DESCRIPTION_FILE))
+    }
+
+    /// The fingerprint of the split that its figures are from.
+    pub fn measured_split(&self) -> Option<&str> {
+        let measured = self.before_refit().map(|measured| &measured["split_fingerprint"]);
+        measured.or(self.description.get("split_fingerprint"))?.as_str()
     }
 
     /// What it records of the job that was measured, if it was then refitted on every row.

@@ -1,5 +1,6 @@
 //! A recommender's files in a model folder. What the weights mean is left to its family.
 
+mod ancestry;
 mod read;
 mod seen;
 mod write;
@@ -7,6 +8,7 @@ mod write;
 use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::{DESCRIPTION_FILE, WEIGHTS_FILE};
 
+pub(crate) use self::ancestry::{Ancestry, MAY_INCLUDE_TRAINED, is_unrecorded};
 pub use self::read::{SavedRecommender, data_of};
 pub(crate) use self::seen::{Seen, SeenRun};
 pub use self::write::write;

@@ -13,6 +13,7 @@ use sparsemill_family::folder::{
 };
 use sparsemill_store::tensors::{Output, ReadRows, Tensor, write_tensors};
 
+use super::ancestry::{UNRECORDED_FIELD, is_unrecorded};
 use super::{DISLIKES_FILE, FILES, ID_FILES, ITEMS, SEEN_FILE, TITLES_FILE, USERS, ids_of};
 
 /// For `Model::save`: writes the model folder of the run folder `run`.
@@ -33,7 +34,7 @@ fn write_files(
 ) -> Result<()> {
     let create = |name: &str| Output::create(folder.join(name));
     write_tensors(folder.join(WEIGHTS_FILE), tensors, source)?;
-    write_seen(create(SEEN_FILE)?, data)?;
+    write_seen(create(SEEN_FILE)?, data, is_unrecorded(settings, data))?;
     for table in [USERS, ITEMS] {
         create(ID_FILES[table])?.json(&Vec::from_iter(ids_of(data, table)))?;
     }
@@ -66,6 +67,12 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
     for section in SAVED_SECTIONS {
         description[section] = all[section].clone();
     }
+    if data.summary().rating_rule.is_some() {
+        description["min_rating"] = data.summary().min_rating.map_or(json!("none"), Value::from);
+    }
+    if is_unrecorded(settings, data) {
+        description[UNRECORDED_FIELD] = true.into();
+    }
     // A warm start takes these up again, but for those that belong to one machine or one night.
     let mut train = all["train"].as_object().cloned().unwrap_or_default();
     train.retain(|key, _| !["init_from", "threads", "device"].contains(&key.as_str()));
@@ -74,7 +81,7 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
 }
 
 /// Signed integers, since those are what PyTorch indexes with.
-fn write_seen(mut file: Output, data: &Dataset) -> Result<()> {
+fn write_seen(mut file: Output, data: &Dataset, held_out_is_trained: bool) -> Result<()> {
     let (users, mut counts) = (0..data.users(), vec![0i64; data.items() as usize]);
     let positives = users.clone().map(|user| data.positives_of(user));
     positives.clone().flatten().for_each(|&item| counts[item as usize] += 1);
@@ -106,7 +113,7 @@ fn write_seen(mut file: Output, data: &Dataset) -> Result<()> {
         .try_for_each(|weights| file.write(weights))?;
     for user in users {
         let mut trained = vec![1u8; data.history_of(user).len()];
-        trained.resize(data.positives_of(user).len(), 0);
+        trained.resize(data.positives_of(user).len(), held_out_is_trained.into());
         file.write(&trained)?;
     }
     file.finish()
