@@ -15,6 +15,8 @@ use sparsemill_ranking::LossWeights;
 const COLUMNS: usize = 32;
 /// The rows of a block of a product.
 const BLOCK: usize = 128;
+/// Columns beyond X's rank come out as zeros. A few are kept, in case a random one is nearly redundant.
+const SPARE_COLUMNS: usize = 16;
 /// A column with a smaller share of its square outside the earlier ones is only rounding.
 const MIN_PIVOT: f64 = 1e-11;
 
@@ -44,7 +46,11 @@ impl<'a> Solver<'a> {
 
     /// Improves the rows, and returns their loss: ‖X‖² − ‖XW‖². At full rank, that is the least
     /// penalized squared error with which a linear map gives X back.
-    pub fn iterate(&self, mut rows: ArrayViewMut2<f32>, team: &mut Team) -> f64 {
+    pub fn iterate(&self, rows: ArrayViewMut2<f32>, team: &mut Team) -> f64 {
+        let most_rank = self.data.users().min(self.data.items()) as usize;
+        let useful = rows.ncols().min(most_rank + SPARE_COLUMNS);
+        let (mut rows, mut rest) = rows.split_at(Axis(1), useful);
+        rest.fill(0.0);
         let (mut products, width) = (Array2::<f64>::zeros(rows.dim()), rows.ncols());
         let parts = products
             .axis_chunks_iter_mut(Axis(1), COLUMNS)
