@@ -1,5 +1,9 @@
 //! Puts a dataset together from each user's pairs, and counts what it holds.
 
+use std::convert::Infallible;
+
+use sparsemill_columns::map_in_order;
+
 use crate::column::Lists;
 use crate::dataset::Dataset;
 use crate::ids::IdList;
@@ -74,25 +78,38 @@ impl Builder {
     pub fn add_user(&mut self, pairs: &[Pair], negatives: impl Iterator<Item = u32>) {
         let of = |split| pairs.iter().filter(move |pair| pair.split == split);
         let positives = || of(Split::Train).chain(of(Split::Validation)).chain(of(Split::Test));
-        self.dislikes.push(of(Split::Disliked).map(|pair| pair.item)).sort_unstable();
-        self.positives.push(positives().map(|pair| pair.item));
+        self.add_lists(
+            (positives().map(|pair| pair.item), positives().map(|pair| pair.weight)),
+            [of(Split::Train).count(), of(Split::Validation).count()],
+            of(Split::Disliked).map(|pair| pair.item),
+            negatives,
+        );
+    }
+
+    /// Adds the next user, whose positives are the training, validation and test items in turn.
+    pub fn add_lists(
+        &mut self,
+        (positives, weights): (impl Iterator<Item = u32>, impl Iterator<Item = f32>),
+        [train_count, validation_count]: [usize; 2],
+        dislikes: impl Iterator<Item = u32>,
+        negatives: impl Iterator<Item = u32>,
+    ) {
+        self.dislikes.push(dislikes).sort_unstable();
+        self.positives.push(positives);
         if self.summary.weighted {
-            self.weights.extend(positives().map(|pair| pair.weight));
+            self.weights.extend(weights);
         }
-        self.train_counts.push(of(Split::Train).count());
-        self.validation_counts.push(of(Split::Validation).count() as u32);
+        self.train_counts.push(train_count);
+        self.validation_counts.push(validation_count as u32);
         self.negatives.push(negatives);
     }
 
     pub fn finish(mut self, user_ids: IdList, item_ids: IdList, titles: IdList) -> Dataset {
         // This copy is made last, so that the caller can free its rows first.
-        let mut train = GrowingLists::with_capacity(self.train_counts.iter().sum());
         let positives = self.positives.finish();
-        for (user, &count) in (0..).zip(&self.train_counts) {
-            train.push(positives.get(user)[..count].iter().copied()).sort_unstable();
-        }
+        let train = sorted_starts(&positives, &self.train_counts);
         let mut item_counts = vec![0; item_ids.count() as usize];
-        for &item in &train.items {
+        for &item in train.items.iter() {
             item_counts[item as usize] += 1;
         }
         self.unlisted_dislikes.sort_unstable();
@@ -100,7 +117,7 @@ impl Builder {
             user_ids,
             item_ids,
             titles,
-            train: train.finish(),
+            train,
             positives,
             weights: self.weights.into(),
             validation_counts: self.validation_counts.into(),
@@ -119,6 +136,29 @@ impl Builder {
         dataset.source_fingerprint = dataset.fingerprint;
         dataset
     }
+}
+
+/// The first `counts` items of each list, in ascending order.
+fn sorted_starts(lists: &Lists, counts: &[usize]) -> Lists {
+    const USERS_PER_JOB: usize = 1024;
+    let ends =
+        counts.iter().scan(0, |end, &count| Some(*end + count as u64).inspect(|next| *end = *next));
+    let offsets = Vec::from_iter([0].into_iter().chain(ends));
+    let mut items = vec![0; counts.iter().sum()];
+    let mut rest = &mut items[..];
+    let jobs = (0..).step_by(USERS_PER_JOB).zip(counts.chunks(USERS_PER_JOB)).map_while(
+        |(first, counts)| Some((first, counts, rest.split_off_mut(..counts.iter().sum())?)),
+    );
+    let sort = |(first, counts, mut room): (u32, &[usize], &mut [u32])| {
+        for (user, &count) in (first..).zip(counts) {
+            let own;
+            (own, room) = room.split_at_mut(count);
+            own.copy_from_slice(&lists.get(user)[..count]);
+            own.sort_unstable();
+        }
+    };
+    let Ok(()) = map_in_order(jobs, sort, Ok::<(), Infallible>);
+    Lists { offsets: offsets.into(), items: items.into() }
 }
 
 fn with_counts(data: &Dataset) -> Summary {

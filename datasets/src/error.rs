@@ -1,9 +1,9 @@
 //! What can go wrong with data. Each message names the cause and the fix.
 
-use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use sparsemill_columns::{Error, Location};
 use sparsemill_core::text::escape_controls;
 
 #[derive(Debug, thiserror::Error)]
@@ -74,51 +74,23 @@ impl DataError {
     }
 
     pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Self {
-        let problem = match cause.kind() {
-            io::ErrorKind::NotFound => "no such file or folder; check the path".into(),
-            _ => format!("cannot be read: {cause}; check the path and its permissions"),
-        };
-        Self::unusable(path.display(), problem)
+        Error::unreadable(&path.display().to_string(), cause).into()
     }
 }
 
-/// Where a row starts.
-#[derive(Debug)]
-pub struct Location {
-    pub(crate) place: String,
-    /// `line`, or `row` in a format with no lines.
-    pub(crate) unit: &'static str,
-    /// From 1.
-    pub(crate) number: u64,
-}
-
-impl Location {
-    pub(crate) fn fault(self, problem: impl Into<String>) -> DataError {
-        DataError::BadLine { location: self, problem: escape_controls(&problem.into()) }
+impl From<Error> for DataError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Unusable { place, problem } => Self::unusable(place, problem),
+            Error::BadLine { location, problem } => {
+                Self::BadLine { location, problem: escape_controls(&problem) }
+            }
+            Error::Scratch(cause) => {
+                let fix = "set TMPDIR to a writable folder with room, or pass a plain file";
+                Self::Write { path: std::env::temp_dir(), cause, fix }
+            }
+        }
     }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {} {}", self.place, self.unit, self.number)
-    }
-}
-
-/// The first of some names from the user's files, as they may appear in a message.
-pub(crate) fn listed(names: &[String]) -> String {
-    const MAX_NAMES: usize = 20;
-    let first = Vec::from_iter(names.iter().take(MAX_NAMES).map(|name| shown(name.as_bytes())));
-    match names.len() - first.len() {
-        0 => first.join(", "),
-        more => format!("{} and {more} more", first.join(", ")),
-    }
-}
-
-/// Part of a file as it may appear in a message: short, quoted, and free of control characters.
-pub(crate) fn shown(bytes: &[u8]) -> String {
-    const MAX_BYTES: usize = 60;
-    let ellipsis = if bytes.len() > MAX_BYTES { "..." } else { "" };
-    format!("{:?}{ellipsis}", String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]))
 }
 
 impl From<DataError> for sparsemill_core::Failure {

@@ -1,13 +1,19 @@
 //! Original ids: checked, kept exactly, and numbered in sorted order.
 
-use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use foldhash::{HashMap, HashSet};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::column::{Column, span};
 
 const MAX_ID_BYTES: usize = 1024;
 /// Plain decimals of up to this many digits index a table, at 4 bytes a value, with no hashing.
 const MAX_SMALL_DIGITS: usize = 7;
+pub(crate) const SMALL_IDS: i64 = 10i64.pow(MAX_SMALL_DIGITS as u32);
 const UNSEEN: u32 = u32::MAX;
+const MISSING: &str = "NULL,null,Null,(null),<null>,[NULL],\\N,NaN,nan,NAN,NaT,NA,<NA>,N/A,n/a,None,\
+    none,NONE,nil,<nil>,undefined,(blank),(not set),?,#N/A,#NA,#NV,#REF!,#VALUE!,#NULL!,#DIV/0!,#NAME?,#NUM!";
 
 /// An id that is fit to keep.
 #[derive(Clone, Copy)]
@@ -28,8 +34,16 @@ impl<'a> Id<'a> {
     }
 }
 
+/// Whether the text is how some program writes that a value is missing.
 #[inline]
-fn small_decimal(bytes: &[u8]) -> Option<u32> {
+pub(crate) fn is_missing(text: &[u8]) -> bool {
+    static WORDS: LazyLock<HashSet<&[u8]>> =
+        LazyLock::new(|| MISSING.split(',').map(str::as_bytes).collect());
+    text.len() < 10 && WORDS.contains(text) || text.iter().all(|&byte| byte == b'-')
+}
+
+#[inline]
+pub(crate) fn small_decimal(bytes: &[u8]) -> Option<u32> {
     if bytes.len() > MAX_SMALL_DIGITS || matches!(bytes, [] | [b'0', _, ..]) {
         return None;
     }
@@ -59,6 +73,8 @@ pub(crate) struct Interner {
     small: Vec<u32>,
     text: HashMap<Box<str>, u32>,
     names: Vec<Box<str>>,
+    /// Whether ids that differ only in how their accents are composed are one.
+    pub joins_spellings: bool,
 }
 
 impl Interner {
@@ -86,6 +102,14 @@ impl Interner {
                 self.names.push(value.to_string().into());
             }
             Id::Text(text) => {
+                if self.joins_spellings && !text.is_ascii() {
+                    let first =
+                        *self.text.entry(text.nfc().collect::<String>().into()).or_insert(code);
+                    if first != code {
+                        self.text.insert(text.into(), first);
+                        return first;
+                    }
+                }
                 self.text.insert(text.into(), code);
                 self.names.push(text.into());
             }
@@ -129,6 +153,11 @@ impl Numbering {
     #[inline]
     pub fn of(&self, code: u32) -> Option<u32> {
         Some(self.numbers[code as usize]).filter(|&number| number != UNSEEN)
+    }
+
+    /// Each of the `codes` must have a number.
+    pub fn of_all<'a>(&'a self, codes: &'a [u32]) -> impl Iterator<Item = u32> + 'a {
+        codes.iter().map(|&code| self.numbers[code as usize])
     }
 }
 

@@ -1,11 +1,9 @@
-//! The rows that every reader produces, and how the rows of one pair become one.
+//! The rows that every reader produces.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::builder::Split;
 use crate::ids::Interner;
-use crate::summary::Summary;
 use crate::titles::Titles;
 
 /// The time of a given split's test pair, which is its user's latest.
@@ -19,7 +17,25 @@ pub(crate) struct Row {
     pub item: u32,
     /// The same for every row of a file with no order.
     pub time: i64,
-    pub split: Split,
+    /// The split in the lowest two bits, and above them the level of the rating.
+    tag: u8,
+}
+
+impl Row {
+    #[inline]
+    pub fn new(user: u32, item: u32, time: i64, split: Split, level: u8) -> Self {
+        Self { user, item, time, tag: level << 2 | split as u8 }
+    }
+
+    #[inline]
+    pub fn split(self) -> Split {
+        [Split::Disliked, Split::Train, Split::Validation, Split::Test][usize::from(self.tag & 3)]
+    }
+
+    #[inline]
+    pub fn level(self) -> u8 {
+        self.tag >> 2
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -36,6 +52,8 @@ pub(crate) struct Interactions {
     pub items: Interner,
     pub titles: Titles,
     pub rows: Vec<Row>,
+    /// Rows of a lower level are dislikes.
+    pub min_level: u8,
     /// One for each row, if there is a weight column. A dislike weighs 0.
     pub weights: Vec<WeightedRow>,
     /// A given split's evaluation negatives, by user.
@@ -50,78 +68,8 @@ impl Interactions {
         let mut all = Self::default();
         for (time, &(user, item)) in (0..).zip(pairs) {
             let (user, item) = (all.users.code_of_number(user), all.items.code_of_number(item));
-            all.rows.push(Row { user, item, time, split: Split::Train });
+            all.rows.push(Row::new(user, item, time, Split::Train, 0));
         }
         all
-    }
-
-    /// Leaves one row for each pair, sorted by user.
-    pub fn merge_repeats(&mut self, summary: &mut Summary) {
-        // This is a single pass over a file that is already grouped by user.
-        self.rows.sort_unstable_by_key(|row| row.user);
-        self.weights.sort_unstable_by_key(|row| row.user);
-        // An item's slot counts only if the pair there has that item, so it is never cleared.
-        let mut slots = vec![0u32; self.items.count()];
-        let mut pairs = Vec::<Repeats>::new();
-        let mut kept = 0;
-        for at in 0..self.rows.len() {
-            let row = self.rows[at];
-            let slot = &mut slots[row.item as usize];
-            match pairs.get_mut(*slot as usize).filter(|pair| pair.first.item == row.item) {
-                Some(pair) => pair.add(row),
-                None => {
-                    *slot = pairs.len() as u32;
-                    pairs.push(Repeats::of(row));
-                }
-            }
-            if self.rows.get(at + 1).is_none_or(|next| next.user != row.user) {
-                for pair in pairs.drain(..) {
-                    self.rows[kept] = pair.merged(summary);
-                    kept += 1;
-                }
-            }
-        }
-        self.rows.truncate(kept);
-    }
-}
-
-/// The rows of one pair.
-struct Repeats {
-    /// The earliest row of the split that stands.
-    first: Row,
-    /// How many rows that split has.
-    count: u64,
-    /// The latest row's time, and whether it is a dislike, which wins a tie.
-    latest: (i64, bool),
-    is_in_training: bool,
-}
-
-impl Repeats {
-    fn of(row: Row) -> Self {
-        let latest = (row.time, row.split == Split::Disliked);
-        Self { first: row, count: 1, latest, is_in_training: row.split == Split::Train }
-    }
-
-    fn add(&mut self, row: Row) {
-        let (new, rank) = (Self::of(row), |row: Row| (row.split, Reverse(row.time)));
-        if row.split >= self.first.split {
-            self.count = if row.split == self.first.split { self.count + 1 } else { 1 };
-        }
-        if rank(row) > rank(self.first) {
-            self.first = row;
-        }
-        self.latest = self.latest.max(new.latest);
-        self.is_in_training |= new.is_in_training;
-    }
-
-    fn merged(self, summary: &mut Summary) -> Row {
-        if self.latest.1 {
-            summary.pairs_rerated += u64::from(self.first.split != Split::Disliked);
-            return Row { split: Split::Disliked, ..self.first };
-        }
-        summary.rows_merged += self.count - 1;
-        summary.held_out_in_training +=
-            u64::from(self.is_in_training && self.first.split != Split::Train);
-        self.first
     }
 }

@@ -1,6 +1,7 @@
 //! Fetches, parses, splits and caches interactions. Knows no models.
 #![doc(hidden)]
 
+mod advice;
 mod archive;
 mod builder;
 mod cache;
@@ -14,8 +15,8 @@ mod ids;
 mod interactions;
 mod loader;
 mod lock;
-mod numbers;
 mod observer;
+mod pairs;
 mod read;
 mod split;
 mod summary;

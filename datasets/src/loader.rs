@@ -115,7 +115,9 @@ impl DatasetLoader {
             observer.note(&format!("Reading {}", path.display()));
             Ok(Dataset { source_files: files.clone(), ..read::parse(&input, &held_out, settings)? })
         };
-        let mut dataset = if let Some(folder) = &self.folder {
+        let mut dataset = if files.iter().any(|file| read::is_pipe(file)) {
+            parse()?
+        } else if let Some(folder) = &self.folder {
             let checked_sum = archive.map(|archive| archive.sha256);
             let request = Request { files: &files, checked_sum, settings };
             request.load_or_parse(&folder.join(PARSED_FOLDER), observer, parse)?

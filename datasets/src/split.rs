@@ -1,113 +1,119 @@
 //! From rows in any order to a dataset: numbers the ids, orders each history, holds items out.
 
-use sparsemill_core::random::Stream;
+use std::convert::Infallible;
+
+use sparsemill_columns::map_in_order;
+use sparsemill_core::machine;
 use sparsemill_core::settings::{DataSettings, Holdout};
 
-use crate::builder::{Builder, Pair, Split};
+use crate::builder::Builder;
 use crate::dataset::Dataset;
-use crate::ids::{Interner, Numbering};
-use crate::interactions::{Interactions, LATEST, Row};
+use crate::ids::Numbering;
+use crate::interactions::{Interactions, Row};
+use crate::pairs::{Pairs, User};
 use crate::summary::Summary;
 use crate::warnings;
+
+/// About how many rows a core takes at a time.
+const ROWS_PER_JOB: usize = 1 << 15;
 
 impl Interactions {
     /// `summary` says how the rows were read; the counts that the split decides are added here.
     pub fn into_dataset(mut self, settings: &DataSettings, mut summary: Summary) -> Dataset {
-        self.merge_repeats(&mut summary);
-        let (users, items) = self.numberings();
+        let pairs = self.take_pairs(settings);
+        pairs.add_counts(&mut summary);
         summary.holdout = settings.holdout.clone();
         summary.validation = settings.validation.clone();
-        let mut builder = Builder::new(summary, self.rows.len());
-        let is_unlisted = |row: &&Row| users.of(row.user).and(items.of(row.item)).is_none();
-        let ids = |row: &Row| (self.users.name(row.user).into(), self.items.name(row.item).into());
-        builder.unlisted_dislikes.extend(self.rows.iter().filter(is_unlisted).map(ids));
+        let rows = pairs.users.iter().map(|user| (user.rows, self.users.name(user.code)));
+        summary.warnings.extend(warnings::about_guests(&summary, rows));
 
-        let ties = Stream::new(settings.seed, "held-out ties");
-        let mut weights = vec![0.0; self.items.count()];
-        let (mut rows, mut pairs) = (Vec::new(), Vec::new());
-        for &user in &users.codes {
-            let stream = ties.fork_text(self.users.name(user));
-            rows.clear();
-            rows.extend_from_slice(of_user(&self.rows, user, |row| row.user));
-            sort_by_time(&mut rows, stream, &self.items);
-            builder.summary.has_order |= has_order(&rows);
-            self.hold_out(&mut rows, settings, stream);
-
-            let weighted = of_user(&self.weights, user, |row| row.user);
-            weighted.iter().for_each(|row| weights[row.item as usize] += f64::from(row.weight));
-            pairs.clear();
-            pairs.extend(rows.iter().filter_map(|row| {
-                let weight = (weights[row.item as usize] as f32).min(f32::MAX);
-                Some(Pair { item: items.of(row.item)?, weight, split: row.split })
-            }));
-            weighted.iter().for_each(|row| weights[row.item as usize] = 0.0);
-
-            let negatives = self.negatives.get(&user).filter(|_| settings.has_test());
-            builder.add_user(&pairs, negatives.into_iter().flatten().filter_map(|&n| items.of(n)));
+        let (users, items) = self.numberings(&pairs);
+        let mut builder = Builder::new(summary, pairs.items.len());
+        let mut by_code = vec![&User::NONE; self.users.count()];
+        for user in &pairs.users {
+            by_code[user.code as usize] = user;
+            let is_unlisted = |item: &&u32| users.of(user.code).and(items.of(**item)).is_none();
+            let ids = |&item| (self.users.name(user.code).into(), self.items.name(item).into());
+            let dislikes = pairs.items[user.dislikes()].iter();
+            builder.unlisted_dislikes.extend(dislikes.filter(is_unlisted).map(ids));
         }
-        drop((self.rows, self.weights));
+        for user in users.codes.iter().map(|&code| by_code[code as usize]) {
+            let weights = pairs.weights.get(user.positives()).unwrap_or_default();
+            let negatives = self.negatives.get(&user.code).filter(|_| settings.has_test());
+            builder.add_lists(
+                (items.of_all(&pairs.items[user.positives()]), weights.iter().copied()),
+                user.train_and_validation_counts(),
+                pairs.items[user.dislikes()].iter().filter_map(|&item| items.of(item)),
+                items.of_all(negatives.map_or(&[], Vec::as_slice)),
+            );
+        }
+        drop(by_code);
+        drop(pairs);
         let titles = self.titles.in_order(&items.codes);
         let mut dataset = builder.finish(users.ids, items.ids, titles);
         dataset.summary.warnings.extend(warnings::about(&dataset));
         dataset
     }
 
-    /// Moves training rows of one user, which are oldest first, to the test and to validation.
-    fn hold_out(&self, rows: &mut [Row], settings: &DataSettings, draws: Stream) {
-        let is_trained = |row: &&mut Row| row.split == Split::Train;
-        if let Some(from) = self.test_from {
-            let later = rows.iter_mut().filter(is_trained).filter(|row| row.time >= from);
-            later.for_each(|row| row.split = Split::Test);
-        }
-        let count = rows.iter_mut().filter(is_trained).count();
-        // The oldest always stays for training.
-        let mut latest = rows.iter_mut().filter(is_trained).rev().take(count.saturating_sub(1));
-        for (rule, split) in
-            [(&settings.holdout, Split::Test), (&settings.validation, Split::Validation)]
-        {
-            let wanted = match rule {
-                // A given split has its test pairs already.
-                Holdout::Last => usize::from(split != Split::Test || self.negatives.is_empty()),
-                // Rounding at random gives short histories their share too, on average.
-                Holdout::Share(share) => (share * count as f64 + draws.unit(split as u64)) as usize,
-                Holdout::None | Holdout::After(_) | Holdout::File(_) => 0,
-            };
-            latest.by_ref().take(wanted).for_each(|row| row.split = split);
-        }
+    /// Turns the rows into pairs on all cores, and frees them as it goes.
+    fn take_pairs(&mut self, settings: &DataSettings) -> Pairs {
+        let mut rows = std::mem::take(&mut self.rows);
+        sort_by_user(&mut rows);
+        self.weights.sort_unstable_by_key(|row| row.user);
+        let mut all = Pairs::with_capacity(rows.len());
+        let jobs = std::iter::from_fn(|| {
+            let user = rows.get(rows.len().saturating_sub(ROWS_PER_JOB))?.user;
+            let last = rows.split_off(rows.partition_point(|row| row.user < user));
+            // The pairs take a quarter of the room of their rows, so there is no hurry.
+            if rows.capacity() - rows.len() > 16 * ROWS_PER_JOB {
+                rows.shrink_to_fit();
+            }
+            Some(last)
+        });
+        let work = |rows: Vec<Row>| Pairs::of(&rows, self, settings);
+        let Ok(()) = map_in_order(jobs, work, |pairs| {
+            all.append(pairs);
+            Ok::<(), Infallible>(())
+        });
+        self.weights = Vec::new();
+        all
     }
 
     /// A user or an item that occurs only in dislikes gets no number.
-    fn numberings(&self) -> (Numbering, Numbering) {
+    fn numberings(&self, pairs: &Pairs) -> (Numbering, Numbering) {
         let mut users = vec![false; self.users.count()];
         let mut items = vec![false; self.items.count()];
-        for row in self.rows.iter().filter(|row| row.split != Split::Disliked) {
-            users[row.user as usize] = true;
-            items[row.item as usize] = true;
+        for user in &pairs.users {
+            users[user.code as usize] = !user.positives().is_empty();
+            pairs.items[user.positives()].iter().for_each(|&item| items[item as usize] = true);
         }
         self.negatives.values().flatten().for_each(|&item| items[item as usize] = true);
         (self.users.numbering(|code| users[code]), self.items.numbering(|code| items[code]))
     }
 }
 
-/// `rows` are sorted by user.
-fn of_user<T>(rows: &[T], user: u32, user_of: impl Fn(&T) -> u32) -> &[T] {
-    let rest = &rows[rows.partition_point(|row| user_of(row) < user)..];
-    &rest[..rest.iter().take_while(|row| user_of(row) == user).count()]
-}
-
-/// Ties go by a hash of the original id, so that adding other users or items never changes the order.
-fn sort_by_time(rows: &mut [Row], ties: Stream, items: &Interner) {
-    rows.sort_unstable_by_key(|row| row.time);
-    for tied in rows.chunk_by_mut(|a, b| a.time == b.time) {
-        tied.sort_by_cached_key(|row| ties.fork_text(items.name(row.item)).bits(0));
+/// It sorts in place, since the rows are nearly all the memory that reading takes.
+fn sort_by_user(rows: &mut [Row]) {
+    let user = |row: &Row| row.user;
+    if rows.is_sorted_by_key(user) {
+        return;
     }
-}
-
-/// Whether the source has two different times for this user.
-fn has_order(rows: &[Row]) -> bool {
-    let of_source = rows.iter().filter(|row| row.split == Split::Train && row.time != LATEST);
-    let mut times = of_source.map(|row| row.time);
-    times.next().is_some_and(|first| times.any(|time| time != first))
+    let mut pieces = vec![rows];
+    while pieces.len() < machine::cores() && pieces[0].len() > ROWS_PER_JOB {
+        let mut halves = Vec::new();
+        let halve = |piece| {
+            let piece: &mut [Row] = piece;
+            piece.select_nth_unstable_by_key(piece.len() / 2, user);
+            <[_; 2]>::from(piece.split_at_mut(piece.len() / 2))
+        };
+        let Ok(()) = map_in_order(pieces.into_iter(), halve, |two| {
+            halves.extend(two);
+            Ok::<(), Infallible>(())
+        });
+        pieces = halves;
+    }
+    let sort = |piece: &mut [Row]| piece.sort_unstable_by_key(user);
+    let Ok(()) = map_in_order(pieces.into_iter(), sort, Ok::<(), Infallible>);
 }
 
 impl Dataset {

@@ -3,11 +3,10 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use sparsemill_columns::{listed, shown};
 use sparsemill_core::Notice;
 use sparsemill_core::settings::Holdout;
 use sparsemill_core::text::escape_controls;
-
-use crate::error::shown;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
@@ -55,6 +54,22 @@ pub struct Summary {
     pub earlier_pairs: u64,
     /// Pairs that are not held out because that model was trained on them.
     pub already_trained: u64,
+    /// The rows of all the files, or the items in all their lists. Each is a positive, or is in one
+    /// of the other counts of rows from `rows_without_weight` to `rows_skipped`.
+    pub rows_read: u64,
+    /// Rows whose user or item is empty, or is written as `NULL` or the like.
+    pub rows_missing_id: u64,
+    pub rows_of_totals: u64,
+    /// Rows whose label is 0, false or empty.
+    pub rows_labelled_no: u64,
+    /// Rows whose quantity is 0 or less, or whose amount is negative.
+    pub rows_returned: u64,
+    /// Rows that `data.keep` does not list.
+    pub rows_not_kept: u64,
+    /// Rows that `data.drop` lists.
+    pub rows_dropped: u64,
+    /// Rows of a positive pair that was later rated low, or that a held-out file has too.
+    pub rows_overruled: u64,
     /// Rows that repeat an earlier pair.
     pub rows_merged: u64,
     /// Rows below `data.min_rating`.
@@ -66,10 +81,16 @@ pub struct Summary {
     /// Pairs of a test or validation file that were taken out of the training rows.
     pub held_out_in_training: u64,
     pub rows_empty: u64,
-    /// Rows above the table.
+    /// Rows above the table, and comments.
     pub title_rows: u64,
     /// Copies of the header among the rows, as in files that were joined.
     pub headers_repeated: u64,
+    /// Lines that go on with a quoted cell of the line before.
+    pub lines_continued: u64,
+    /// Rows that were read with a quote mark as a plain character.
+    pub rows_with_stray_quotes: u64,
+    /// Rows that are positives because they have no rating.
+    pub rows_unrated: u64,
     /// Unquoted ids that had spaces taken from around them.
     pub ids_trimmed: u64,
     /// What would mislead, each with its fix.
@@ -84,14 +105,15 @@ pub struct ReadAs {
     pub parts: u64,
     /// Whether the parts differ in format, encoding, separator or header.
     pub parts_differ: bool,
-    /// `text`, `lists`, `JSON Lines` or `Parquet`.
+    /// `text`, `lists`, `Matrix Market`, `a sheet`, `JSON Lines`, `JSON`, `Parquet` or `Arrow`.
     pub format: String,
     pub encoding: Option<String>,
     /// `LF`, `CRLF` or `CR`.
     pub line_ends: Option<String>,
     pub separator: Option<String>,
     pub header: bool,
-    /// For each column: `user`, `item`, `rating`, `like`, `time`, `clock`, `title`, `weight` or `ignored`.
+    /// For each column: `user`, `item`, `rating`, `like`, `time`, `clock`, `title`, `weight`, `label`,
+    /// `quantity`, `filter` or `ignored`.
     pub columns: Vec<String>,
     /// Empty with no header.
     pub column_names: Vec<String>,
@@ -109,7 +131,7 @@ impl ReadAs {
 
     fn describe_column(&self, column: usize) -> String {
         let role = self.columns[column].as_str();
-        let name = self.column_names.get(column).filter(|name| *name != role);
+        let name = self.column_names.get(column).filter(|name| *name != role && !name.is_empty());
         let name = name.map(|name| format!(" {}", shown(name.as_bytes()))).unwrap_or_default();
         let form = match role {
             "time" => self.time_format.as_deref(),
@@ -170,7 +192,15 @@ impl Summary {
             (self.rows_merged, "repeated row", "merged"),
             (self.rows_filtered, "row", "below data.min_rating"),
             (self.pairs_rerated, "pair", "liked and then rated low"),
+            (self.rows_overruled, "row", "overruled by a later or held-out one"),
+            (self.rows_unrated, "row", "with no rating taken as positive"),
             (self.rows_without_weight, "row", "of weight 0 left out"),
+            (self.rows_labelled_no, "row", "left out, as a label of 0 or false is not a positive"),
+            (self.rows_returned, "row", "left out as returns, with a negative or zero quantity"),
+            (self.rows_not_kept, "row", "left out by data.keep"),
+            (self.rows_dropped, "row", "left out by data.drop"),
+            (self.rows_missing_id, "row", "with a missing user or item left out"),
+            (self.rows_of_totals, "row", "of totals left out"),
             (self.held_out_in_training, "held-out pair", "taken out of training"),
             (self.earlier_pairs, "pair", "kept from the earlier model"),
             (
@@ -181,6 +211,8 @@ impl Summary {
             (self.title_rows, "title row", "passed over"),
             (self.rows_empty, "empty row", "passed over"),
             (self.headers_repeated, "repeated header", "passed over"),
+            (self.lines_continued, "line", "continued from a quoted cell"),
+            (self.rows_with_stray_quotes, "row", "read with a quote mark as a plain character"),
             (self.ids_trimmed, "unquoted id", "trimmed of spaces"),
             (self.rows_skipped, "bad row", "skipped"),
         ] {
@@ -230,15 +262,22 @@ impl fmt::Display for ReadAs {
         let (ignored, used): (Vec<usize>, _) =
             (0..self.columns.len()).partition(|&column| self.columns[column] == "ignored");
         // With no names, only its place in the list says which column has a role.
-        let listed =
+        let described =
             if self.column_names.is_empty() { (0..self.columns.len()).collect() } else { used };
         if self.format == "lists" {
             return write!(f, ": a user, then that user's items");
         }
-        let described = Vec::from_iter(listed.iter().map(|&column| self.describe_column(column)));
+        let described =
+            Vec::from_iter(described.iter().map(|&column| self.describe_column(column)));
         write!(f, ": {}", described.join(", "))?;
-        if listed.len() < self.columns.len() {
-            write!(f, "; {} ignored", counted(ignored.len() as u64, "other column"))?;
+        if described.len() < self.columns.len() {
+            let names = Vec::from_iter(ignored.iter().map(|&at| self.column_names[at].clone()));
+            write!(
+                f,
+                "; {} ignored: {}",
+                counted(names.len() as u64, "other column"),
+                listed(&names)
+            )?;
         }
         Ok(())
     }

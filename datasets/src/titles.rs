@@ -8,7 +8,12 @@ const MAX_TITLE_CHARS: usize = 500;
 
 /// Titles by the items' codes, each with the time of the row that gave it.
 #[derive(Default)]
-pub(crate) struct Titles(Vec<Option<DatedTitle>>);
+pub(crate) struct Titles {
+    by_item: Vec<Option<DatedTitle>>,
+    /// How often a row gave an item the title that it had, and how often another.
+    agreements: u64,
+    conflicts: u64,
+}
 
 type DatedTitle = (i64, Box<[u8]>);
 
@@ -19,19 +24,31 @@ impl Titles {
         if title.is_empty() {
             return;
         }
-        if self.0.len() <= item {
-            self.0.resize(item + 1, None);
+        if self.by_item.len() <= item {
+            self.by_item.resize(item + 1, None);
         }
-        match &mut self.0[item] {
-            Some((since, known)) if **known == *title => *since = time.max(*since),
-            Some((since, known)) if (*since, &**known) > (time, title) => {}
-            slot => *slot = Some((time, title.into())),
+        match &mut self.by_item[item] {
+            Some((since, known)) if **known == *title => {
+                self.agreements += 1;
+                *since = time.max(*since);
+            }
+            slot => {
+                self.conflicts += u64::from(slot.is_some());
+                if slot.as_ref().is_none_or(|(since, known)| (*since, &**known) < (time, title)) {
+                    *slot = Some((time, title.into()));
+                }
+            }
         }
+    }
+
+    /// Whether one item has many titles, as when they are those of reviews.
+    pub fn belong_to_rows(&self) -> bool {
+        self.conflicts > self.agreements.max(2)
     }
 
     /// The titles of the items with these codes.
     pub fn in_order(&self, codes: &[u32]) -> IdList {
-        let title = |&code: &u32| Some(one_line(&self.0.get(code as usize)?.as_ref()?.1));
+        let title = |&code: &u32| Some(one_line(&self.by_item.get(code as usize)?.as_ref()?.1));
         let titles = Vec::from_iter(codes.iter().map(|code| title(code).unwrap_or_default()));
         titles.iter().map(String::as_str).collect()
     }

@@ -1,20 +1,29 @@
 //! Warnings about a finished dataset that would give misleading results.
 
+use std::collections::HashSet;
+
+use sparsemill_columns::numbers::is_scientific;
+use sparsemill_columns::shown;
 use sparsemill_core::settings::Holdout;
 
 use crate::Dataset;
-use crate::error::shown;
+use crate::advice;
 use crate::ids::IdList;
-use crate::numbers::is_scientific;
-use crate::summary::counted;
+use crate::summary::{Summary, counted};
 
 const QUOTES: [char; 6] = ['"', '\'', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}'];
 const PLACEHOLDERS: [&str; 8] = ["null", "nan", "none", "na", "n/a", "#n/a", "\\n", "undefined"];
+const GUESTS: [&str; 5] = ["-1", "guest", "gast", "anon", "unknown"];
 
 /// A test of an id, and what to say of those that meet it.
 type IdCheck = (fn(&str) -> bool, &'static str);
 
-const ID_CHECKS: [IdCheck; 4] = [
+const ID_CHECKS: [IdCheck; 5] = [
+    (
+        |id| id.contains(char::REPLACEMENT_CHARACTER),
+        "a character that was lost in decoding, so different ids may have become one; check \
+         data.encoding",
+    ),
     (
         is_whole_float,
         "a \".0\" as data frames add it, so that 7.0 is not 7; export the column as text",
@@ -28,13 +37,75 @@ const ID_CHECKS: [IdCheck; 4] = [
     (is_placeholder, "the look of a missing value, but such rows count as one id's; remove them"),
 ];
 
+/// The other spelling that an id may have, and what to say if both occur.
+type TwinCheck = (fn(&str) -> Option<String>, &'static str);
+
+const TWIN_CHECKS: [TwinCheck; 2] = [
+    (
+        |id| {
+            let bare = id.strip_prefix('0')?.trim_start_matches('0');
+            bare.bytes().all(|byte| byte.is_ascii_digit()).then(|| bare.into())
+        },
+        "if a spreadsheet took the leading zeros off, export the column as text",
+    ),
+    (
+        |id| {
+            let is_odd = id.trim() != id || id.contains("  ") || id.contains('\u{a0}');
+            is_odd.then(|| Vec::from_iter(id.split_whitespace()).join(" "))
+        },
+        "they differ only in their spaces, so clean the column if they are one",
+    ),
+];
+
 pub(crate) fn about(data: &Dataset) -> Vec<String> {
-    let of_ids = [("user id", &data.user_ids), ("item id", &data.item_ids)]
-        .into_iter()
-        .flat_map(|(noun, ids)| ID_CHECKS.iter().filter_map(move |s| about_ids(noun, ids, s)));
+    let of_ids = [("user id", &data.user_ids), ("item id", &data.item_ids)].into_iter().flat_map(
+        |(noun, ids)| {
+            let checks = ID_CHECKS.iter().filter_map(move |check| about_ids(noun, ids, check));
+            checks.chain(TWIN_CHECKS.iter().filter_map(move |check| about_twins(noun, ids, check)))
+        },
+    );
     let coverage = about_coverage(data).filter(|_| data.summary.holdout == Holdout::Last);
     let others = [about_repeats(data), coverage, about_untrained(data), about_sorted_lists(data)];
     of_ids.chain(others.into_iter().flatten()).collect()
+}
+
+/// One id that stands for all guests has far more rows than any other. `rows` are by user.
+pub(crate) fn about_guests<'a>(
+    summary: &Summary,
+    rows: impl Iterator<Item = (u64, &'a str)>,
+) -> Option<String> {
+    let ([(most, id), (second, _)], users) = rows.fold(([(0, ""); 2], 0), |(top, users), user| {
+        (if user > top[0] { [user, top[0]] } else { [top[0], top[1].max(user)] }, users + 1)
+    });
+    let is_placeholder = id.bytes().all(|byte| b"0.-".contains(&byte))
+        || id.len() > 3 && id.bytes().all(|byte| byte == b'9')
+        || GUESTS.iter().any(|word| id.to_lowercase().starts_with(word));
+    let is_outsized = most >= 5 * second && 10 * most >= summary.rows_read;
+    let read = summary.read_as.as_ref().filter(|read| read.format != "lists")?;
+    let column = read.columns.iter().position(|role| role == "user")?;
+    (users >= 5 && most >= 10 && (is_outsized || is_placeholder && most >= 2 * second)).then(|| {
+        format!(
+            "the user {} has {}, far more than any other; if that id stands for all guests, leave \
+             it out with {}",
+            shown(id.as_bytes()),
+            counted(most, "row"),
+            advice::set_values("drop", &read.column_names, column, &[id])
+        )
+    })
+}
+
+fn about_twins(noun: &str, ids: &IdList, (twin_of, reason): &TwinCheck) -> Option<String> {
+    let suspects = Vec::from_iter(ids.iter().filter_map(|id| Some((id, twin_of(id)?))));
+    let all = HashSet::<&str>::from_iter(ids.iter().filter(|_| !suspects.is_empty()));
+    let mut twins =
+        suspects.into_iter().filter(|(id, twin)| id != twin && all.contains(twin.as_str()));
+    let (id, twin) = twins.next()?;
+    let (id, twin, count) =
+        (shown(id.as_bytes()), shown(twin.as_bytes()), twins.count() as u64 + 1);
+    Some(format!(
+        "two spellings count as different for {}, such as {id} and {twin}; {reason}",
+        counted(count, noun)
+    ))
 }
 
 fn about_untrained(data: &Dataset) -> Option<String> {

@@ -39,8 +39,15 @@ const KEYS_OF_ONE_RUN: [&str; 9] = [
     "eval.patience",
 ];
 /// These describe one format of file.
-const FORMAT_KEYS: [&str; 5] =
-    ["data.separator", "data.header", "data.encoding", "data.layout", "data.time_format"];
+const FORMAT_KEYS: [&str; 7] = [
+    "data.separator",
+    "data.header",
+    "data.encoding",
+    "data.layout",
+    "data.time_format",
+    "data.quoting",
+    "data.sheet",
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -162,6 +169,7 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
         let needs_tower = raw.is_set("model.layers") || has("cluster.mode", "pipeline");
         raw.set_default("model.kind", if needs_tower { "neumf" } else { GENERAL_KIND })?;
         raw.set_default("eval.negatives", "all")?;
+        raw.set_default("data.columns.label", "auto")?;
     }
     let wants_every_row = has("data.holdout", "none");
     let stops_on_validation = match purpose {

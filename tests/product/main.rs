@@ -29,6 +29,7 @@ mod pipeline;
 mod pooled;
 mod promises;
 mod ranks;
+mod reading;
 mod real_data;
 mod recommend;
 mod recovery;

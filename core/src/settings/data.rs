@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::split::{Holdout, MinRating};
-pub use self::table::{ColumnChoice, DataLayout, Order, TableSettings, TimeFormat};
+pub use self::table::{
+    ColumnChoice, ColumnValues, DataLayout, Order, Quoting, TableSettings, TimeFormat,
+};
 use super::check::{Check, any, choice, parsed};
 use super::entry::show;
 use super::section::defaults;
@@ -22,6 +24,9 @@ pub(super) const SECTIONS: [&[Key]; 4] =
 /// As `data.negatives` or `eval.negatives`: every item.
 pub const ALL_NEGATIVES: u32 = u32::MAX;
 const MAX_NEGATIVES: u64 = 100_000;
+
+/// The path that `-` stands for.
+pub const STANDARD_INPUT: &str = "/dev/stdin";
 
 /// The MovieLens archives that can be fetched by name.
 pub const ARCHIVE_NAMES: [&str; 7] =
@@ -79,7 +84,7 @@ impl fmt::Display for Source {
 
 impl DataSettings {
     pub fn has_weights(&self) -> bool {
-        let [.., weight] = &self.table.columns;
+        let [.., weight, _] = &self.table.columns;
         !matches!(weight, ColumnChoice::Detect | ColumnChoice::Ignore)
     }
 
@@ -99,8 +104,10 @@ impl DataSettings {
         job.record("data.source", data.source.to_string());
         if data.source == Source::Demo {
             let of_files = SECTIONS[1..].iter().copied().flatten();
-            let keys = Vec::from_iter(of_files.map(|key| key.name));
-            job.exclude(&keys, "to demo, which is not a file")?;
+            let keys = of_files.map(|key| key.name).filter(|key| *key != table::LABEL_KEY);
+            let reason = "to demo, which is not a file";
+            job.exclude(&Vec::from_iter(keys), reason)?;
+            job.exclude_unless(table::LABEL_KEY, "auto", reason)?;
         } else {
             data.table = TableSettings::read(job)?;
             if let Some(path) = job.read::<split::TestFile>()?.test {
@@ -145,6 +152,7 @@ fn source() -> impl Check<Source> {
         match ARCHIVE_NAMES.iter().find(|name| **name == text) {
             Some(name) => Some(Source::Archive(name)),
             None if text == "demo" => Some(Source::Demo),
+            None if text == "-" => Some(Source::Path(STANDARD_INPUT.into())),
             None => (!text.is_empty()).then(|| Source::Path(text.into())),
         }
     })

@@ -38,8 +38,8 @@ pub use self::cache::{CachePolicy, CacheSettings, Capacity};
 pub use self::checkpoint::{CheckpointSettings, Interval};
 pub use self::cluster::{ClusterSettings, Consistency, Dense, Mode, OwnedRows};
 pub use self::data::{
-    ALL_NEGATIVES, ARCHIVE_NAMES, ColumnChoice, DataLayout, DataSettings, Holdout, MinRating,
-    OnBadRow, Order, Source, TableSettings, TimeFormat,
+    ALL_NEGATIVES, ARCHIVE_NAMES, ColumnChoice, ColumnValues, DataLayout, DataSettings, Holdout,
+    MinRating, OnBadRow, Order, Quoting, STANDARD_INPUT, Source, TableSettings, TimeFormat,
 };
 pub use self::debug::{DebugSettings, Watch};
 pub use self::eval::EvalSettings;

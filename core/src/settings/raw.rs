@@ -18,6 +18,9 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// Their values may start like YAML's syntax, as an IPv6 address and `%d.%m.%Y` do.
 const TEXT_KEYS: [&str; 3] = ["cluster.scheduler", "cluster.metrics", "data.time_format"];
 
+/// Their values are mappings, of which a dotted key sets one entry.
+const MAP_KEYS: [&str; 4] = ["cluster.sharding", "data.holdout", "data.keep", "data.drop"];
+
 /// Later sources replace earlier ones key by key, and `null` restores a key's default.
 #[derive(Clone, Debug)]
 pub struct RawSettings {
@@ -180,7 +183,8 @@ impl RawSettings {
             };
             return Ok(());
         }
-        if let Some((grid @ ("cluster.sharding" | "data.holdout"), side)) = key.rsplit_once('.') {
+        let within = |map: &'static str| Some((map, key.strip_prefix(map)?.strip_prefix('.')?));
+        if let Some((grid, side)) = MAP_KEYS.into_iter().find_map(within) {
             let earlier = self.value(grid).and_then(Value::as_mapping);
             let mut sides = earlier.cloned().unwrap_or_default();
             sides.insert(side.into(), value);

@@ -16,7 +16,7 @@ use crate::column::{Column, Lists};
 use crate::ids::IdList;
 
 /// Raise this when the layout changes, or when the same file would parse or split differently.
-pub(super) const VERSION: u64 = 5;
+pub(super) const VERSION: u64 = 6;
 const MAGIC: [u8; 8] = *b"SPMLDATA";
 const SECTIONS: usize = 20;
 const ALIGNMENT: usize = 8;

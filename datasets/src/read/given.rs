@@ -3,19 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use sparsemill_columns::{Batch, Options, shown};
 use sparsemill_core::settings::{DataLayout, DataSettings, Holdout, MinRating, TableSettings};
 
-use super::delimited::DelimitedRows;
-use super::layout::Layout;
+use super::columns::{self, Columns, KnownNames};
 use super::locate::{HeldOutFiles, file_name};
 use super::names::Role;
-use super::part::Part;
-use super::records::Records;
-use super::rows::{Rows, Step, parse_id};
+use super::parts::one_file;
+use super::roles;
+use super::rows::{each_row, id_in, parse_id};
 use super::table::Table;
-use super::text::{Text, with_text};
 use crate::builder::Split;
-use crate::error::shown;
 use crate::interactions::{Interactions, LATEST, Row, WeightedRow};
 use crate::{DataError, Dataset};
 
@@ -47,15 +45,14 @@ pub(super) fn parse(
         return Err(DataError::unusable(train.display(), problem));
     }
     let settings = &DataSettings { min_rating: MinRating::None, ..settings.clone() };
-    let (train, encoding) = ([Part::file(train)], settings.table.encoding.as_deref());
-    let Table { mut all, summary, .. } = Table::read(&train, held_out, settings)?;
-    let (mut cases, _) = with_text(&Part::file(test), encoding, |text| {
-        read_test_pairs(text, &settings.table, &mut all)
-    })?;
+    let (train, encoding) = ([one_file(train)], settings.table.encoding.as_deref());
+    let Table { mut all, mut summary, .. } = Table::read(&train, held_out, settings)?;
+    let mut cases = read_test_pairs(test, &settings.table, &mut all)?;
     read_negatives(negatives, encoding, &file_name(test), &mut all, &mut cases)?;
     let split = if settings.has_test() { Split::Test } else { Split::Train };
     for (user, TestCase { item, negatives }) in cases {
-        all.rows.push(Row { user, item, time: LATEST, split });
+        all.rows.push(Row::new(user, item, LATEST, split, 0));
+        summary.rows_read += 1;
         all.weights.extend(summary.weighted.then_some(WeightedRow { user, item, weight: 1.0 }));
         all.negatives.insert(user, negatives);
     }
@@ -64,32 +61,30 @@ pub(super) fn parse(
 
 /// A bad row here is never skipped, since that would quietly change the test.
 fn read_test_pairs(
-    mut text: Text<'_>,
+    path: &Path,
     settings: &TableSettings,
     all: &mut Interactions,
 ) -> Result<Cases, DataError> {
-    let Some(layout) = Layout::detect(&mut text, settings, None)? else {
-        return Err(DataError::unusable(text.place, "is empty; it needs the test pairs"));
-    };
-    let (mut rows, mut cases) = (DelimitedRows::new(text, &layout)?, Cases::new());
-    loop {
-        let step = rows.advance()?;
-        let fault = |problem| rows.location().fault(format!("{problem}; correct the row"));
-        match step {
-            Step::Row => {}
-            Step::Header => continue,
-            Step::Bad(problem) => return Err(fault(problem)),
-            Step::End => return Ok(cases),
-        }
-        let user = all.users.code(rows.id(Role::User, layout.columns.user).map_err(fault)?.0);
-        let item = all.items.code(rows.id(Role::Item, layout.columns.item).map_err(fault)?.0);
-        if cases.insert(user, TestCase { item, negatives: Vec::new() }).is_some() {
-            let user = all.users.name(user);
-            return Err(rows
-                .location()
-                .fault(format!("user {user:?} has a second test item; keep one")));
-        }
-    }
+    let (part, mut cases) = (one_file(path), Cases::new());
+    let options = Options { hints: Some(&KnownNames(settings)), ..columns::options(settings) };
+    let read = part.read(&options, |table| {
+        let Columns { user, item, .. } = roles::assign(&table, settings, &part.place)?;
+        each_row(table, &[user, item], |batch, row| {
+            let id = |role, at| {
+                id_in(role, batch.cell(row, at)).map_err(|it| format!("{it}; correct the row"))
+            };
+            let (user, item) =
+                (all.users.code(id(Role::User, user)?), all.items.code(id(Role::Item, item)?));
+            match cases.insert(user, TestCase { item, negatives: Vec::new() }) {
+                Some(_) => {
+                    Err(format!("user {:?} has a second test item; keep one", all.users.name(user)))
+                }
+                None => Ok(()),
+            }
+        })
+    })?;
+    read.map(|()| cases)
+        .ok_or_else(|| DataError::unusable(part.place, "is empty; it needs the test pairs"))
 }
 
 fn read_negatives(
@@ -99,20 +94,22 @@ fn read_negatives(
     all: &mut Interactions,
     cases: &mut Cases,
 ) -> Result<(), DataError> {
-    with_text(&Part::file(path), encoding, |text| {
-        let mut rows = Records::new(text.into_lines(), "\t");
-        while rows.advance()? {
-            let (user, listed) = parse_list(&rows, all)
-                .map_err(|problem| rows.location().fault(format!("{problem}; correct the row")))?;
-            let fault =
-                |problem| rows.location().fault(format!("{} {problem}", shown(rows.field(0))));
+    let options =
+        Options { separator: Some("\t"), encoding, is_ragged: true, ..Options::default() };
+    one_file(path).read(&options, |table| {
+        each_row(table, &[], |batch, row| {
+            let (user, listed) = parse_list(batch, row, all)
+                .map_err(|problem| format!("{problem}; correct the row"))?;
+            let pair = || shown(&batch.cell(row, 0).text());
             match cases.get_mut(&user).filter(|case| case.item == listed.item) {
                 Some(case) if case.negatives.is_empty() => *case = listed,
-                Some(_) => return Err(fault("has a second list; keep one".into())),
-                None => return Err(fault(format!("is not a pair in {test_name}; {SAME_SPLIT}"))),
+                Some(_) => return Err(format!("{} has a second list; keep one", pair())),
+                None => {
+                    return Err(format!("{} is not a pair in {test_name}; {SAME_SPLIT}", pair()));
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })
     })?;
     let Some((&user, _)) = cases.iter().find(|(_, case)| case.negatives.is_empty()) else {
         return Ok(());
@@ -123,21 +120,25 @@ fn read_negatives(
 }
 
 /// A row is `(user,item)` and then the negatives.
-fn parse_list(row: &Records<'_>, all: &mut Interactions) -> Result<(u32, TestCase), String> {
-    let malformed = || {
-        format!("expected (user,item) and negatives with tabs between, found {}", shown(row.raw()))
-    };
-    let pair = str::from_utf8(row.field(0)).ok();
-    let (user, item) = pair
+fn parse_list(
+    batch: &Batch,
+    row: usize,
+    all: &mut Interactions,
+) -> Result<(u32, TestCase), String> {
+    let first = batch.cell(row, 0).text();
+    let malformed =
+        || format!("expected (user,item) and negatives with tabs between, found {}", shown(&first));
+    let (user, item) = (str::from_utf8(&first).ok())
         .and_then(|pair| pair.strip_prefix('(')?.strip_suffix(')')?.split_once(','))
         .ok_or_else(malformed)?;
     let user = all.users.code(parse_id("user", user.as_bytes())?);
     let mut code = |field: &[u8]| Ok(all.items.code(parse_id("item", field)?));
     // Python prints a pair with a space in it, and some scripts end the line with a tab.
     let item = code(item.trim_start().as_bytes())?;
-    let listed = row.fields().skip(1).filter(|field| !field.is_empty());
-    let negatives = listed.map(code).collect::<Result<Vec<u32>, String>>()?;
-    if negatives.is_empty() || row.is_misquoted() {
+    let listed =
+        (1..batch.width(row)).map(|at| batch.cell(row, at).text()).filter(|it| !it.is_empty());
+    let negatives = listed.map(|field| code(&field)).collect::<Result<Vec<u32>, String>>()?;
+    if negatives.is_empty() {
         return Err(malformed());
     }
     Ok((user, TestCase { item, negatives }))

@@ -2,46 +2,55 @@
 
 use std::path::Path;
 
-use super::layout::take_declared_separator;
+use sparsemill_columns::{Cell, Options, Table, shown};
+
 use super::locate::{TableFiles, file_name, regular_file};
-use super::names::{Role, plain, recognize};
-use super::part::Parts;
-use super::records::Records;
-use super::rows::{parse_id, trimmed};
-use super::text::{Text, with_text};
+use super::names::{Rank, Role, plain, recognize};
+use super::parts::Parts;
+use super::rows::{each_row, parse_id, trimmed};
 use crate::DataError;
-use crate::error::shown;
 
 /// The ids in the file's order. A first line that is a usual name for users or items is a header.
 pub fn read_id_list(path: &Path) -> Result<Vec<String>, DataError> {
-    let parts = vec![(file_name(path), regular_file(path)?)];
+    let files =
+        TableFiles { parts: vec![(file_name(path), regular_file(path)?)], ..TableFiles::default() };
+    // No id holds a tab, while one may well hold a comma.
+    let options = Options { separator: Some("\t"), is_ragged: true, ..Options::default() };
     let mut ids = Vec::new();
-    for part in Parts::of(&TableFiles { parts, ..TableFiles::default() })?.tables {
-        ids.extend(with_text(&part, None, read)?.0);
+    for part in Parts::of(&files, &Default::default())?.tables {
+        ids.extend(part.read(&options, read)?.unwrap_or_default());
     }
     Ok(ids)
 }
 
-fn read(mut text: Text<'_>) -> Result<Vec<String>, DataError> {
-    take_declared_separator(&mut text.head);
-    // No id holds a tab, while one may well hold a comma.
-    let (mut rows, mut ids) = (Records::new(text.into_lines(), "\t"), Vec::new());
-    while rows.advance()? {
-        // A spreadsheet writes an empty row of a wider sheet as its separators alone.
-        if !rows.is_quoted(0) && rows.raw().iter().all(|byte| b",; ".contains(byte)) {
-            continue;
+fn read(table: Table<'_>) -> Result<Vec<String>, DataError> {
+    let (columns, mut ids) = (Vec::from_iter(0..table.names.len()), Vec::new());
+    each_row(table, &columns, |batch, row| {
+        let (cell, text) = (batch.cell(row, 0), batch.cell(row, 0).text());
+        if let Some(more) =
+            (1..batch.width(row)).find(|&at| !batch.cell(row, at).to_plain().is_empty())
+        {
+            let more = shown(&batch.cell(row, more).text());
+            return Err(format!(
+                "expected one id, found {} and {more}; keep one column",
+                shown(&text)
+            ));
         }
-        if rows.is_misquoted() || rows.fields().skip(1).any(|field| !trimmed(field).is_empty()) {
-            let problem = format!("expected one id, found {}; keep one column", shown(rows.raw()));
-            return Err(rows.location().fault(problem));
-        }
-        let id = if rows.is_quoted(0) { rows.field(0) } else { trimmed(rows.field(0)) };
-        parse_id("listed", id)
-            .map_err(|problem| rows.location().fault(format!("{problem}; correct it")))?;
+        let id = match cell {
+            // A spreadsheet writes an empty row of a wider sheet as its separators alone.
+            Cell::Bare(text) if text.iter().all(|byte| b",; ".contains(byte)) => return Ok(()),
+            Cell::Bare(text) => trimmed(text),
+            _ => &text,
+        };
+        parse_id("listed", id).map_err(|problem| format!("{problem}; correct it"))?;
         ids.push(String::from_utf8_lossy(id).into_owned());
-    }
-    let names_ids =
-        |name: &str| [Role::User, Role::Item].iter().any(|&role| recognize(role, name).is_some());
+        Ok(())
+    })?;
+    let names_ids = |name: &str| {
+        [Role::User, Role::Item]
+            .iter()
+            .any(|&role| recognize(role, name).is_some_and(|it| it.rank < Rank::Likely))
+    };
     // `user:7` is an id, though `user:token` would be a table's header.
     let is_header = |name: &String| {
         let singular = name.strip_suffix('s').unwrap_or(name);

@@ -1,11 +1,15 @@
 //! Which files a path stands for.
 
 use std::fs;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::settings::{DataSettings, Holdout};
+use sparsemill_core::settings::{DataSettings, Holdout, STANDARD_INPUT};
 
-use super::selection::{Selection, TITLES_NAMES, is_hidden, is_ratings_name, without_gz};
+use super::selection::{
+    PACKED_ENDINGS, Selection, TITLES_NAMES, is_hidden, is_ratings_name, unpacked_name,
+};
 use crate::DataError;
 use crate::builder::Split;
 
@@ -13,7 +17,7 @@ const SPLIT_ENDINGS: [&str; 3] = [".train.rating", ".test.rating", ".test.negati
 const MAX_DEPTH: usize = 8;
 const MAX_FILES: usize = 100_000;
 
-/// Regular files, by their canonical paths.
+/// Regular files by their canonical paths, or one pipe.
 pub(crate) enum Input {
     Table(TableFiles),
     /// He et al.'s training pairs, test pairs and test negatives.
@@ -106,6 +110,14 @@ pub(super) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Whether the path is of input that comes only once. Nothing is known of it before it is read.
+pub(crate) fn is_pipe(path: &Path) -> bool {
+    let is_piped = |kind: fs::FileType| {
+        kind.is_fifo() || path == Path::new(STANDARD_INPUT) && kind.is_socket()
+    };
+    fs::metadata(path).is_ok_and(|found| is_piped(found.file_type()))
+}
+
 /// Checked before the file is opened, because opening a pipe can block for ever.
 pub(super) fn regular_file(path: &Path) -> Result<PathBuf, DataError> {
     let unreadable = |cause| DataError::unreadable(path, &cause);
@@ -117,13 +129,17 @@ pub(super) fn regular_file(path: &Path) -> Result<PathBuf, DataError> {
 }
 
 fn one_table(path: &Path) -> Result<Input, DataError> {
+    if path == Path::new(STANDARD_INPUT) && io::stdin().is_terminal() {
+        return Err(DataError::unusable("standard input", "is a terminal; pipe the data into it"));
+    }
     let name = file_name(path);
-    let beside = TITLES_NAMES.iter().flat_map(|name| ["", ".gz"].map(|gz| format!("{name}{gz}")));
+    let beside =
+        TITLES_NAMES.iter().flat_map(|name| PACKED_ENDINGS.map(|ending| format!("{name}{ending}")));
     // Any other table may lie beside MovieLens's files by chance.
     let titles = beside
         .filter(|_| is_ratings_name(&name))
         .find_map(|titles| regular_file(&path.with_file_name(titles)).ok());
-    let parts = vec![(name, regular_file(path)?)];
+    let parts = vec![(name, if is_pipe(path) { path.into() } else { regular_file(path)? })];
     Ok(Input::Table(TableFiles { parts, titles, passed_over: Vec::new() }))
 }
 
@@ -169,15 +185,17 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>, DataError> {
 
 /// Ratings files, and the training files of splits. Spark writes a folder under such a name.
 fn candidates(paths: &[PathBuf]) -> Vec<PathBuf> {
-    let wanted = |name: &str| is_ratings_name(name) || without_gz(name).ends_with(SPLIT_ENDINGS[0]);
+    let wanted =
+        |name: &str| is_ratings_name(name) || unpacked_name(name).ends_with(SPLIT_ENDINGS[0]);
     paths.iter().filter(|path| wanted(&file_name(path)) && !path.is_dir()).cloned().collect()
 }
 
 fn split_beside(train: &Path) -> Result<Input, DataError> {
     let name = file_name(train);
-    let stem = without_gz(&name).strip_suffix(SPLIT_ENDINGS[0]).unwrap_or_default();
+    let stem = unpacked_name(&name).strip_suffix(SPLIT_ENDINGS[0]).unwrap_or_default();
     let sibling = |ending: &str| {
-        let forms = ["", ".gz"].map(|gz| train.with_file_name(format!("{stem}{ending}{gz}")));
+        let forms =
+            PACKED_ENDINGS.map(|packed| train.with_file_name(format!("{stem}{ending}{packed}")));
         let missing = || {
             let problem = format!("is missing; the split needs it beside {name}");
             DataError::unusable(forms[0].display(), problem)

@@ -1,45 +1,40 @@
-//! Files to rows, in layers.
+//! Columns to interactions. `sparsemill-columns` has already turned the bytes into columns.
 //!
-//! - Files: `locate` and `selection` find them, `part` unpacks one within the limit on
-//!   `expansion`, and `text` decodes it.
-//! - Formats: `delimited` (over `layout`, `records` and `lines`), `lists`, `json` and `parquet`
-//!   are `rows`.
-//! - Meaning: `columns` gives roles by `names`, `ratings` and `times` read the values, and `table`
-//!   keeps, filters or skips each row.
+//! - Files: `locate`, `selection` and `parts` find those that make up a table.
+//! - Roles: `roles`, `id_columns` and `events` choose them from `names` and from each column's
+//!   `profile`. The result is the `columns`.
+//! - Rows: `rows` reads a batch on any core, with `filters`, `ratings` and `times`. Then `table`
+//!   takes the rows in order, and counts each that it leaves out.
 
 mod columns;
-mod dates;
-mod delimited;
-mod expansion;
+mod events;
+mod filters;
 mod given;
+mod id_columns;
 mod id_list;
-mod json;
-mod layout;
-mod lines;
 mod lists;
 mod locate;
 mod movies;
 mod names;
-mod parquet;
-mod part;
+mod parts;
+mod profile;
 mod ratings;
-mod records;
+mod roles;
 mod rows;
 mod selection;
 mod table;
-mod text;
 mod times;
 
+use sparsemill_columns::listed;
 use sparsemill_core::settings::{DataSettings, Holdout};
 
 pub use id_list::read_id_list;
 pub use locate::is_given_split;
-pub(crate) use locate::{HeldOutFiles, Input};
+pub(crate) use locate::{HeldOutFiles, Input, is_pipe};
 
-use crate::error::listed;
 use crate::{DataError, Dataset};
 use locate::TableFiles;
-use part::Parts;
+use parts::Parts;
 use table::Table;
 
 pub(crate) fn parse(
@@ -62,7 +57,10 @@ fn parse_table(
     held_out: &HeldOutFiles,
     settings: &DataSettings,
 ) -> Result<Dataset, DataError> {
-    let parts = Parts::of(files)?;
+    let parts = Parts::of(files, &settings.table)?;
+    if !settings.table.is_literal {
+        parts.refuse_own_split(&settings.source)?;
+    }
     let Table { mut all, mut summary, advice, .. } =
         Table::read(&parts.tables, held_out, settings)?;
     summary.warnings.extend(advice);

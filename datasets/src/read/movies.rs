@@ -1,10 +1,9 @@
 //! Titles from MovieLens's movies.csv, movies.dat or u.item.
 
-use super::layout::take_declared_separator;
-use super::part::Part;
-use super::records::Records;
-use super::rows::trimmed;
-use super::text::{Text, with_text};
+use sparsemill_columns::{Options, Part, Table};
+use sparsemill_core::settings::Quoting;
+
+use super::rows::{each_row, trimmed};
 use crate::DataError;
 use crate::ids::Id;
 use crate::interactions::Interactions;
@@ -23,7 +22,7 @@ pub(super) fn add_titles(part: &Part, all: &mut Interactions) -> Option<String> 
             titled += 1;
         }
     };
-    match with_text(part, None, |text| read(text, &mut insert)) {
+    match read(part, &mut insert) {
         Err(error) => Some(format!("titles are missing because of {error}")),
         Ok(_) if titled == 0 => Some(format!("{} has a title for none of the items", part.name)),
         Ok(_) => None,
@@ -31,23 +30,32 @@ pub(super) fn add_titles(part: &Part, all: &mut Interactions) -> Option<String> 
 }
 
 /// Each row has an id and then a title. A header names no item, so it needs no care.
-fn read(mut text: Text<'_>, insert: &mut impl FnMut(&[u8], &[u8])) -> Result<(), DataError> {
-    take_declared_separator(&mut text.head);
-    let first_place = |separator: &str| memchr::memmem::find(&text.head, separator.as_bytes());
+fn read(part: &Part, insert: &mut impl FnMut(&[u8], &[u8])) -> Result<(), DataError> {
+    let lines = Options {
+        separator: Some("\0"),
+        quoting: Quoting::None,
+        is_ragged: true,
+        ..Options::default()
+    };
+    let start =
+        part.read(&lines, |table: Table<'_>| table.sample())?.unwrap_or_default().concat().concat();
     let separators = UNQUOTED_SEPARATORS.into_iter().chain(QUOTED_SEPARATORS);
-    let first = separators.filter_map(|separator| Some((first_place(separator)?, separator))).min();
+    let first = separators.filter_map(|separator| Some((start.find(separator)?, separator))).min();
     let separator = first.map_or(",", |(_, separator)| separator);
-    let mut rows = Records::new(text.into_lines(), separator);
-    if UNQUOTED_SEPARATORS.contains(&separator) {
-        rows.ignore_quotes();
-    }
+    let quoting =
+        if UNQUOTED_SEPARATORS.contains(&separator) { Quoting::None } else { Quoting::Auto };
     let mut first_fault = None;
-    while rows.advance()? {
-        if rows.width() < 2 || rows.is_misquoted() {
-            first_fault.get_or_insert_with(|| rows.location().fault("expected an id and a title"));
-        } else {
-            insert(rows.field(0), rows.field(1));
-        }
-    }
-    first_fault.map_or(Ok(()), Err)
+    part.read(&Options { separator: Some(separator), quoting, ..lines }, |table| {
+        each_row(table, &[0, 1], |batch, row| {
+            if batch.width(row) < 2 {
+                first_fault.get_or_insert_with(|| {
+                    batch.location(batch.line(row)).fault("expected an id and a title")
+                });
+            } else {
+                insert(&batch.cell(row, 0).text(), &batch.cell(row, 1).text());
+            }
+            Ok(())
+        })
+    })?;
+    first_fault.map_or(Ok(()), |fault| Err(fault.into()))
 }

@@ -1,10 +1,11 @@
 //! Reads ratings and weights, and decides from a whole column which ratings are low.
 
+use sparsemill_columns::numbers::{finite, standard};
+use sparsemill_columns::shown;
 use sparsemill_core::settings::MinRating;
 
 use super::names::{is_count, is_like, is_surely_rating};
-use crate::error::shown;
-use crate::numbers::{finite, standard};
+use crate::ids::is_missing;
 use crate::summary::counted;
 
 /// The top of a usual scale, and the rating below which one is low.
@@ -40,7 +41,6 @@ pub(super) struct Ratings {
     at_highest: u64,
     by_level: [u64; THRESHOLDS.len() + 1],
     has_fractions: bool,
-    pub has_decimal_commas: bool,
 }
 
 /// What is to be done about low ratings.
@@ -62,55 +62,37 @@ impl Ratings {
             at_highest: 0,
             by_level: Default::default(),
             has_fractions: false,
-            has_decimal_commas: false,
         }
     }
 
     #[inline]
-    pub fn parse(&mut self, cell: &[u8]) -> Result<f64, String> {
-        match *cell {
-            [whole @ b'0'..=b'9'] => Ok(f64::from(whole - b'0')),
-            [whole @ b'0'..=b'9', mark @ (b'.' | b','), tenths @ b'0'..=b'9'] => {
-                self.has_decimal_commas |= mark == b',';
-                Ok(f64::from((whole - b'0') * 10 + (tenths - b'0')) / 10.0)
-            }
-            _ => self.parse_any(cell),
+    pub fn level(&self, rating: f64) -> u8 {
+        match self.min_rating {
+            MinRating::AtLeast(lowest) => TOP_LEVEL * u8::from(rating >= lowest),
+            _ => level_of(rating),
         }
     }
 
-    fn parse_any(&mut self, cell: &[u8]) -> Result<f64, String> {
-        let Some((rating, has_comma, other)) = number(cell) else {
-            return flag(cell).ok_or_else(|| {
-                let cell = shown(cell);
-                format!(
-                    "the rating {cell} is not a finite number (data.columns.rating: none ignores it)"
-                )
-            });
-        };
-        if let (MinRating::AtLeast(lowest), Some(other)) = (self.min_rating, other)
-            && (rating >= lowest) != (other >= lowest)
-        {
-            return Err(format!("the rating {} could be {rating:.3} or {other}", shown(cell)));
-        }
-        self.has_decimal_commas |= has_comma;
-        Ok(rating)
-    }
-
-    /// Counts the rating, and returns its level.
     #[inline]
-    pub fn count(&mut self, rating: f64) -> u8 {
-        if let MinRating::AtLeast(lowest) = self.min_rating {
-            return if rating >= lowest { TOP_LEVEL } else { 0 };
-        }
+    pub fn count(&mut self, rating: f64, rows: u64) {
+        self.note_highest(rating, rows);
+        self.lowest = self.lowest.min(rating);
+        self.has_fractions |= rating != rating as i64 as f64;
+        self.by_level[usize::from(level_of(rating))] += rows;
+    }
+
+    pub fn merge(&mut self, more: &Self) {
+        self.note_highest(more.highest, more.at_highest);
+        self.lowest = self.lowest.min(more.lowest);
+        self.has_fractions |= more.has_fractions;
+        self.by_level.iter_mut().zip(more.by_level).for_each(|(rows, more)| *rows += more);
+    }
+
+    fn note_highest(&mut self, rating: f64, rows: u64) {
         if rating > self.highest {
             (self.highest, self.at_highest) = (rating, 0);
         }
-        self.at_highest += u64::from(rating == self.highest);
-        self.lowest = self.lowest.min(rating);
-        self.has_fractions |= rating != rating as i64 as f64;
-        let level = level_of(rating);
-        self.by_level[usize::from(level)] += 1;
-        level
+        self.at_highest += if rating == self.highest { rows } else { 0 };
     }
 
     fn count_below(&self, threshold: f64) -> u64 {
@@ -189,6 +171,18 @@ impl Ratings {
                 counted(low, "row")
             ));
         }
+        let zeros = self.count_below(1.0);
+        if matches!(meaning, Meaning::Scale(..))
+            && decision.min_rating.is_some()
+            && self.lowest <= 0.0
+            && 2 * zeros > low
+        {
+            decision.advice = Some(format!(
+                "most dislikes ({}) are rated 0 or less, which often means \"not rated\"; if it \
+                 does here, set data.min_rating to none",
+                counted(zeros, "row")
+            ));
+        }
         if meaning == Meaning::Counts && !is_weighted {
             decision.advice = Some(format!(
                 "the rating column seems to hold counts, and every row is an equal positive; set \
@@ -202,6 +196,47 @@ impl Ratings {
 #[inline]
 fn level_of(rating: f64) -> u8 {
     THRESHOLDS.iter().map(|&threshold| u8::from(rating >= threshold)).sum()
+}
+
+/// A rating such as `4` or `3.5`, in tenths.
+#[inline(always)]
+pub(super) fn tenths(cell: &[u8]) -> Option<usize> {
+    let (whole, tenths) = match *cell {
+        [whole] => (whole, b'0'),
+        [whole, b'.', tenths] => (whole, tenths),
+        _ => return None,
+    };
+    (whole.is_ascii_digit() & tenths.is_ascii_digit())
+        .then(|| usize::from((whole - b'0') * 10 + (tenths - b'0')))
+}
+
+/// `None` for a row with no rating. It sets `has_comma` if the cell has a decimal comma.
+pub(super) fn parse_rating(
+    cell: &[u8],
+    min_rating: MinRating,
+    has_comma: &mut bool,
+) -> Result<Option<f64>, String> {
+    if let Some(tenths) = tenths(cell) {
+        return Ok(Some(tenths as f64 / 10.0));
+    }
+    let Some((rating, is_with_comma, other)) = number(cell) else {
+        if is_missing(cell.trim_ascii()) {
+            return Ok(None);
+        }
+        return flag(cell).map(Some).ok_or_else(|| {
+            let cell = shown(cell);
+            format!(
+                "the rating {cell} is not a finite number (data.columns.rating: none ignores it)"
+            )
+        });
+    };
+    if let (MinRating::AtLeast(lowest), Some(other)) = (min_rating, other)
+        && (rating >= lowest) != (other >= lowest)
+    {
+        return Err(format!("the rating {} could be {rating:.3} or {other}", shown(cell)));
+    }
+    *has_comma |= is_with_comma;
+    Ok(Some(rating))
 }
 
 /// A number, whether it has a decimal comma, and what it is if that comma groups thousands.
@@ -218,14 +253,17 @@ fn flag(cell: &[u8]) -> Option<f64> {
     let is = |words: &str| {
         words.split(' ').any(|w| cell.trim_ascii().eq_ignore_ascii_case(w.as_bytes()))
     };
-    is("true yes y t like liked up")
+    is("true yes y t like liked up wahr ja vrai oui verdadero")
         .then_some(1.0)
-        .or(is("false no n f dislike disliked down").then_some(0.0))
+        .or(is("false no n f dislike disliked down falsch nein faux non falso").then_some(0.0))
 }
 
-/// A like column is found by its name alone, so a cell that says nothing clear is no bad row.
-pub(super) fn parse_like(cell: &[u8]) -> Option<f64> {
-    flag(cell).or_else(|| Some(number(cell)?.0))
+/// A number, with 1 for a word such as `true` and 0 for one such as `no`.
+pub(super) fn parse_flag(cell: &[u8]) -> Option<f64> {
+    match *cell {
+        [digit @ b'0'..=b'9'] => Some(f64::from(digit - b'0')),
+        _ => flag(cell).or_else(|| Some(number(cell)?.0)),
+    }
 }
 
 pub(super) fn parse_weight(cell: &[u8]) -> Result<f32, String> {

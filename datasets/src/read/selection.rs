@@ -1,11 +1,13 @@
-//! Which of the files in a folder or a zip make up the table, judged by their names.
+//! Which of the files in a folder or an archive make up the table, judged by their names.
+
+use std::collections::HashSet;
 
 const RATINGS_NAMES: [&str; 3] = ["ratings.csv", "ratings.dat", "u.data"];
 pub(super) const TITLES_NAMES: [&str; 3] = ["movies.csv", "movies.dat", "u.item"];
-const TABLE_ENDINGS: &str = "csv tsv tab psv txt dat data json jsonl ndjson parquet parq pq zip";
+const TABLE_ENDINGS: &str = "csv tsv tab psv txt dat data json jsonl ndjson parquet parq pq arrow \
+    arrows feather ipc mtx xlsx xlsm xlsb xls ods zip tar tgz";
+pub(super) const PACKED_ENDINGS: [&str; 6] = ["", ".gz", ".zst", ".zstd", ".bz2", ".xz"];
 const NOTES: [&str; 4] = ["readme", "license", "licence", "manifest"];
-/// What an .xlsx and an .ods file have inside.
-const WORKBOOK_ENTRIES: [&str; 2] = ["[Content_Types].xml", "META-INF/manifest.xml"];
 
 /// Places in a list of names.
 pub(super) struct Selection {
@@ -16,11 +18,8 @@ pub(super) struct Selection {
 }
 
 impl Selection {
-    /// `names` are relative paths. The error completes a sentence about the folder or zip.
+    /// `names` are relative paths. The error completes a sentence about the folder or archive.
     pub fn among(names: &[String]) -> Result<Self, String> {
-        if names.iter().any(|name| WORKBOOK_ENTRIES.contains(&name.as_str())) {
-            return Err("is a spreadsheet's own file; save the sheet as CSV".into());
-        }
         let is_visible = |name: &str| !name.ends_with('/') && !name.split('/').any(is_hidden);
         let mut files: Vec<usize> = (0..names.len()).filter(|&at| is_visible(&names[at])).collect();
         files.sort_by_key(|&at| &names[at]);
@@ -35,12 +34,17 @@ impl Selection {
             ([], _) => {}
             _ => return Err("holds more than one ratings file; pass the path of one".into()),
         }
-        let tables = having(is_table_name);
+        let mut tables = having(is_table_name);
+        // A workbook beside other tables is more often a copy or a report than one more part.
+        if !tables.iter().all(|&at| is_workbook_name(&names[at])) {
+            tables.retain(|&at| !is_workbook_name(&names[at]));
+        }
         let level = tables.iter().map(|&at| depth(&names[at])).min().ok_or(
-            "holds no table (CSV, TSV, JSON Lines or Parquet); pass the path of the file itself",
+            "holds no table (such as CSV, JSON, Parquet or a workbook); pass the path of the file itself",
         )?;
-        let is_part = |name: &str| is_table_name(leaf(name)) && depth(name) == level;
-        let (parts, others): (Vec<usize>, _) = files.iter().partition(|&&at| is_part(&names[at]));
+        let tables = HashSet::<usize>::from_iter(tables);
+        let is_part = |at: usize| tables.contains(&at) && depth(&names[at]) == level;
+        let (parts, others): (Vec<usize>, _) = files.iter().partition(|&&at| is_part(at));
         let others = others.into_iter().map(|at| names[at].clone());
         let is_unexpected = |name: &String| !is_note(leaf(name)) && !is_titles_name(leaf(name));
         Ok(Self { parts, titles, passed_over: others.filter(is_unexpected).collect() })
@@ -53,11 +57,11 @@ pub(super) fn is_hidden(name: &str) -> bool {
 }
 
 pub(super) fn is_ratings_name(name: &str) -> bool {
-    RATINGS_NAMES.contains(&without_gz(name))
+    RATINGS_NAMES.contains(&unpacked_name(name))
 }
 
-pub(super) fn without_gz(name: &str) -> &str {
-    name.strip_suffix(".gz").unwrap_or(name)
+pub(super) fn unpacked_name(name: &str) -> &str {
+    PACKED_ENDINGS[1..].iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name)
 }
 
 pub(super) fn leaf(name: &str) -> &str {
@@ -65,7 +69,12 @@ pub(super) fn leaf(name: &str) -> &str {
 }
 
 fn is_titles_name(name: &str) -> bool {
-    TITLES_NAMES.contains(&without_gz(name))
+    TITLES_NAMES.contains(&unpacked_name(name))
+}
+
+fn is_workbook_name(name: &str) -> bool {
+    let ending = name.rsplit('.').next().unwrap_or_default().to_lowercase();
+    ending.starts_with("xls") || ending == "ods"
 }
 
 fn is_note(name: &str) -> bool {
@@ -75,7 +84,7 @@ fn is_note(name: &str) -> bool {
 /// Parts such as `part-00000` have no ending, and those such as `orders.csv.001` a number.
 fn is_table_name(name: &str) -> bool {
     let lowered = name.to_lowercase();
-    let has_ending = without_gz(&lowered).rsplit_once('.').is_none_or(|(_, ending)| {
+    let has_ending = unpacked_name(&lowered).rsplit_once('.').is_none_or(|(_, ending)| {
         TABLE_ENDINGS.split(' ').any(|known| known == ending) || ending.parse::<u32>().is_ok()
     });
     has_ending && !is_note(name) && !is_titles_name(name)

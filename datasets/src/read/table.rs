@@ -1,29 +1,49 @@
 //! Reads a table of interactions: checks each row's values, then keeps, filters or skips it.
 
+use std::ops::Range;
+
+use sparsemill_columns::{Batch, Error, Form, Options, Part, shown};
 use sparsemill_core::settings::{
     ColumnChoice, DataLayout, DataSettings, Holdout, MinRating, OnBadRow, Order, TableSettings,
 };
 
-use super::columns::Columns;
-use super::delimited::DelimitedRows;
-use super::json::{self, JsonRows};
-use super::layout::Layout;
-use super::lists::ListRows;
+use super::columns::{self, Columns, KnownNames, LISTS_FIX};
+use super::filters::Seen;
+use super::lists;
 use super::locate::HeldOutFiles;
 use super::names::Role;
-use super::parquet::{ParquetRows, is_parquet};
-use super::part::{Part, Parts, peek};
-use super::ratings::{Ratings, TOP_LEVEL, parse_like, parse_weight};
-use super::rows::{Rows, Step};
-use super::text::{Text, with_text};
+use super::parts::Parts;
+use super::ratings::{Ratings, TOP_LEVEL};
+use super::roles;
+use super::rows::{Counts, Parsed, RowReader};
 use super::times::{Fault, Times};
 use crate::builder::Split;
 use crate::interactions::{Interactions, Row, WeightedRow};
-use crate::summary::ReadAs;
+use crate::summary::{ReadAs, counted};
 use crate::{DataError, Summary};
 
 const PARTS_FIX: &str = "keep only the parts of one table together, or pass one file";
-const NOT_LISTS: &str = "is not separated text, so it cannot be read as lists; remove data.layout";
+/// With this many bad rows and more than a tenth of all, the file is not what it was taken for.
+const MANY_BAD_ROWS: u64 = 10;
+
+/// Why the reading of a part ended early.
+enum Halt {
+    /// The times must be read again from the start.
+    Stale,
+    Failed(DataError),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+impl From<DataError> for Halt {
+    fn from(error: DataError) -> Self {
+        Self::Failed(error)
+    }
+}
 
 /// The source, or a table of validation or test rows.
 struct SplitParts<'a> {
@@ -48,8 +68,11 @@ pub(super) struct Table<'a> {
     settings: &'a DataSettings,
     ratings: Ratings,
     times: Times<'a>,
-    /// Each row's level of rating, unless no rating is too low.
-    levels: Vec<u8>,
+    has_decimal_commas: bool,
+    /// By split, the rows at each level of rating.
+    by_level: [[u64; TOP_LEVEL as usize + 1]; 4],
+    /// The values in the split's watched columns.
+    seen: Seen,
     /// The rating column's name or position.
     rating_name: Option<String>,
     /// The split that is being read.
@@ -57,7 +80,7 @@ pub(super) struct Table<'a> {
     read_as: Option<ReadAs>,
     /// The name and columns of the split's first part that has any.
     first: Option<(String, Columns)>,
-    /// Those of the part before, for one that was cut from it and has no header.
+    /// Those of the part before, for one that has the same header, or none.
     previous: Option<Columns>,
     has_parts: bool,
 }
@@ -70,7 +93,9 @@ impl<'a> Table<'a> {
         held_out: &HeldOutFiles,
         settings: &'a DataSettings,
     ) -> Result<Self, DataError> {
-        let opened = held_out.0.iter().map(|(.., files)| Parts::of(files));
+        let opened = held_out.0.iter().map(|(.., files)| {
+            Parts::of(files, &TableSettings { sheet: None, ..settings.table.clone() })
+        });
         let opened = opened.collect::<Result<Vec<_>, _>>()?;
         let mut splits = vec![SplitParts::new(Split::Train, &settings.source, source)];
         for ((split, path, _), parts) in held_out.0.iter().zip(&opened) {
@@ -85,7 +110,9 @@ impl<'a> Table<'a> {
                 settings,
                 ratings: Ratings::new(settings.min_rating),
                 times,
-                levels: Vec::new(),
+                has_decimal_commas: false,
+                by_level: Default::default(),
+                seen: Seen::default(),
                 rating_name: None,
                 split: Split::Train,
                 read_as: None,
@@ -93,44 +120,58 @@ impl<'a> Table<'a> {
                 previous: None,
                 has_parts: false,
             };
-            splits.iter().try_for_each(|split| table.read_split(split))?;
-            if !table.times.is_stale() {
-                return table.finish(&splits);
+            table.all.users.joins_spellings = !settings.table.is_literal;
+            table.all.items.joins_spellings = !settings.table.is_literal;
+            match splits.iter().try_for_each(|split| table.read_split(split)) {
+                Ok(()) => return table.finish(&splits),
+                Err(Halt::Failed(error)) => return Err(error),
+                Err(Halt::Stale) => times = table.times.refreshed(),
             }
-            times = table.times.refreshed();
         }
     }
 
-    fn read_split(&mut self, split: &SplitParts<'_>) -> Result<(), DataError> {
-        let (rows_before, mut settings) = (self.all.rows.len(), self.settings.table.clone());
+    fn read_split(&mut self, split: &SplitParts<'_>) -> Result<(), Halt> {
+        let (before, mut settings) = (self.summary.clone(), self.settings.table.clone());
+        let rows_before = self.all.rows.len();
         (self.split, self.has_parts) = (split.split, split.parts.len() > 1);
         if self.split != Split::Train {
-            let weight = &mut settings.columns[Role::Weight as usize];
-            *weight = ColumnChoice::IfPresent(Box::new(weight.clone()));
-        }
-        for part in split.parts {
-            if !self.times.is_stale() {
-                self.read_part(part, &settings)?;
+            for role in [Role::Weight, Role::Label] {
+                let choice = &mut settings.columns[role as usize];
+                if role == Role::Weight
+                    || matches!(choice, ColumnChoice::Name(_) | ColumnChoice::Index(_))
+                {
+                    *choice = ColumnChoice::IfPresent(Box::new(choice.clone()));
+                }
             }
         }
-        if self.times.is_stale() {
-            return Ok(());
-        }
-        let unusable = |problem: &str| Err(DataError::unusable(&split.place, problem));
-        let (Some((_, columns)), Some(read_as)) = (self.first.take(), self.read_as.take()) else {
-            return unusable("is empty; it needs rows of a user and an item");
+        split.parts.iter().try_for_each(|part| self.read_part(part, &settings))?;
+        let unusable = |problem: String| DataError::unusable(&split.place, problem);
+        let (Some((_, columns)), Some(mut read_as)) = (self.first.take(), self.read_as.take())
+        else {
+            return Err(unusable("is empty; it needs rows of a user and an item".into()).into());
         };
-        if self.all.rows.len() == rows_before {
-            return unusable(&match &self.summary.first_skipped {
-                None if read_as.format == "lists" => "has no line with a user and an item; if it \
-                    should, set data.separator to what is between them"
-                    .into(),
-                None => "has a header and no rows; export it again with its rows".into(),
-                Some(first) => format!("has only bad rows, the first at {first}; correct them"),
-            });
+        let warnings =
+            columns.filters.check(&std::mem::take(&mut self.seen), &columns).map_err(unusable)?;
+        let taken = (self.all.rows.len() - rows_before) as u64;
+        self.check_rows_left(&before, taken, &read_as, &warnings).map_err(unusable)?;
+        let mut ignore = |role: &str| {
+            read_as
+                .columns
+                .iter_mut()
+                .filter(|it| *it == role)
+                .for_each(|it| *it = "ignored".into());
+        };
+        if self.summary.rows_returned == before.rows_returned {
+            ignore("quantity");
+        }
+        if settings.columns[Role::Title as usize] == ColumnChoice::Detect
+            && self.all.titles.belong_to_rows()
+        {
+            self.all.titles = Default::default();
+            ignore("title");
         }
         if self.split == Split::Train {
-            self.summary.warnings.extend(columns.warning);
+            self.summary.warnings.extend(columns.warnings.into_iter().chain(warnings));
             self.summary.read_as = Some(read_as);
         } else {
             self.summary.held_out_read_as.push(read_as);
@@ -138,102 +179,140 @@ impl<'a> Table<'a> {
         Ok(())
     }
 
-    fn read_part(&mut self, part: &Part, settings: &TableSettings) -> Result<(), DataError> {
-        let start = part.with_bytes(|bytes| Ok(peek(bytes, 8, &part.place)?.0))?;
-        let read_as = if is_parquet(&start) {
-            if settings.layout == DataLayout::Lists {
-                return Err(DataError::unusable(&part.place, NOT_LISTS));
-            }
-            let (mut rows, columns) = ParquetRows::open(part, &settings.columns)?;
-            Some(self.read_rows(part, "Parquet", &mut rows, &columns)?)
-        } else {
-            let (read_as, encoding) = with_text(part, settings.encoding.as_deref(), |text| {
-                self.read_text(part, text, settings)
-            })?;
-            read_as.map(|read_as| ReadAs { encoding: Some(encoding.into()), ..read_as })
-        };
-        match (&mut self.read_as, read_as) {
-            (Some(first), Some(later)) => first.add_part(&later),
-            (first @ None, read_as) => *first = read_as,
-            (Some(_), None) => {}
-        }
-        Ok(())
-    }
-
-    /// `None` for an empty part.
-    fn read_text(
+    /// Refuses a split of which nothing is left, or of which most rows are bad.
+    fn check_rows_left(
         &mut self,
-        part: &Part,
-        mut text: Text<'_>,
-        settings: &TableSettings,
-    ) -> Result<Option<ReadAs>, DataError> {
-        let line_ends = Some(text.line_ends().into());
-        let is_json = settings.separator.is_none() && json::is_json(&text.head);
-        if settings.layout == DataLayout::Lists {
-            if is_json {
-                return Err(DataError::unusable(&part.place, NOT_LISTS));
+        before: &Summary,
+        taken: u64,
+        read_as: &ReadAs,
+        warnings: &[String],
+    ) -> Result<(), String> {
+        let added = |count: fn(&Summary) -> u64| count(&self.summary) - count(before);
+        let (read, skipped, missing) =
+            (added(|it| it.rows_read), added(|it| it.rows_skipped), added(|it| it.rows_missing_id));
+        let first = self.summary.first_skipped.as_deref().unwrap_or_default();
+        Err(match taken {
+            _ if skipped >= MANY_BAD_ROWS && 2 * skipped > read => {
+                format!(
+                    "has {skipped} bad rows of {read}, which are too many to skip; the first is at {first}"
+                )
             }
-            let (mut rows, columns) = ListRows::open(text, settings)?;
-            let read_as = self.read_rows(part, "lists", &mut rows, &columns)?;
-            let (separator, header) = (Some(rows.separator), rows.header);
-            return Ok(Some(ReadAs { line_ends, separator, header, ..read_as }));
-        }
-        if is_json {
-            let columns = json::columns(&text, &settings.columns)?;
-            let mut rows = JsonRows::new(text, &columns);
-            let read_as = self.read_rows(part, "JSON Lines", &mut rows, &columns)?;
-            return Ok(Some(ReadAs { line_ends, ..read_as }));
-        }
-        let earlier = self.previous.as_ref();
-        let layout = Layout::detect(&mut text, settings, earlier).map_err(|error| match error {
-            DataError::Unusable { place, problem } if self.has_parts => DataError::unusable(
-                place,
-                format!("{problem}. If it is no part of the table, {PARTS_FIX}"),
+            1.. => {
+                self.summary.warnings.extend((missing >= MANY_BAD_ROWS && 2 * missing > read).then(|| {
+                    format!(
+                        "most rows ({missing} of {read}) lack a user or an item, and are left out; check \
+                         data.columns, and fill any merged cells"
+                    )
+                }));
+                return Ok(());
+            }
+            0 if skipped > 0 => format!("has only bad rows, the first at {first}; correct them"),
+            0 if read == 0 && read_as.format == "lists" => {
+                "has no line with a user and an item; if it \
+                should, set data.separator to what is between them"
+                    .into()
+            }
+            0 if read == 0 => "has a header and no rows; export it again with its rows".into(),
+            0 if missing == read => {
+                "has no row with both a user and an item; check data.columns".into()
+            }
+            0 => format!(
+                "has no positive among its {}; {}",
+                counted(read, "row"),
+                warnings
+                    .first()
+                    .map_or("check data.keep, data.drop and data.columns.label", |it| it)
             ),
-            error => error,
-        })?;
-        let Some(layout) = layout else { return text.into_lines().expect_blank().map(|()| None) };
-        self.summary.title_rows += layout.title_rows as u64;
-        let mut rows = DelimitedRows::new(text, &layout)?;
-        let read_as = self.read_rows(part, "text", &mut rows, &layout.columns)?;
-        self.previous = Some(layout.columns.clone());
-        let separator = Some(layout.separator.clone());
-        Ok(Some(ReadAs { line_ends, separator, header: layout.header, ..read_as }))
+        })
     }
 
-    fn read_rows(
-        &mut self,
-        part: &Part,
-        format: &str,
-        rows: &mut impl Rows,
-        columns: &Columns,
-    ) -> Result<ReadAs, DataError> {
-        self.check_columns(part, columns).map_err(|why| DataError::unusable(&part.place, why))?;
-        while !self.times.is_stale() {
-            let fault = match rows.advance()? {
-                Step::Row => self.take_row(rows, columns).err(),
-                Step::Bad(problem) => Some(Fault::Row(problem)),
-                Step::Header => {
-                    self.summary.headers_repeated += 1;
-                    None
-                }
-                Step::End => break,
+    fn read_part(&mut self, part: &Part, settings: &TableSettings) -> Result<(), Halt> {
+        let earlier_width = self.previous.as_ref().map(|columns| columns.names.len());
+        let options = Options {
+            hints: Some(&KnownNames(settings)),
+            earlier_width,
+            ..columns::options(settings)
+        };
+        let mut is_begun = false;
+        let read = part.read(&options, |table| {
+            let columns = self.columns_of(&table, settings, part)?;
+            is_begun = true;
+            self.check_columns(part, &columns)
+                .map_err(|why| DataError::unusable(&part.place, why))?;
+            let is_text = matches!(table.form.format, "text" | "a sheet");
+            let reader = RowReader {
+                columns: &columns,
+                settings: self.settings,
+                has_first_column: is_text,
+                has_unix_times: self.times.are_unix(),
+                split: self.split,
             };
-            if let Some(fault) = fault {
-                self.reject(part, rows, fault)?;
+            let hint = if table.form.has_header || settings.layout == DataLayout::Lists {
+                String::new()
+            } else {
+                format!(" ({LISTS_FIX})")
+            };
+            let take = |batch: &Batch, parsed| self.take(part, batch, parsed, &reader, &hint);
+            let form = table.for_each(&columns.used(), |batch| reader.read(batch), take)?;
+            self.add_part(part, form, columns);
+            Ok(())
+        });
+        read.map(drop).map_err(|halt| match halt {
+            Halt::Failed(DataError::Unusable { place, problem }) if self.has_parts && !is_begun => {
+                let problem = format!("{problem}. If it is no part of the table, {PARTS_FIX}");
+                DataError::unusable(place, problem).into()
             }
+            halt => halt,
+        })
+    }
+
+    /// The columns are profiled once, unless a part has other ones than the part before.
+    fn columns_of(
+        &self,
+        table: &sparsemill_columns::Table<'_>,
+        settings: &TableSettings,
+        part: &Part,
+    ) -> Result<Columns, DataError> {
+        let is_same = |earlier: &&Columns| {
+            let mut names = earlier.names.iter().zip(&table.names);
+            earlier.names.len() == table.names.len()
+                && names.all(|(earlier, own)| {
+                    own == earlier || own.is_empty() && !table.form.has_header
+                })
+        };
+        match self.previous.as_ref().filter(is_same) {
+            _ if settings.layout == DataLayout::Lists => lists::columns(table, &part.place),
+            Some(earlier) => Ok(earlier.clone()),
+            None => roles::assign(table, settings, &part.place),
         }
-        self.summary.rows_empty += rows.empty_rows();
+    }
+
+    fn add_part(&mut self, part: &Part, form: Form, columns: Columns) {
+        let (summary, passed_over) = (&mut self.summary, form.passed_over);
+        summary.rows_empty += passed_over.empty;
+        summary.title_rows += passed_over.notes;
+        summary.headers_repeated += passed_over.headers;
+        summary.lines_continued += passed_over.continued;
+        summary.rows_with_stray_quotes += passed_over.stray_quotes;
+        let is_lists = self.settings.table.layout == DataLayout::Lists;
         let role_of = |column| columns.role_of(column).unwrap_or("ignored").to_string();
-        Ok(ReadAs {
+        let read_as = ReadAs {
             file: part.name.clone(),
             parts: 1,
-            format: format.into(),
-            header: true,
-            columns: (0..columns.width).map(role_of).collect(),
+            format: if is_lists { "lists" } else { form.format }.into(),
+            encoding: form.encoding.map(Into::into),
+            line_ends: form.line_ends.map(Into::into),
+            separator: form.separator,
+            header: form.has_header,
+            columns: (0..columns.names.len()).map(role_of).collect(),
             column_names: columns.printable_names(),
             ..ReadAs::default()
-        })
+        };
+        match &mut self.read_as {
+            Some(first) => first.add_part(&read_as),
+            first => *first = Some(read_as),
+        }
+        self.previous = Some(columns);
     }
 
     fn check_columns(&mut self, part: &Part, columns: &Columns) -> Result<(), String> {
@@ -246,10 +325,10 @@ impl<'a> Table<'a> {
                     let fix = "remove data.min_rating, or set data.columns.rating";
                     return Err(format!("has no rating column; {fix}"));
                 }
-                (_, Holdout::After(_), _) if columns.time.is_none() => {
+                (_, Holdout::After(_), _) if columns.time.is_empty() => {
                     return lacks_time("data.holdout");
                 }
-                (.., Order::Time) if columns.time.is_none() => return lacks_time("data.order"),
+                (.., Order::Time) if columns.time.is_empty() => return lacks_time("data.order"),
                 _ => self.summary.weighted = columns.weight.is_some(),
             }
         }
@@ -264,65 +343,133 @@ impl<'a> Table<'a> {
         Err(format!("has {}, but {name} has {}; {PARTS_FIX}", columns.describe(), first.describe()))
     }
 
-    #[inline]
-    fn take_row(&mut self, rows: &impl Rows, columns: &Columns) -> Result<(), Fault> {
-        let (user, user_was_padded) = rows.id(Role::User, columns.user)?;
-        let (item, item_was_padded) = rows.id(Role::Item, columns.item)?;
-        let rating = match columns.rating {
-            Some(at) => Some(self.ratings.parse(rows.cell(at))?),
-            None => columns.like.and_then(|at| parse_like(rows.cell(at))),
-        };
-        let weight = columns.weight.map_or(Ok(1.0), |at| parse_weight(rows.cell(at)))?;
-        let time = match (self.settings.table.order, self.settings.table.layout, columns.time) {
-            (Order::Rows, ..) | (Order::Auto, DataLayout::Lists, _) => self.all.rows.len() as i64,
-            (Order::None, ..) | (.., None) => 0,
-            (.., Some(at)) => self.time_of(rows, at, columns.clock)?,
-        };
-        let level = rating.map_or(TOP_LEVEL, |rating| self.ratings.count(rating));
-        if self.settings.min_rating != MinRating::None {
-            self.levels.push(level);
-        }
-        self.summary.ids_trimmed += u64::from(user_was_padded) + u64::from(item_was_padded);
-        let (user, item) = (self.all.users.code(user), self.all.items.code(item));
-        if self.summary.weighted {
-            self.all.weights.push(WeightedRow { user, item, weight });
-        }
-        if let Some(column) = columns.title {
-            self.all.titles.insert(item, time, rows.cell(column));
-        }
-        self.all.rows.push(Row { user, item, time, split: self.split });
-        Ok(())
-    }
-
-    #[inline]
-    fn time_of(&mut self, rows: &impl Rows, at: usize, clock: Option<usize>) -> Result<i64, Fault> {
-        match (rows.moment(at), clock) {
-            (Some(nanos), _) => self.times.typed(nanos),
-            (None, None) => self.times.parse(rows.cell(at)),
-            (None, Some(clock)) => self.times.parse(&[rows.cell(at), rows.cell(clock)].join(&b' ')),
-        }
-    }
-
-    #[cold]
-    fn reject(&mut self, part: &Part, rows: &impl Rows, fault: Fault) -> Result<(), DataError> {
-        let problem = match fault {
-            Fault::Column(problem) => return Err(rows.location().fault(problem)),
-            Fault::Row(problem) if self.settings.on_bad_row == OnBadRow::Error => {
-                return Err(DataError::BadRow { location: rows.location(), problem });
+    /// Takes a batch's rows. Ids get their codes here, and the times their unit and order of day
+    /// and month, since both depend on the rows before.
+    fn take(
+        &mut self,
+        part: &Part,
+        batch: &Batch,
+        mut parsed: Parsed,
+        reader: &RowReader<'_>,
+        hint: &str,
+    ) -> Result<(), Halt> {
+        let (columns, rows_before) = (reader.columns, self.all.rows.len());
+        let mut untimed = Vec::new();
+        for (at, stamp) in &parsed.stamps {
+            let place = parsed.places[*at as usize] as usize;
+            match self.times.take(stamp, &|| shown(&reader.time_text(batch, place))) {
+                Ok(time) => parsed.rows[*at as usize].time = time,
+                Err(Fault::Column(problem)) => {
+                    return Err(batch.location(batch.line(place)).fault(problem).into());
+                }
+                Err(Fault::Row(problem)) => {
+                    parsed.bad_rows.push((batch.line(place), problem));
+                    untimed.push(*at as usize);
+                }
             }
-            Fault::Row(problem) => problem,
-        };
-        self.summary.rows_skipped += 1;
-        self.summary.first_skipped.get_or_insert_with(|| {
-            let (location, name) = (rows.location(), &part.name);
-            let of_part = if self.has_parts || self.split != Split::Train {
-                format!(" of {name}")
-            } else {
-                String::new()
-            };
-            format!("{} {}{of_part}: {problem}", location.unit, location.number)
-        });
+        }
+        let starts = [0].into_iter().chain(untimed.iter().map(|at| at + 1));
+        for (start, &end) in starts.zip(untimed.iter().chain([&parsed.rows.len()])) {
+            self.add_rows(batch, &parsed, start..end, columns.title);
+        }
+        self.ratings.merge(&parsed.ratings);
+        if self.times.is_stale() {
+            return Err(Halt::Stale);
+        }
+        if let Some(line) = parsed.other_header {
+            let problem = "a second header has other columns than the first; keep the tables as \
+                           separate files in one folder";
+            return Err(batch.location(line).fault(problem).into());
+        }
+        self.has_decimal_commas |= parsed.has_decimal_commas;
+        let first_names = self.first.as_ref().map_or(&columns.names, |(_, first)| &first.names);
+        self.seen.merge(parsed.seen, &columns.names, first_names);
+
+        let (taken, bad) =
+            ((self.all.rows.len() - rows_before) as u64, parsed.bad_rows.len() as u64);
+        self.count(&parsed.counts, taken + bad);
+        let Some((line, mut problem)) = parsed.bad_rows.into_iter().min() else { return Ok(()) };
+        if problem.starts_with("expected") {
+            problem += hint;
+        }
+        let location = batch.location(line);
+        match self.settings.on_bad_row {
+            // Skipping so many rows would give a wrong result, so it is not offered.
+            OnBadRow::Error if bad >= MANY_BAD_ROWS && 10 * bad > taken + bad => {
+                let problem = format!(
+                    "{problem}; {bad} of the {} rows here are bad, so check how the file is read",
+                    taken + bad
+                );
+                return Err(location.fault(problem).into());
+            }
+            OnBadRow::Error => return Err(DataError::BadRow { location, problem }.into()),
+            OnBadRow::Skip => self.summary.rows_skipped += bad,
+        }
+        let is_one_file = !self.has_parts && self.split == Split::Train;
+        let of_part = if is_one_file { String::new() } else { format!(" of {}", part.name) };
+        self.summary
+            .first_skipped
+            .get_or_insert(format!("{} {}{of_part}: {problem}", location.unit, location.number));
         Ok(())
+    }
+
+    fn add_rows(
+        &mut self,
+        batch: &Batch,
+        parsed: &Parsed,
+        range: Range<usize>,
+        title: Option<usize>,
+    ) {
+        let (Interactions { users, items, rows, weights, titles, .. }, table) =
+            (&mut self.all, &self.settings.table);
+        let first = rows.len();
+        rows.extend_from_slice(&parsed.rows[range.clone()]);
+        let rows = &mut rows[first..];
+        let by_level = &mut self.by_level[self.split as usize];
+        for row in rows.iter_mut() {
+            by_level[usize::from(row.level())] += 1;
+            (row.user, row.item) =
+                (users.code(parsed.id(row.user)), items.code(parsed.id(row.item)));
+        }
+        if matches!(
+            (table.order, table.layout),
+            (Order::Rows, _) | (Order::Auto, DataLayout::Lists)
+        ) {
+            rows.iter_mut().zip(first as i64..).for_each(|(row, place)| row.time = place);
+        }
+        if self.summary.weighted {
+            weights.extend(rows.iter().zip(range.clone()).map(|(&Row { user, item, .. }, at)| {
+                WeightedRow {
+                    user,
+                    item,
+                    weight: parsed.weights.get(at).map_or(1.0, |&weight| weight),
+                }
+            }));
+        }
+        if let Some(column) = title {
+            for (row, &place) in rows.iter().zip(&parsed.places[range]) {
+                titles.insert(row.item, row.time, &batch.cell(place as usize, column).text());
+            }
+        }
+    }
+
+    /// `others` are the rows that were taken, and the bad ones.
+    fn count(&mut self, counts: &Counts, others: u64) {
+        let summary = &mut self.summary;
+        let [labelled_no, returned, not_kept, dropped] = counts.filtered;
+        summary.rows_read +=
+            others + counts.missing_id + counts.totals + counts.filtered.iter().sum::<u64>();
+        summary.rows_missing_id += counts.missing_id;
+        summary.rows_of_totals += counts.totals;
+        summary.rows_labelled_no += labelled_no;
+        summary.rows_returned += returned;
+        summary.rows_not_kept += not_kept;
+        summary.rows_dropped += dropped;
+        summary.headers_repeated += counts.headers;
+        summary.rows_empty += counts.empty;
+        summary.title_rows += counts.comments;
+        summary.rows_unrated += counts.unrated;
+        summary.ids_trimmed += counts.trimmed_ids;
     }
 
     fn finish(mut self, splits: &[SplitParts<'_>]) -> Result<Self, DataError> {
@@ -351,7 +498,7 @@ impl<'a> Table<'a> {
     fn settle_times(&mut self) -> Result<(), String> {
         let reads_times = matches!(self.settings.table.order, Order::Auto | Order::Time);
         for read_as in self.summary.read_as.iter_mut().chain(&mut self.summary.held_out_read_as) {
-            read_as.decimal_commas = self.ratings.has_decimal_commas;
+            read_as.decimal_commas = self.has_decimal_commas;
             let has_times = reads_times && read_as.columns.iter().any(|role| role == "time");
             read_as.time_format = has_times.then(|| self.times.settle()).transpose()?;
         }
@@ -367,31 +514,33 @@ impl<'a> Table<'a> {
         Ok(())
     }
 
-    /// Makes dislikes of the rows below `min_level`, and drops the others of weight 0. Returns the
+    /// Lets the rows below `min_level` be dislikes, and drops the others of weight 0. Returns the
     /// counts by split.
     fn mark_dislikes(&mut self, min_level: u8) -> [RowCounts; 4] {
-        let mut counts = [RowCounts::default(); 4];
-        let (mut levels, mut weights) =
-            (std::mem::take(&mut self.levels).into_iter(), self.all.weights.iter_mut());
-        self.all.rows.retain_mut(|row| {
-            let (counts, weighted) = (&mut counts[row.split as usize], weights.next());
-            if levels.next().is_some_and(|level| level < min_level) {
-                counts.low += 1;
-                row.split = Split::Disliked;
-                weighted.into_iter().for_each(|row| row.weight = 0.0);
-                return true;
-            }
-            let is_liked = weighted.is_none_or(|row| row.weight > 0.0);
-            counts.liked += u64::from(is_liked);
-            self.summary.rows_without_weight += u64::from(!is_liked);
-            is_liked
+        self.all.min_level = min_level;
+        let mut counts = self.by_level.map(|levels| {
+            let (low, liked) = levels.split_at(min_level.into());
+            RowCounts { liked: liked.iter().sum(), low: low.iter().sum() }
         });
         self.summary.rows_filtered = counts.iter().map(|counts| counts.low).sum();
+        if self.summary.weighted {
+            let mut weights = self.all.weights.iter_mut();
+            self.all.rows.retain(|row| {
+                let (Some(weighted), is_low) = (weights.next(), row.level() < min_level) else {
+                    return true;
+                };
+                let is_weightless = !is_low && weighted.weight == 0.0;
+                weighted.weight = if is_low { 0.0 } else { weighted.weight };
+                counts[row.split() as usize].liked -= u64::from(is_weightless);
+                self.summary.rows_without_weight += u64::from(is_weightless);
+                !is_weightless
+            });
+        }
         counts
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct RowCounts {
     liked: u64,
     low: u64,

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
+use sparsemill_columns::dates::{self, Date, SECOND_NANOS};
+use sparsemill_columns::numbers::{finite, is_scientific, standard};
+use sparsemill_columns::shown;
 use sparsemill_core::settings::TimeFormat;
-
-use super::dates::{self, Date, SECOND_NANOS};
-use crate::error::shown;
-use crate::numbers::{finite, is_scientific, standard};
 
 /// Each order as `data.time_format` names it, and as the summary does.
 const ORDERS: [(&str, &str); 3] =
@@ -33,6 +32,68 @@ pub(super) enum Fault {
 impl From<String> for Fault {
     fn from(problem: String) -> Self {
         Self::Row(problem)
+    }
+}
+
+type Shown<'a> = &'a dyn Fn() -> String;
+
+/// A time as far as its own cell says.
+pub(super) enum Stamp {
+    Number {
+        whole: i64,
+        fraction: f64,
+        is_rounded: bool,
+    },
+    Date(Date),
+    /// Nanoseconds since 1970, by the file's format or by a pattern.
+    Typed(i64),
+}
+
+impl Stamp {
+    /// The unit of a Unix time and its nanoseconds. Only the first in each unit need be taken.
+    #[inline]
+    pub fn unix(whole: i64) -> Option<(usize, i64)> {
+        let unit = UNIT_LIMITS.iter().filter(|&&limit| whole.unsigned_abs() >= limit).count();
+        Some((unit, whole.checked_mul(UNITS[unit].0).filter(|nanos| UNIX_NANOS.contains(nanos))?))
+    }
+
+    #[inline]
+    pub fn parse(cell: &[u8], format: Option<&TimeFormat>) -> Result<Self, String> {
+        // Eighteen digits cannot overflow.
+        if format.is_none() && (1..=18).contains(&cell.len()) {
+            let add = |time: i64, byte: &u8| {
+                byte.is_ascii_digit().then(|| time * 10 + i64::from(byte - b'0'))
+            };
+            if let Some(whole) = cell.iter().try_fold(0, add) {
+                return Ok(Self::Number { whole, fraction: 0.0, is_rounded: false });
+            }
+        }
+        Self::parse_any(cell, format)
+    }
+
+    fn parse_any(cell: &[u8], format: Option<&TimeFormat>) -> Result<Self, String> {
+        let text = str::from_utf8(cell).unwrap_or_default().trim();
+        if let Some(TimeFormat::Pattern(pattern)) = format {
+            return dates::parse_as(text, pattern)
+                .map(Self::Typed)
+                .ok_or_else(|| misfit(&|| shown(cell)));
+        }
+        let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
+        let year_first = format == Some(&TimeFormat::YearFirst);
+        // Some numbers, such as 20240105.5, would pass for a date.
+        let may_be_date = if is_digits { year_first } else { text.parse::<f64>().is_err() };
+        if let Some(date) = may_be_date.then(|| dates::parse(text, year_first)).flatten() {
+            return Ok(Self::Date(date));
+        }
+        let (whole, fraction) = whole_and_fraction(&standard(text).0).ok_or_else(|| {
+            format!(
+                "the time {} is not a number or a date in a known form (data.time_format takes a \
+                 pattern; data.columns.time: none ignores it)",
+                shown(cell)
+            )
+        })?;
+        let is_rounded = text.len() <= ROUNDED_BYTES && is_scientific(text);
+        Ok(Self::Number { whole, fraction, is_rounded })
     }
 }
 
@@ -77,58 +138,39 @@ impl<'a> Times<'a> {
         self.is_stale
     }
 
+    /// Whether a number in the range of Unix times is one.
+    pub fn are_unix(&self) -> bool {
+        self.format.is_none() && !self.is_unitless
+    }
+
     /// For reading the rows again with what has been learned, which can happen three times.
     pub fn refreshed(self) -> Self {
         Self { is_stale: false, seen: Seen::default(), ..self }
     }
 
-    /// For a time that the format gives as such.
-    pub fn typed(&mut self, nanos: i64) -> Result<i64, Fault> {
-        if self.seen.other_numbers {
-            return Err(Fault::Column("the times are dates here, but plain numbers before".into()));
+    /// The time of the next row. `cell` gives it as a message shows it.
+    #[inline]
+    pub fn take(&mut self, stamp: &Stamp, cell: Shown<'_>) -> Result<i64, Fault> {
+        match stamp {
+            &Stamp::Number { whole, fraction, is_rounded } => {
+                if is_rounded {
+                    self.rounded.get_or_insert_with(cell);
+                }
+                self.number(whole, fraction, cell)
+            }
+            Stamp::Date(date) => self.date(date, cell),
+            Stamp::Typed(_) if self.seen.other_numbers => {
+                Err(Fault::Column("the times are dates here, but plain numbers before".into()))
+            }
+            &Stamp::Typed(nanos) => {
+                self.seen.typed = true;
+                Ok(nanos)
+            }
         }
-        self.seen.typed = true;
-        Ok(nanos)
     }
 
     #[inline]
-    pub fn parse(&mut self, cell: &[u8]) -> Result<i64, Fault> {
-        // Eighteen digits cannot overflow.
-        let is_short = self.format.is_none() && (1..=18).contains(&cell.len());
-        if is_short && cell.iter().all(u8::is_ascii_digit) {
-            let whole = cell.iter().fold(0, |time, &digit| time * 10 + i64::from(digit - b'0'));
-            return self.number(whole, 0.0, cell);
-        }
-        self.parse_any(cell)
-    }
-
-    fn parse_any(&mut self, cell: &[u8]) -> Result<i64, Fault> {
-        let text = str::from_utf8(cell).unwrap_or_default().trim();
-        if let Some(TimeFormat::Pattern(pattern)) = self.format {
-            return dates::parse_as(text, pattern).ok_or_else(|| misfit(cell));
-        }
-        let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
-        let year_first = self.format == Some(&TimeFormat::YearFirst);
-        // Some numbers, such as 20240105.5, would pass for a date.
-        let may_be_date = if is_digits { year_first } else { text.parse::<f64>().is_err() };
-        if let Some(date) = may_be_date.then(|| dates::parse(text, year_first)).flatten() {
-            return self.date(date, cell);
-        }
-        let (whole, fraction) = whole_and_fraction(&standard(text).0).ok_or_else(|| {
-            format!(
-                "the time {} is not a number or a date in a known form (data.time_format takes a \
-                 pattern; data.columns.time: none ignores it)",
-                shown(cell)
-            )
-        })?;
-        if text.len() <= ROUNDED_BYTES && is_scientific(text) {
-            self.rounded.get_or_insert_with(|| shown(cell));
-        }
-        self.number(whole, fraction, cell)
-    }
-
-    #[inline]
-    fn number(&mut self, whole: i64, fraction: f64, cell: &[u8]) -> Result<i64, Fault> {
+    fn number(&mut self, whole: i64, fraction: f64, cell: Shown<'_>) -> Result<i64, Fault> {
         if self.is_unitless {
             self.seen.other_numbers = true;
             return Ok(whole);
@@ -146,13 +188,11 @@ impl<'a> Times<'a> {
         self.note_number(unit, nanos, cell).map(|()| nanos)
     }
 
-    fn note_number(&mut self, unit: usize, nanos: i64, cell: &[u8]) -> Result<(), Fault> {
+    fn note_number(&mut self, unit: usize, nanos: i64, cell: Shown<'_>) -> Result<(), Fault> {
         let has_unit = matches!(self.format, Some(TimeFormat::Seconds | TimeFormat::Milliseconds));
         if !has_unit && !UNIX_NANOS.contains(&nanos) {
             if self.seen.has_dates() {
-                return Err(
-                    format!("the time {} is a plain number among dates", shown(cell)).into()
-                );
+                return Err(format!("the time {} is a plain number among dates", cell()).into());
             }
             self.seen.other_numbers = true;
         }
@@ -164,15 +204,15 @@ impl<'a> Times<'a> {
         Ok(())
     }
 
-    fn date(&mut self, date: Date, cell: &[u8]) -> Result<i64, Fault> {
+    fn date(&mut self, date: &Date, cell: Shown<'_>) -> Result<i64, Fault> {
         if self.seen.other_numbers {
-            return Err(format!("the time {} is a date among plain numbers", shown(cell)).into());
+            return Err(format!("the time {} is a date among plain numbers", cell()).into());
         }
         let (seen, nanos) = match date {
-            Date::YearFirst(nanos) => (&mut self.seen.year_first, nanos),
-            Date::MonthNamed(nanos) => (&mut self.seen.month_names, nanos),
+            Date::YearFirst(nanos) => (&mut self.seen.year_first, *nanos),
+            Date::MonthNamed(nanos) => (&mut self.seen.month_names, *nanos),
             Date::ByOrder(readings) => {
-                let nanos = self.choose(readings, cell)?;
+                let nanos = self.choose(**readings, cell)?;
                 (&mut self.seen.ordered_dates, nanos)
             }
         };
@@ -190,9 +230,9 @@ impl<'a> Times<'a> {
         (0..ORDERS.len()).filter(|&order| self.misfits[order].is_none())
     }
 
-    fn choose(&mut self, readings: [Option<i64>; 3], cell: &[u8]) -> Result<i64, Fault> {
+    fn choose(&mut self, readings: [Option<i64>; 3], cell: Shown<'_>) -> Result<i64, Fault> {
         if let Some(order) = self.chosen_order() {
-            return readings[order].ok_or_else(|| misfit(cell));
+            return readings[order].ok_or_else(|| misfit(cell).into());
         }
         let before = self.fitting_orders().next().unwrap_or(0);
         let reading = self.fitting_orders().find_map(|order| Some((order, readings[order]?)));
@@ -201,7 +241,7 @@ impl<'a> Times<'a> {
             return Err(Fault::Column(format!(
                 "the date {} is {}, but the earlier {} is not; make them agree, or set \
                  data.time_format to {} or {}",
-                shown(cell),
+                cell(),
                 ORDERS[own].1,
                 self.misfits[own].as_deref().unwrap_or_default(),
                 ORDERS[before].0,
@@ -211,10 +251,10 @@ impl<'a> Times<'a> {
         self.is_stale |= self.disputes[before][order].is_some();
         for (one, reading) in readings.iter().enumerate() {
             if reading.is_none() {
-                self.misfits[one].get_or_insert_with(|| shown(cell));
+                self.misfits[one].get_or_insert_with(cell);
             }
             for other in (one + 1..ORDERS.len()).filter(|&other| readings[other] != *reading) {
-                self.disputes[one][other].get_or_insert_with(|| shown(cell));
+                self.disputes[one][other].get_or_insert_with(cell);
             }
         }
         Ok(nanos)
@@ -231,7 +271,9 @@ impl<'a> Times<'a> {
                 ));
             }
             Some(Date::YearFirst(nanos)) => Some(nanos),
-            _ => self.clone().parse(text.as_bytes()).ok(),
+            _ => Stamp::parse(text.as_bytes(), self.format)
+                .ok()
+                .and_then(|stamp| self.clone().take(&stamp, &String::new).ok()),
         };
         time.ok_or_else(|| {
             format!(
@@ -250,8 +292,8 @@ impl<'a> Times<'a> {
             if let Some(date) = &self.disputes[first][other] {
                 let [(one_key, one), (other_key, other)] = [ORDERS[first], ORDERS[other]];
                 return Err(format!(
-                    "has dates such as {date} that could be {one} or {other}; set \
-                     data.time_format to {one_key} or {other_key}"
+                    "has dates such as {date} that could be {one} or {other}; use --set \
+                     data.time_format={one_key} or --set data.time_format={other_key}"
                 ));
             }
         }
@@ -269,8 +311,8 @@ impl<'a> Times<'a> {
     }
 }
 
-fn misfit(cell: &[u8]) -> Fault {
-    Fault::Row(format!("the time {} does not fit data.time_format", shown(cell)))
+fn misfit(cell: Shown<'_>) -> String {
+    format!("the time {} does not fit data.time_format", cell())
 }
 
 /// Apart, because a float cannot hold all the digits of a time in nanoseconds.

@@ -47,7 +47,11 @@ fn settings_give_roles_by_name_or_position() {
 #[test]
 fn doubt_names_the_setting_that_settles_it() {
     for (columns, text, problem) in [
-        ("", "user,sku,product id\n1,2,3", "(\"sku\", \"product id\"); set data.columns.item"),
+        (
+            "",
+            "user,sku,product id\n1,2,3",
+            "--set data.columns.item=sku; or --set 'data.columns.item=product id'",
+        ),
         ("", "user,customer id,item\n1,2,3", "set data.columns.user"),
         ("", "user,item,order date,invoice date\n1,2,3,4", "set data.columns.time"),
         ("user: who", "user,item\n1,2", "set data.columns.user to one of \"user\", \"item\""),

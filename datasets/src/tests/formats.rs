@@ -131,7 +131,7 @@ fn the_summary_says_how_the_file_was_read() {
     let expected = format!(
         "{}: 1 user, 2 items, 2 interactions\n\
          Read r.csv as UTF-8 text separated by \";\", with a header: item, user, rating \"stars\"; \
-         1 other column ignored\n\
+         1 other column ignored: \"shop\"\n\
          With no time column, a random item is held out for 1 user; 1 repeated row merged; \
          1 row below data.min_rating",
         sandbox.path("r.csv").display()

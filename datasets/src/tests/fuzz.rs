@@ -46,11 +46,11 @@ const NOISE: [&[u8]; 30] = [
     b"\xff\xfe",
 ];
 
-fn cases() -> u64 {
+pub(super) fn cases() -> u64 {
     std::env::var("SPARSEMILL_FUZZ_CASES").map_or(4_000, |cases| cases.parse().unwrap())
 }
 
-fn pick<T>(choices: &[T], stream: Stream, at: u64) -> &T {
+pub(super) fn pick<T>(choices: &[T], stream: Stream, at: u64) -> &T {
     &choices[stream.below(at, choices.len() as u32) as usize]
 }
 
@@ -89,6 +89,7 @@ fn a_mutated_file_gives_sound_data_or_a_printable_error() {
                     (0..data.items()).all(|item| !data.item_id(item).is_empty()),
                     "seed {seed}"
                 );
+                assert_accounted(&data);
                 accepted += 1;
                 listing(&data).concat() + &data.summary().to_string().replace('\n', " ")
             }

@@ -3,12 +3,15 @@
 mod bad_input;
 mod cache;
 mod columns;
+mod dialects;
 mod download;
+mod exports;
 mod formats;
 mod fuzz;
 mod given;
 mod held_out;
 mod history;
+mod limits;
 mod lists;
 mod parquet;
 mod parts;
@@ -72,7 +75,13 @@ impl Sandbox {
 
     /// With `data` settings in YAML's flow style, less the braces.
     fn set(settings: &str) -> Self {
-        Self::with(for_tests(&[&format!("data={{source: a, {settings}}}")]).unwrap().data)
+        Self::assign(&[&format!("data={{{settings}}}")])
+    }
+
+    /// With assignments as they follow `--set`, on top of those for one's own table.
+    fn assign(assignments: &[&str]) -> Self {
+        let own = ["data.source=a", "data.columns.label=auto"];
+        Self::with(for_tests(&[&own, assignments].concat()).unwrap().data)
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -157,4 +166,32 @@ fn zip(entries: &[(&str, &str)]) -> Vec<u8> {
         packer.write_all(content.as_bytes()).unwrap();
     }
     packer.finish().unwrap().into_inner()
+}
+
+fn zstd(content: impl AsRef<[u8]>) -> Vec<u8> {
+    zstd::encode_all(content.as_ref(), 1).unwrap()
+}
+
+fn bzip2(content: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut packer = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
+    packer.write_all(content.as_ref()).unwrap();
+    packer.finish().unwrap()
+}
+
+fn tar(name: &str, content: &[u8]) -> Vec<u8> {
+    let (mut packer, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    header.set_size(content.len() as u64);
+    packer.append_data(&mut header, name, content).unwrap();
+    packer.into_inner().unwrap()
+}
+
+/// Each row that was read is a positive, or is counted under one reason.
+#[track_caller]
+fn assert_accounted(data: &Dataset) {
+    let summary = serde_json::to_value(data.summary()).unwrap();
+    let reasons = "interactions rows_merged rows_filtered rows_overruled rows_without_weight \
+                   rows_missing_id rows_of_totals rows_labelled_no rows_returned rows_not_kept \
+                   rows_dropped rows_skipped";
+    let counted = reasons.split(' ').map(|reason| summary[reason].as_u64().unwrap()).sum::<u64>();
+    assert_eq!(counted, data.summary().rows_read, "{summary}");
 }

@@ -81,7 +81,11 @@ fn numbers_are_read_as_their_type_says() {
 fn a_bad_row_has_its_number() {
     let read =
         |columns: [&str; 2], rows| Sandbox::new().read(file(&columns, rows, Compression::SNAPPY));
-    assert_refused(read(["int32 user", "int32 item"], "1,2\n1,3\n,4\n1,5"), "row 3: the user id");
-    assert_refused(read(["double user", "int32 item"], "1,2\n1e16,3"), "may have lost digits");
+    let data = read(["int32 user", "int32 item"], "1,2\n1,3\n,4\n1,5").unwrap();
+    assert_eq!((data.users(), data.summary().rows_missing_id), (1, 1));
+    assert_refused(
+        read(["double user", "int32 item"], "1,2\n1,3\n1e16,3"),
+        "row 3: the id \"10000000000000000\" is a floating",
+    );
     assert_refused(read(["int96 user", "int32 item"], "1,2"), "set data.columns.user");
 }

@@ -35,7 +35,7 @@ fn a_folder_or_a_zip_of_parts_is_one_table() {
 #[test]
 fn a_fault_names_its_part() {
     for (second, problem) in [
-        ("user,item,time\n1,,5\n", "b\\u{1b}.csv, line 2: the item id"),
+        ("user,item,time\n1,2,x\n", "b\\u{1b}.csv, line 2: the time"),
         ("user,item\n1,5\n", "but a.csv has user \"user\", item \"item\", time"),
         ("sku,price\n1,5\n", "If it is no part of the table"),
     ] {
@@ -49,5 +49,42 @@ fn a_fault_names_its_part() {
 #[test]
 fn a_workbook_is_told_from_a_zip_of_parts() {
     let workbook = zip(&[("[Content_Types].xml", ""), ("xl/workbook.xml", "")]);
-    assert_refused(Sandbox::new().read(workbook), "save the sheet as CSV");
+    assert_refused(Sandbox::new().read(workbook), "cannot be read as a workbook");
+}
+
+#[test]
+fn partitions_are_columns_where_the_files_lack_them() {
+    for (first, second, rows) in [
+        ("year=2023/month=12", "year=2024/month=1", "user,item"),
+        ("dt=20231231", "dt=20240101", "user,item"),
+        ("ds=2024-01-01 09%3A00", "ds=2024-01-01 10%3A00", ""),
+    ] {
+        let sandbox = Sandbox::set("holdout: none");
+        sandbox.write(&format!("out/{first}/a.csv"), format!("{rows}\n1,30\n"));
+        sandbox.write(&format!("out/{second}/a.csv"), format!("{rows}\n1,10\n"));
+        let data = sandbox.open("out").unwrap();
+        assert!(data.has_order() && splits(&data) == ["1: 30 10///"], "{first}");
+    }
+    let sandbox = Sandbox::set("holdout: none, drop: {shop: [b]}");
+    sandbox.write("out/date=2024-01-01/shop=a/a.csv", "user,item,date\n1,10,2030-01-01\n");
+    sandbox.write("out/date=2024-01-02/shop=a/a.csv", "user,item,date\n1,30,2020-01-01\n");
+    sandbox.write("out/date=2024-01-02/shop=b/a.csv", "user,item,date\n1,50,2020-01-01\n");
+    assert_eq!(splits(&sandbox.open("out").unwrap()), ["1: 30 10///"]);
+}
+
+#[test]
+fn a_split_of_ones_own_is_never_merged() {
+    for (train, test) in [
+        ("ml_train.csv", "ml_test.csv"),
+        ("train/a.csv", "test/a.csv"),
+        ("split=train/a", "split=val/a"),
+    ] {
+        let sandbox = Sandbox::new();
+        let files = [(train, "1,2\n"), (test, "1,3\n")];
+        files.iter().for_each(|(name, rows)| sandbox.write(&format!("out/{name}"), rows));
+        sandbox.write("out.zip", zip(&files));
+        let path = sandbox.path("out").join(test.split('/').next().unwrap());
+        assert_refused(sandbox.open("out"), &format!("={}", path.display()));
+        assert_refused(sandbox.open("out.zip"), "is already split");
+    }
 }

@@ -9,7 +9,7 @@ fn is_later(settings: &str, times: &[&str]) -> Result<bool, DataError> {
     // A tie would go one way under some seeds and the other way under others.
     let first_is_held_out = |seed| {
         let sandbox = Sandbox::set(&format!("seed: {seed}, {settings}"));
-        Ok(sandbox.read(format!("user\titem\ttime\n{rows}"))?.test_items(0) == [0])
+        Ok::<_, DataError>(sandbox.read(format!("user\titem\ttime\n{rows}"))?.test_items(0) == [0])
     };
     (0..8).try_fold(true, |all, seed| Ok(first_is_held_out(seed)? && all))
 }
@@ -36,6 +36,9 @@ fn each_form_falls_between_the_seconds_around_it() {
         "31. Januar 2024 14.30",
         "Wed, 31 Jan 2024 14:30:00 GMT",
         "Wed Jan 31 09:30:00 EST 2024",
+        "Wed Jan 31 07:30:00 -0700 2024",
+        "Wed Jan 31 15:30:00 +0100 2024",
+        "2024年1月31日 14:30",
         "31/Jan/2024:14:30:00 +0000",
     ] {
         assert!(is_later("", &[time, "1706711399"]).unwrap(), "{time}");
@@ -52,8 +55,11 @@ fn the_order_of_day_and_month_is_settled_by_the_whole_column_or_the_setting() {
     assert!(is_later("time_format: mdy", &[dates[1], dates[0]]).unwrap());
     assert!(is_later("time_format: ymd", &["24/01/02", "23/02/03"]).unwrap());
     assert!(is_later("time_format: '%d%m%Y'", &["01022024", "02012024"]).unwrap());
-    assert_refused(is_later("", &dates), "set data.time_format to dmy or mdy");
-    assert_refused(is_later("", &["24-01-31", "23-01-30"]), "data.time_format to dmy or ymd");
+    assert_refused(
+        is_later("", &dates),
+        "--set data.time_format=dmy or --set data.time_format=mdy",
+    );
+    assert_refused(is_later("", &["24-01-31", "23-01-30"]), "=dmy or --set data.time_format=ymd");
     let mixed = ["13/01/2024", "01/13/2024"];
     assert_refused(
         is_later("on_bad_row: skip", &mixed),

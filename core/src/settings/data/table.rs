@@ -3,6 +3,7 @@
 use serde_yaml::Value;
 
 use crate::settings::check::{Check, parsed};
+use crate::settings::entry::show;
 use crate::settings::{Resolver, Section};
 use crate::{Result, section};
 
@@ -17,6 +18,7 @@ const SEPARATOR_NAMES: [(&str, &str); 7] = [
     ("space", " "),
 ];
 const MAX_SEPARATOR_CHARS: usize = 3;
+pub(super) const LABEL_KEY: &str = "data.columns.label";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum ColumnChoice {
@@ -50,6 +52,22 @@ pub enum Order {
     None,
 }
 
+/// What a quote mark at the start of a cell means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Quoting {
+    /// As in CSV, except in a row where that cannot be meant.
+    #[default]
+    Auto,
+    /// It opens a quoted cell, in which a quote mark is doubled.
+    Csv,
+    /// It opens a quoted cell, in which a quote mark follows a backslash.
+    Backslash,
+    None,
+}
+
+/// Columns, each by its name or its position from 1, and some of their values.
+pub type ColumnValues = Vec<(String, Vec<String>)>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum TimeFormat {
     DayFirst,
@@ -72,9 +90,19 @@ section! {
         pub encoding: Option<String> =>
             if_set("a name such as windows-1252", |value| value.as_str().map(str::to_owned)),
         pub time_format: Option<TimeFormat> => time_format(),
+        pub quoting: Quoting => quoting(),
+        pub sheet: Option<String> => if_set("a sheet's name", scalar),
+        /// Only rows with one of the values, in each of the columns, are positives.
+        pub keep: ColumnValues => column_values(),
+        /// Rows with one of the values, in any of the columns, are left out.
+        pub drop: ColumnValues => column_values(),
     } derived {
-        /// User, item, rating, time, title and weight.
-        pub columns: [ColumnChoice; 6],
+        /// User, item, rating, time, title, weight and label.
+        pub columns: [ColumnChoice; 7],
+        /// Whether only names and positions give columns their roles, and every row counts. It is
+        /// so where `data.columns.label` is unset: for a benchmark, and in what the first release
+        /// stored.
+        pub is_literal: bool,
     }
 }
 
@@ -86,22 +114,28 @@ section! {
         time: ColumnChoice => column(true),
         title: ColumnChoice => column(true),
         weight: ColumnChoice => column(true),
+        label: ColumnChoice => column(true),
     }
 }
 
 impl TableSettings {
     pub(super) fn read(job: &mut Resolver) -> Result<Self> {
-        let Columns { user, item, rating, time, title, weight } = job.read()?;
-        let table = Self { columns: [user, item, rating, time, title, weight], ..job.read()? };
+        let Columns { user, item, rating, time, title, weight, label } = job.read()?;
+        let columns = [user, item, rating, time, title, weight, label];
+        let table = Self { columns, is_literal: !job.is_set(LABEL_KEY), ..job.read()? };
         if table.layout == DataLayout::Lists {
-            let keys = Columns::KEYS.iter().map(|key| key.name).chain(["data.time_format"]);
+            let keys = Columns::KEYS.iter().map(|key| key.name);
+            let is_implied =
+                |key: &&str| *key == LABEL_KEY && table.columns[6] == ColumnChoice::Detect;
+            let keys = keys.filter(|key| !is_implied(key));
+            let keys = keys.chain(["data.time_format", "data.keep", "data.drop"]);
             job.exclude(&Vec::from_iter(keys), "to lists, which have no columns")?;
             if table.order == Order::Time {
                 return Err(job.complain("data.order", "but lists have no times; remove it"));
             }
         }
         // `auto` resolves as an unset key does, so that the two count as the same job.
-        let keys = || Columns::KEYS.iter().chain(Self::KEYS);
+        let keys = || Columns::KEYS.iter().chain(Self::KEYS).filter(|key| key.name != LABEL_KEY);
         job.resolved
             .retain(|(name, value)| !(value == "auto" && keys().any(|key| key.name == *name)));
         Ok(table)
@@ -144,6 +178,37 @@ fn order() -> impl Check<Order> {
         "none" => Some(Order::None),
         _ => None,
     })
+}
+
+fn quoting() -> impl Check<Quoting> {
+    let expected = "auto, csv, backslash or none";
+    parsed(expected, |value| match value.as_str().or(value.is_null().then_some("auto"))? {
+        "auto" => Some(Quoting::Auto),
+        "csv" => Some(Quoting::Csv),
+        "backslash" => Some(Quoting::Backslash),
+        "none" => Some(Quoting::None),
+        _ => None,
+    })
+}
+
+fn column_values() -> impl Check<ColumnValues> {
+    parsed("columns and their values, such as {event: [purchase, like]}", |value| {
+        if value.is_null() {
+            return Some(Vec::new());
+        }
+        let listed = |values: &Value| {
+            let list = values.as_sequence().map_or(std::slice::from_ref(values), Vec::as_slice);
+            list.iter()
+                .map(|it| if it.is_null() { Some(String::new()) } else { scalar(it) })
+                .collect()
+        };
+        let columns = value.as_mapping()?.iter().filter(|(_, values)| !values.is_null());
+        columns.map(|(column, values)| scalar(column).zip(listed(values))).collect()
+    })
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    (value.is_string() || value.is_number() || value.is_bool()).then(|| show(value))
 }
 
 fn separator() -> impl Check<Option<String>> {
@@ -190,7 +255,8 @@ pub(super) mod tests {
         for separator in ["tab", "\"\\t\"", "'::'", "' '", "'|'", "\"\\x01\""] {
             let settings = resolve(&format!(
                 "data: {{source: a.csv, columns: {{user: '7', item: 2, time: none}}, header: true, \
-                 separator: {separator}, encoding: latin1, time_format: '%d%m%Y'}}"
+                 separator: {separator}, encoding: latin1, time_format: '%d%m%Y', \
+                 keep: {{a.b: [1, x, null]}}, drop: {{2: y}}, quoting: none, sheet: 2024}}"
             ))
             .unwrap();
             let [user, item, rating, time, ..] = settings.data.table.columns.clone();
@@ -207,6 +273,8 @@ pub(super) mod tests {
             ("source: a, columns: {time: 0}", "a position from 1, or none"),
             ("source: a, separator: tabs", "comma, semicolon, tab"),
             ("source: a, time_format: dd/mm", "dmy, mdy"),
+            ("source: a, keep: [buy]", "such as {event: [purchase, like]}"),
+            ("source: a, layout: lists, drop: {1: [0]}", "does not apply to lists"),
             ("header: true", "does not apply to demo"),
         ] {
             let message = resolve(&format!("data: {{{setting}}}")).unwrap_err().message;
