@@ -1,4 +1,4 @@
-//! The files that people really have. `tests/fixtures/exports` has small made-up ones in the shapes
+//! The files that people really have. `tests/files/exports` has small made-up ones in the shapes
 //! of real exports, each with 6 users, 5 items and 18 pairs unless a test says otherwise.
 
 use serde_json::Value;
@@ -8,7 +8,7 @@ use crate::harness::{CLUSTER, Outcome, Sandbox, project_file};
 const WHOLE: [u64; 3] = [6, 5, 18];
 
 fn export(name: &str) -> String {
-    project_file(&format!("tests/fixtures/exports/{name}"))
+    project_file(&format!("tests/files/exports/{name}"))
 }
 
 fn inspect(sandbox: &Sandbox, path: &str, settings: &[&str]) -> Outcome {
@@ -99,7 +99,7 @@ fn dislikes_and_earlier_nights_are_never_offered() {
 #[test]
 fn other_formats_and_pipes_give_the_same_model() {
     let sandbox = Sandbox::with_own_defaults();
-    let file = |name: &str| project_file(&format!("tests/fixtures/formats/{name}"));
+    let file = |name: &str| project_file(&format!("tests/files/formats/{name}"));
     let job = ["train.epochs=2", "train.threads=1"];
     sandbox.train("plain", &file("pandas.csv"), &job);
     let train =

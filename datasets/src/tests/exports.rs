@@ -205,7 +205,7 @@ fn skipping_is_neither_offered_nor_done_for_a_file_that_is_mostly_bad() {
 
 #[test]
 fn what_data_frames_and_databases_write_gives_one_dataset() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/formats");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/files/formats");
     let read = |sandbox: &Sandbox, name: &Path| sandbox.read(fs::read(folder.join(name)).unwrap());
     let expected = read(&Sandbox::new(), "pandas.csv".as_ref()).unwrap();
     assert_eq!((expected.users(), expected.items(), expected.summary().interactions), (6, 5, 18));
