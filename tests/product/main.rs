@@ -31,6 +31,7 @@ mod pipeline;
 mod pooled;
 mod promises;
 mod ranks;
+mod reading;
 mod real_data;
 mod recommend;
 mod recovery;
