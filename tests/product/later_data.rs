@@ -193,3 +193,20 @@ fn a_warm_start_is_described_by_the_split_that_it_has() {
     let said = sandbox.run(&["eval", "full"], &[]).succeeded();
     assert!(said.stdout.contains("20 users") && !said.stderr.contains("held out"), "{said:#?}");
 }
+
+#[test]
+fn a_night_of_only_low_ratings_records_them() {
+    let sandbox = shop();
+    sandbox.write("low.csv", [HEADER, &new_rows(0..1, 2, 1)].concat());
+    sandbox.train("monday", "shop.csv", &EVERY_ROW);
+    sandbox.train("tuesday", "low.csv", &[QUICK, EVERY_ROW[1], "train.init_from=monday"]);
+    assert_eq!(interactions(&sandbox, "tuesday"), SHOP_ROWS);
+    let offers_it = |run| {
+        let args = ["recommend", run, "--user=u0", "-k1000", "--format=csv"];
+        sandbox.run(&args, &[]).succeeded().stdout.contains(",i30,")
+    };
+    assert!(offers_it("monday") && !offers_it("tuesday"));
+    sandbox
+        .run(&["train", "--data=low.csv"], &["data.min_rating={if_rated: 3}"])
+        .failed(2, &["no row left"]);
+}

@@ -63,6 +63,8 @@ section! {
         pub on_bad_row: OnBadRow = error => choice(&["error", "skip"]),
     } derived {
         pub table: TableSettings,
+        /// Whether the rows are added to a saved model's history, so that all may be dislikes.
+        pub adds_to_history: bool,
     }
 }
 

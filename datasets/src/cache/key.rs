@@ -45,13 +45,23 @@ impl Key {
             seed,
             on_bad_row,
             table,
+            adds_to_history,
         } = settings;
         Ok(Self {
             source: digest(&format!("{files:?}")),
             state,
             settings: digest(&format!(
                 "{:?}",
-                (min_rating, holdout, validation, seed, on_bad_row, table, checked_sum)
+                (
+                    min_rating,
+                    holdout,
+                    validation,
+                    seed,
+                    on_bad_row,
+                    table,
+                    adds_to_history,
+                    checked_sum
+                )
             )),
         })
     }

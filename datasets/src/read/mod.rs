@@ -76,6 +76,7 @@ fn parse_table(
 fn why_unusable(data: &Dataset, settings: &DataSettings) -> Option<String> {
     let (summary, is_untrained) = (data.summary(), data.train_items().is_empty());
     Some(match &settings.holdout {
+        _ if summary.interactions == 0 && settings.adds_to_history => return None,
         _ if summary.interactions == 0 => {
             "has no row left: each pair's latest rating is below data.min_rating; lower it".into()
         }

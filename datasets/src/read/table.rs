@@ -481,6 +481,7 @@ impl<'a> Table<'a> {
         let counts = self.mark_dislikes(decision.min_level);
         for split in splits {
             let problem = match (counts[split.split as usize], decision.min_rating) {
+                _ if self.settings.adds_to_history && split.split == Split::Train => continue,
                 (RowCounts { liked: 0, low: low @ 1.., .. }, Some(lowest)) => format!(
                     "has no row left: all {low} are below data.min_rating, which is {lowest}; \
                      lower it, or set it to none"

@@ -18,7 +18,9 @@ const MIN_SAMPLE_USERS: u32 = 5000;
 /// Reads a job's data, joins it with what the models of `train.init_from` know, and sets the
 /// defaults of its evaluation that depend on it.
 pub fn load(settings: &mut Settings, observer: &dyn Observer) -> Result<Dataset> {
-    let mut data = DatasetLoader::from_env().open(&settings.data, observer)?;
+    let mut source = settings.data.clone();
+    source.adds_to_history = !settings.train.init_from.is_empty();
+    let mut data = DatasetLoader::from_env().open(&source, observer)?;
     let own_split = data.identity().fingerprint;
     for path in &settings.train.init_from {
         let model = SavedRecommender::open_folder(path)?;
