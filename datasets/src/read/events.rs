@@ -16,6 +16,8 @@ use crate::summary::counted;
 
 /// A column with more values than this names no events.
 const MAX_EVENTS: usize = 40;
+/// No more values of a column such as `cancelled at` are listed.
+const MAX_MARKS: usize = 4;
 /// Events and states that plainly make a row a positive.
 const STRONG: &str = "purchase purchased buy bought order ordered transaction checkout sale sold \
     like liked love favorite favourite fav star starred read play played listen listened watch \
@@ -28,7 +30,7 @@ const WEAK: &str = "view viewed pv pageview detail viewitem productview click cl
 /// How the words start for those that are no positives.
 const NEGATIVE: &str = "dislike unlike unfav unfollow downvote thumbsdown hate hide skip remove \
     delete return refund cancel void fail declin reject chargeback abandon impression notinterested \
-    unavailable storn";
+    unavailable storn annul annull anulad rembours reembols devuelt retourn erstatt";
 
 fn is_among(words: &str, value: &str) -> bool {
     let value = plain(value);
@@ -39,10 +41,11 @@ fn is_negative(value: &str) -> bool {
     let value = plain(value);
     let value = value.strip_prefix("wc").or(value.strip_prefix("order")).unwrap_or(&value);
     // What follows the start is an ending such as `ed`, and not more words as in a title.
-    NEGATIVE
-        .split_whitespace()
-        .filter_map(|start| value.strip_prefix(start))
-        .any(|rest| rest.len() < 4 || rest.starts_with("from"))
+    value != "returning"
+        && NEGATIVE
+            .split_whitespace()
+            .filter_map(|start| value.strip_prefix(start))
+            .any(|rest| rest.len() < 4 || rest.starts_with("from"))
 }
 
 fn is_event(value: &str) -> bool {
@@ -94,21 +97,33 @@ impl Filters {
         });
         filters.quantities =
             signed.map_or_else(|| amounts.iter().map(|&at| (at, false)).collect(), |it| vec![it]);
+        // Some exports give a refund a positive quantity and a negative amount.
+        for at in amounts {
+            if filters.misses_negatives(roles, at) {
+                filters.quantities.push((at, false));
+            }
+        }
 
         let has_verdict =
             filters.label.or(roles.places[Role::Rating as usize]).or(roles.found.like).is_some()
                 || is_decided;
         let suspicion = |&at: &usize| {
             let (name, profile) = (&roles.names[at], &roles.profiles[at]);
-            let is_unnamed_flag =
-                !roles.is_named || free.len() == 1 && !has_verdict && !roles.describes_an_id(at);
+            let is_of_row = || !roles.describes_an_id(at);
+            let is_explained = names::is_circumstance(name)
+                || free.len() > 1 && (names::is_id(name) || names::is_measure(name));
+            let is_unnamed_flag = !roles.is_named || !has_verdict && !is_explained && is_of_row();
+            let is_mark = profile.is_flags()
+                || profile.has_gaps()
+                || profile.kind == Kind::Number && is_of_row();
             let suspicion = match () {
-                _ if filters.label == Some(at) || profile.distinct() > MAX_EVENTS => return None,
-                _ if profile.is_flags() && names::is_objection(name) => Suspicion::Objection,
+                _ if filters.label == Some(at) => return None,
+                _ if is_mark && names::is_objection(name) => Suspicion::Objection,
+                _ if profile.distinct() > MAX_EVENTS => return None,
                 _ if names::is_event(name) => Suspicion::Events,
                 _ if holds_events(profile) => Suspicion::Category,
                 _ if names::label_rank(name) == Some(0)
-                    && profile.kind == Kind::Number
+                    && (profile.kind == Kind::Number || is_of_row())
                     && !has_verdict =>
                 {
                     Suspicion::Events
@@ -121,12 +136,44 @@ impl Filters {
                     Suspicion::Flags
                 }
                 _ if names::is_category(name) => Suspicion::Category,
+                _ if profile.share(is_negative) > 0.0 && is_of_row() => Suspicion::Negatives,
                 _ => return None,
             };
             Some((at, suspicion))
         };
         filters.watched = free.iter().filter_map(suspicion).collect();
-        Ok(filters)
+        let users = &roles.profiles[roles.found.user];
+        let watched = filters.watched.iter().map(|it| it.0);
+        filters.on_first_lines =
+            watched.filter(|&at| roles.profiles[at].has_gaps_only_within(users)).collect();
+        match free.iter().find(|&&at| !has_verdict && filters.may_hold_returns(roles, at)) {
+            Some(&column) => Err(doubt_of_returns(roles, column)),
+            None => Ok(filters),
+        }
+    }
+
+    /// Whether the column is negative in a row of the sample that is not yet left out as a return.
+    fn misses_negatives(&self, roles: &Roles<'_>, column: usize) -> bool {
+        let returns = |at: usize, zero_too: bool| {
+            roles.profiles[at].rows_where(|it| is_return(it.as_bytes(), zero_too))
+        };
+        let known = Vec::from_iter(self.quantities.iter().map(|it| returns(it.0, it.1)));
+        let mut rows = returns(column, false).into_iter().enumerate();
+        rows.any(|(row, is_negative)| is_negative && !known.iter().any(|it| it[row]))
+    }
+
+    /// Whether an ignored column may be a quantity or a sum of money, of which a few are negative.
+    fn may_hold_returns(&self, roles: &Roles<'_>, column: usize) -> bool {
+        let (name, profile) = (&roles.names[column], &roles.profiles[column]);
+        // Coordinates and computed features have more than two decimals.
+        let is_cents = |number: f64| (100.0 * number - (100.0 * number).round()).abs() < 0.01;
+        let negative = profile.share_of_numbers(|it| it < 0.0);
+        negative > 0.0
+            && negative < 0.5
+            && profile.share_of_numbers(is_cents) > 0.9
+            && !(self.watches(column) || names::is_id(name) || names::is_signed(name))
+            && !roles.describes_an_id(column)
+            && self.misses_negatives(roles, column)
     }
 
     fn add_lists(
@@ -158,7 +205,9 @@ impl Filters {
     /// warning for each list with a value that never came.
     pub fn check(&self, seen: &Seen, columns: &Columns) -> Result<Vec<String>, String> {
         for &(column, suspicion) in &self.watched {
-            let Some(counts) = seen.0.get(&column).filter(|it| it.len() <= MAX_EVENTS) else {
+            let is_mark = suspicion == Suspicion::Objection;
+            let Some(counts) = seen.0.get(&column).filter(|it| is_mark || it.len() <= MAX_EVENTS)
+            else {
                 continue;
             };
             let mut values = Vec::from_iter(
@@ -172,13 +221,16 @@ impl Filters {
                 suspicion,
                 columns,
                 column,
+                self.on_first_lines.contains(&column),
             );
             if !readings.is_empty() {
                 let count = |(value, rows): &(String, u64)| {
                     format!("{} in {}", shown(value.as_bytes()), counted(*rows, "row"))
                 };
-                let (name, counts) =
-                    (columns.call(column), Vec::from_iter(values.iter().map(count)).join(", "));
+                let most = if is_mark { MAX_MARKS } else { MAX_EVENTS };
+                let mut counts = Vec::from_iter(values.iter().take(most).map(count));
+                counts.extend((values.len() > most).then(|| "and so on".into()));
+                let (name, counts) = (columns.call(column), counts.join(", "));
                 let doubt = format!(
                     "has a column that may say which rows are positives: {name} is {counts}"
                 );
@@ -222,7 +274,34 @@ fn find_label(roles: &Roles<'_>, free: &[usize]) -> Result<Option<usize>, String
     found.retain(|&at| best >= Some(3) || rank(at) == best);
     // Beside clicks, a like of 0 is no dislike, so the two cannot both decide.
     let like = roles.found.like.filter(|_| !found.is_empty());
-    roles.only(Role::Label, &Vec::from_iter(found.into_iter().chain(like)))
+    let label = roles.only(Role::Label, &Vec::from_iter(found.into_iter().chain(like)))?;
+    // A column that is called the label outranks the ratings, but `purchased` or `views` need not.
+    if let Some((label, rating)) = label.zip(roles.places[Role::Rating as usize])
+        && best >= Some(3)
+    {
+        let [labelled, rated] = [label, rating].map(|at| roles.profiles[at].rows_where(is_true));
+        if labelled.into_iter().zip(rated).any(|(is_yes, is_rated)| is_rated && !is_yes) {
+            let doubt = "has ratings in rows where another column says that nothing happened";
+            return Err(roles.doubt(Role::Label, doubt, &[label]));
+        }
+    }
+    Ok(label)
+}
+
+fn is_true(value: &str) -> bool {
+    parse_flag(value.as_bytes()).is_some_and(|it| it > 0.0)
+}
+
+fn doubt_of_returns(roles: &Roles<'_>, column: usize) -> String {
+    let label = advice::set_column("label", roles.names, column);
+    let all = advice::set_values("drop", roles.names, column, &[]);
+    let readings = [
+        format!("{label} if only the rows above 0 are positives"),
+        format!("{all} if every row is a positive"),
+    ];
+    let doubt =
+        format!("has negative numbers in {}, which may be returns", roles.found.call(column));
+    advice::choose(&doubt, &roles.found.first_rows, &readings)
 }
 
 /// The settings for each plausible reading of a column; none if every row is plainly a positive.
@@ -231,20 +310,37 @@ fn readings(
     suspicion: Suspicion,
     columns: &Columns,
     column: usize,
+    is_on_first_lines: bool,
 ) -> Vec<String> {
     let having =
         |test: &dyn Fn(&str) -> bool| Vec::from_iter(values.iter().copied().filter(|it| test(it)));
     let filled = having(&|value| !is_missing(value.as_bytes()));
     let set = |key, values: &[&str]| advice::set_values(key, &columns.names, column, values);
     let all = format!("{} if every row is a positive", set("drop", &[]));
-    let is_true = |value: &str| parse_flag(value.as_bytes()).is_some_and(|it| it > 0.0);
     let (trues, negatives) = (having(&is_true), having(&is_negative));
     let is_plain = filled.len() < 2 && negatives.is_empty()
         || filled.iter().all(|value| is_among(STRONG, value));
-    match suspicion {
-        Suspicion::Objection if trues.is_empty() || trues.len() == values.len() => Vec::new(),
-        Suspicion::Objection => vec![set("drop", &trues), all],
+    let unmarked = having(&|value| {
+        parse_flag(value.as_bytes()).map_or_else(|| is_missing(value.as_bytes()), |it| it <= 0.0)
+    });
+    // Where a column has only such values as `refunded`, an empty cell says that all went well.
+    let has_open_gaps = filled.len() < values.len() && (1..filled.len()).contains(&negatives.len());
+    let fill_down = "a copy in which the status is filled down first";
+    let mut readings = match suspicion {
+        Suspicion::Objection if unmarked.is_empty() || unmarked.len() == values.len() => Vec::new(),
+        Suspicion::Objection if trues.len() == 1 && unmarked.len() + 1 == values.len() => {
+            vec![set("drop", &trues), all]
+        }
+        Suspicion::Objection => vec![set("keep", &unmarked), all],
+        _ if has_open_gaps && is_on_first_lines => {
+            return vec![format!(
+                "{fill_down}: it seems to be only on each order's first line, and no setting \
+                 leaves out the order's other lines"
+            )];
+        }
         _ if is_plain || negatives.len() == values.len() => Vec::new(),
+        Suspicion::Negatives if negatives.is_empty() => Vec::new(),
+        Suspicion::Negatives => vec![set("drop", &negatives), all],
         Suspicion::Flags if filled.len() > 2 => Vec::new(),
         Suspicion::Flags => vec![format!("{} if it is a label", set("keep", &trues)), all],
         Suspicion::Category
@@ -253,7 +349,6 @@ fn readings(
             Vec::new()
         }
         Suspicion::Events | Suspicion::Category => {
-            // Some exports state an order's status only on its first line.
             let strong = having(&|value| is_among(STRONG, value) || is_missing(value.as_bytes()));
             let others = having(&|value| !is_negative(value));
             let mut readings = vec![if negatives.is_empty() { all } else { set("keep", &others) }];
@@ -267,5 +362,9 @@ fn readings(
             }
             readings
         }
+    };
+    if has_open_gaps && !readings.is_empty() {
+        readings.push(format!("{fill_down}, if it is only on each order's first line"));
     }
+    readings
 }

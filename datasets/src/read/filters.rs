@@ -27,6 +27,8 @@ pub(super) struct Filters {
     pub quantities: Vec<(usize, bool)>,
     pub lists: Vec<ValueList>,
     pub watched: Vec<(usize, Suspicion)>,
+    /// The watched columns that seem to be filled only on the first line of each order.
+    pub on_first_lines: Vec<usize>,
 }
 
 #[derive(Clone)]
@@ -43,7 +45,9 @@ pub(super) enum Suspicion {
     Events,
     /// It is in doubt only if its values are known as events.
     Category,
-    /// Flags with a name such as `returned`.
+    /// Nothing but a value such as `refunded` says that it holds states.
+    Negatives,
+    /// Its name is such as `returned` or `cancelled at`, so any value but 0 or false is in doubt.
     Objection,
     /// Flags with no other column to tell the positives by.
     Flags,

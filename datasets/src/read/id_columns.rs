@@ -11,6 +11,8 @@ use crate::advice;
 
 const IDS: [Role; 2] = [Role::User, Role::Item];
 const MAX_READINGS: usize = 6;
+/// Consecutive ids can pass for the days of one month, but not for more.
+const DAYS_IN_MONTH: usize = 31;
 
 impl Roles<'_> {
     pub fn find_ids(&mut self) -> Result<[usize; 2], String> {
@@ -103,11 +105,29 @@ impl Roles<'_> {
     fn may_be_id(&self, column: usize) -> bool {
         let profile = &self.profiles[column];
         let is_whole = profile.share_of_numbers(|number| number.fract() != 0.0) < 0.1;
-        matches!(profile.kind, Kind::Number | Kind::Text) && is_whole && !holds_events(profile)
+        let is_date = profile.distinct() > DAYS_IN_MONTH && profile.is_compact_date();
+        matches!(profile.kind, Kind::Number | Kind::Text)
+            && is_whole
+            && !is_date
+            && !holds_events(profile)
     }
 
     fn are_twins(&self, one: usize, other: usize) -> bool {
         self.is_determined_by(one, other) && self.is_determined_by(other, one)
+    }
+
+    /// Whether a column repeats as ids do, and has more values than one with a better name.
+    fn is_finer_rival(&self, column: usize, named: usize, is_likely: bool) -> bool {
+        let (name, profile) = (&self.names[column], &self.profiles[column]);
+        let divides_it = self.is_determined_by(column, named);
+        let is_plausible = match is_likely {
+            true => divides_it && !names::is_of_event(name),
+            false => divides_it || profile.kind == Kind::Text || names::is_id(name),
+        };
+        is_plausible
+            && profile.distinct() > self.profiles[named].distinct()
+            && 3 * profile.distinct() < 2 * profile.filled
+            && !self.are_twins(column, named)
     }
 
     /// The free columns that could be the ids of a role, where no name settles it.
@@ -126,6 +146,7 @@ impl Roles<'_> {
                 || names::may_be_rating(name)
                 || profile.is_flags()
                 || profile.is_unix_time()
+                || profile.is_compact_date()
                 || profile.is_counts();
             let describes_other =
                 self.places[other as usize].is_some_and(|id| self.is_determined_by(id, at));
@@ -138,9 +159,16 @@ impl Roles<'_> {
         };
         let mut found = Vec::from_iter(self.free().filter(is_candidate));
         narrow(&mut found, |at| recognize(other, &self.names[at]).is_none());
+        let all = found.clone();
         narrow(&mut found, |at| is_likely(at) || names::is_id(&self.names[at]));
         narrow(&mut found, |at| !names::is_of_event(&self.names[at]));
         narrow(&mut found, is_likely);
+        // Stores and categories have ids too, so a name alone does not beat a finer column.
+        let rivals = Vec::from_iter(all.into_iter().filter(|&at| {
+            found.iter().all(|&named| self.is_finer_rival(at, named, is_likely(named)))
+        }));
+        found.extend(rivals);
+        found.sort_unstable();
         // These are the ratings of a table that has a column for each item.
         if found.len() > 2
             && found.iter().all(|&at| {
@@ -150,7 +178,6 @@ impl Roles<'_> {
             found.clear();
         }
         // Of an id and its name, the id will do.
-
         if found.iter().all(|&at| self.are_twins(found[0], at)) {
             narrow(&mut found, |at| names::is_id(&self.names[at]));
             found.truncate(1);
@@ -219,7 +246,11 @@ impl Roles<'_> {
         let is_small = |at: usize| {
             profile(at).has_only(|number| number.abs() <= 10.0) || profile(at).distinct() < 4
         };
-        let is_sequence = |at: usize| profile(at).is_unix_time() || profile(at).is_row_numbers();
+        let is_sequence = |at: usize| {
+            profile(at).is_unix_time()
+                || profile(at).is_compact_date()
+                || profile(at).is_row_numbers()
+        };
         let mut ids = Vec::from_iter(first.iter().copied().filter(|&at| self.may_be_id(at)));
         // The later columns that look like ids, and do not merely describe one of the first two.
         let mut rivals = Vec::from_iter(rest.iter().copied().filter(|&at| {

@@ -73,13 +73,23 @@ const EVENTS: &str = "order ordered purchase purchased invoice event transaction
 /// Flags with these names say whether the interaction happened. The first three outrank the rest.
 const LABELS: &str = "label target y click clicked purchase purchased buy bought converted conversion \
     watched viewed read played listened interacted interaction engaged relevant positive recommended \
-    recommend accepted response outcome feedback ordered booked installed downloaded chosen selected";
+    recommend accepted response outcome feedback ordered booked installed downloaded chosen selected \
+    clk tap tapped";
 /// A 0 in a count with one of these names says that it did not.
 const EVENT_COUNTS: &str =
     "clicks views plays listens purchases visits playcount clickcount viewcount";
 /// Flags with these names say that it was undone or unwanted.
 const OBJECTIONS: &str = "return returned refund refunded cancel canceled cancelled cancellation \
     deleted removed dislike disliked hate skip skipped void voided rejected negative storniert";
+/// Flags with these words in their names say how an interaction happened, and not whether.
+const CIRCUMSTANCES: &str = "reorder reordered repeat first new verified gift promo promotion \
+    coupon discounted sale free online offline mobile app web weekend holiday member premium prime \
+    guest gender sex male female tax taxable shipping express marketing newsletter stock organic \
+    sponsored featured shuffle incognito explicit helpful funny useful cool spoiler";
+/// Numbers with these words in their names may be negative where nothing was returned.
+const SIGNED: &str = "lat latitude lon lng long longitude x y z profit margin balance discount \
+    adjustment rounding temp temperature delta diff change offset tz timezone delay score \
+    sentiment polarity loudness position rank age year";
 const EVENT_NOUNS: &str = "event action behavior behaviour interaction feedback activity verb \
     reaction outcome status transaction orderstatus paymentstatus financialstatus orderstate ereignis";
 const AMOUNTS: &str =
@@ -194,18 +204,47 @@ pub(super) fn may_be_rating(name: &str) -> bool {
         && !has_word("avg average mean count num number total id conversion tax exchange", name)
 }
 
+/// Whether no word of the name says that something else is scored, as `risk` does in `risk_score`.
+pub(super) fn is_own_score(name: &str) -> bool {
+    let known = "score overall rate grade vote note my your user customer review item product \
+        movie book given value";
+    words_of(name).iter().all(|word| is_among(known, word))
+}
+
+/// Whether the name leaves no doubt that numbers on a scale are ratings. `rate` may be a price.
+pub(super) fn says_rating(name: &str) -> bool {
+    has_word("rating stars star", name) || is_own_score(name) && has_word("score overall", name)
+}
+
+pub(super) fn is_rate(name: &str) -> bool {
+    has_word("rate", name)
+}
+
+pub(super) fn is_circumstance(name: &str) -> bool {
+    has_word(CIRCUMSTANCES, name) || is_among(CIRCUMSTANCES, plain(name).trim_start_matches("is"))
+}
+
+pub(super) fn is_signed(name: &str) -> bool {
+    has_word(SIGNED, name)
+}
+
 /// How surely flags with this name say whether the interaction happened; less is surer.
 pub(super) fn label_rank(name: &str) -> Option<usize> {
-    let name = flag_name(name);
-    LABELS.split_whitespace().position(|label| label == name).map(|at| at.min(3))
+    let rank = |name: &str| LABELS.split_whitespace().position(|it| it == name).map(|at| at.min(3));
+    // Every word must say so: `click_label` is a label, and `verified_purchase` is none.
+    let by_word = || flag_words(name).iter().map(|word| rank(word)).min().flatten();
+    rank(&flag_words(name).concat()).or_else(by_word)
 }
 
 pub(super) fn is_event_count(name: &str) -> bool {
     is_among(EVENT_COUNTS, &plain(name))
 }
 
+/// As in `is_returned`, `Cancelled at` or `refund_date`.
 pub(super) fn is_objection(name: &str) -> bool {
-    is_among(OBJECTIONS, &flag_name(name))
+    let mut words = flag_words(name);
+    words.retain(|word| !is_among("at on date time timestamp utc reason amount", word));
+    is_among(OBJECTIONS, &words.concat())
 }
 
 /// As in `event`, `action_type` or `Order Status`.
@@ -217,7 +256,7 @@ pub(super) fn is_event(name: &str) -> bool {
 
 /// Whether the column sorts the rows into kinds, which may or may not be events.
 pub(super) fn is_category(name: &str) -> bool {
-    has_word("status state type kind label result", name)
+    has_word("status statut estado stato state type kind label result", name)
 }
 
 pub(super) fn is_quantity(name: &str) -> bool {
@@ -246,10 +285,10 @@ pub(super) fn is_later_time(name: &str) -> bool {
 }
 
 /// Without the `is` of `is_click`, or the `flag` of `return_flag`.
-fn flag_name(name: &str) -> String {
+fn flag_words(name: &str) -> Vec<String> {
     let mut words = words_of(name);
     words.retain(|word| !is_among("is has was did flag", word));
-    words.concat()
+    words
 }
 
 fn has_word(known: &str, name: &str) -> bool {

@@ -108,6 +108,36 @@ impl Profile {
         [1.0, 1e3, 1e6, 1e9].iter().any(has_unit)
     }
 
+    /// Whether each value is a date such as `20240131`, with or without six digits of a time.
+    pub fn is_compact_date(&self) -> bool {
+        self.has_only(|number| {
+            let date = (if number < 1e8 { number } else { number / 1e6 }) as u64;
+            number.fract() == 0.0
+                && (1970..2069).contains(&(date / 10_000))
+                && (1..=12).contains(&(date / 100 % 100))
+                && (1..=31).contains(&(date % 100))
+        })
+    }
+
+    /// Whether the values are whole or half points from 0 to `top`.
+    pub fn is_points(&self, top: f64) -> bool {
+        self.has_only(|number| (0.0..=top).contains(&number) && (2.0 * number).fract() == 0.0)
+    }
+
+    /// For each row, whether its value passes. A missing value is given as empty.
+    pub fn rows_where(&self, test: impl Fn(&str) -> bool) -> Vec<bool> {
+        let passes = Vec::from_iter(self.values.iter().map(|(value, _)| test(value)));
+        let if_missing = test("");
+        self.codes.iter().map(|code| code.map_or(if_missing, |at| passes[at as usize])).collect()
+    }
+
+    /// Whether there are gaps, and each is in a row with the same `key` as the row before.
+    pub fn has_gaps_only_within(&self, key: &Self) -> bool {
+        let continues = |row: usize| row > 0 && key.codes[row] == key.codes[row - 1];
+        self.has_gaps()
+            && self.codes.iter().enumerate().all(|(row, code)| code.is_some() || continues(row))
+    }
+
     /// For a column in the place of a time.
     pub fn may_be_time(&self) -> bool {
         self.kind == Kind::Date || self.share_of_numbers(|it| it >= SMALLEST_UNIX_TIME) > 0.5

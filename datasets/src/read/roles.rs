@@ -125,9 +125,9 @@ impl Roles<'_> {
         };
         let is_last = time.is_none() || time == self.places[Role::Weight as usize];
         let infers = !self.settings.is_literal;
-        let is_no_time = infers && !is(time, &Profile::may_be_time);
-        if self.is_open(Role::Time) && is(rating, &Profile::may_be_time) && (is_last || is_no_time)
-        {
+        let may_be_time = |it: &Profile| it.may_be_time() || infers && it.is_compact_date();
+        let is_no_time = infers && !is(time, &may_be_time);
+        if self.is_open(Role::Time) && is(rating, &may_be_time) && (is_last || is_no_time) {
             (rating, time) = (time.filter(|_| !is_last), rating);
         } else if is_no_time && is(rating, &|it| it.kind == Kind::Text) {
             (rating, time) = (time, None);
@@ -139,8 +139,11 @@ impl Roles<'_> {
         {
             time = None;
         }
-        let rating = rating
-            .filter(|&at| !infers || matches!(self.profiles[at].kind, Kind::Number | Kind::Empty));
+        let rating = rating.filter(|&at| {
+            !infers
+                || matches!(self.profiles[at].kind, Kind::Number | Kind::Empty)
+                    && !self.is_price(at)
+        });
         for (role, usual) in [(Role::Rating, rating), (Role::Time, time)] {
             if self.is_open(role) {
                 self.places[role as usize] = usual.filter(|&at| self.is_free_for(role, at));
@@ -152,25 +155,50 @@ impl Roles<'_> {
     fn find_rating(&self) -> Result<Option<usize>, String> {
         let mut found = self.best_named(Role::Rating);
         if found.is_empty() && !self.settings.is_literal {
-            found.extend(self.free().filter(|&at| {
-                let is_scale =
-                    |top: f64| self.profiles[at].has_only(|it| (0.0..=top).contains(&it));
-                let is_rating = match self.is_named {
-                    true => names::may_be_rating(&self.names[at]) && is_scale(100.0),
-                    false => {
-                        is_scale(10.0)
-                            && self.profiles[at].has_only(|it| it > 0.0)
-                            && self.profiles[at].distinct() > 2
-                    }
-                };
-                is_rating && !self.describes_an_id(at)
-            }));
+            found.extend(self.free().filter(|&at| self.may_be_rating(at)));
+            narrow(&mut found, |at| names::says_rating(&self.names[at]));
             // Only their names tell a rating from a quantity or a category.
-            if found.len() > usize::from(self.is_named || self.own.len() <= 4) {
+            let is_sure = |at: usize| match self.is_named {
+                true => self.is_called_rating(at),
+                false => self.own.len() <= 4,
+            };
+            if found.len() > 1 || !found.iter().copied().all(is_sure) {
                 return Err(self.doubt(Role::Rating, "has numbers that may be ratings", &found));
             }
         }
         self.only(Role::Rating, &found)
+    }
+
+    /// The less a name says, the more the values must look like ratings.
+    fn may_be_rating(&self, column: usize) -> bool {
+        let (name, profile) = (&self.names[column], &self.profiles[column]);
+        let is_scale = |top: f64| profile.has_only(|it| (0.0..=top).contains(&it));
+        let is_graded = profile.has_only(|it| it > 0.0) && profile.distinct() > 2;
+        let fits = match () {
+            _ if !self.is_named => is_scale(10.0) && is_graded,
+            _ if !names::may_be_rating(name) => false,
+            _ if names::says_rating(name) => is_scale(100.0),
+            _ if names::is_own_score(name) => profile.is_points(10.0),
+            _ => !names::is_rate(name) && profile.is_points(5.0) && is_graded,
+        };
+        fits && !self.describes_an_id(column)
+    }
+
+    fn is_called_rating(&self, column: usize) -> bool {
+        let name = &self.names[column];
+        // Beside a quantity, a rate is as likely the price of one unit.
+        let may_be_price =
+            names::is_rate(name) && self.names.iter().any(|it| names::is_quantity(it));
+        names::says_rating(name) || names::is_own_score(name) && !may_be_price
+    }
+
+    /// Whether the numbers belong to the item, and are on no scale of points.
+    fn is_price(&self, column: usize) -> bool {
+        let profile = &self.profiles[column];
+        profile.filled >= 2 * FEW_ROWS
+            && profile.distinct() > 2
+            && !profile.is_points(10.0)
+            && self.is_determined_by(self.found.item, column)
     }
 
     fn find_time(&mut self) -> Result<(), String> {
@@ -206,10 +234,17 @@ impl Roles<'_> {
             let is_plain = !names::is_id(name) && !names::is_measure(name);
             let is_numbered =
                 names::speaks_of_time(name) && profile.share_of_numbers(|it| it > 1.9e7) == 1.0;
-            (profile.kind == Kind::Date || profile.is_unix_time() && is_plain || is_numbered)
+            let is_date =
+                profile.kind == Kind::Date || profile.is_compact_date() && !names::is_id(name);
+            // A log in the order of time starts with a few days, on one of which each user came.
+            let is_start_of_log = profile.is_grouped()
+                && 4 * profile.distinct() <= self.profiles[self.found.user].distinct();
+            let is_of_user = self.is_determined_by(self.found.user, at) && !is_start_of_log;
+            (is_date || profile.is_unix_time() && is_plain || is_numbered)
                 && !profile.has_gaps()
                 && !names::is_other_time(name)
-                && (profile.distinct() == 1 || !self.is_determined_by(self.found.item, at))
+                && (profile.distinct() == 1
+                    || !(is_of_user || self.is_determined_by(self.found.item, at)))
         };
         let mut found = Vec::from_iter(self.free().filter(is_time));
         narrow(&mut found, |at| !names::is_later_time(&self.names[at]));
@@ -235,7 +270,7 @@ impl Roles<'_> {
             let is_time = profile.kind == Kind::Date
                 || is_named_so
                 || !self.is_named && profile.may_be_time();
-            is_time && !names::is_other_time(name)
+            is_time && !names::is_other_time(name) && !names::is_objection(name)
         };
         let Some(column) = self.free().find(holds_times) else { return };
         self.found.warnings.push(format!(

@@ -27,6 +27,8 @@ const TOTALS: [&str; 10] = [
     "totale",
     "totaal",
 ];
+/// Unlike `Total`, these are the names of no product, so they mark a row wherever it is.
+const SUBTOTALS: [&str; 5] = ["subtotal", "sub-total", "sub total", "grand total", "zwischensumme"];
 
 pub(super) struct Parsed {
     /// The ids are small numbers or places in `ends`, and no codes yet.
@@ -279,16 +281,14 @@ impl RowReader<'_> {
         Ok(None)
     }
 
-    /// A word such as `Total` in the place of both ids, or of one in the last row.
+    /// A word such as `Total` in the place of both ids, or of one in the last row; or `Subtotal`.
     fn is_totals(&self, batch: &Batch, row: usize, ids: [&[u8]; 2], lacks: [bool; 2]) -> bool {
-        let says_so = |text: &[u8]| {
-            let text = text.strip_suffix(b":").unwrap_or(text);
-            TOTALS.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()))
-        };
+        let says_so = |text: &[u8]| is_word_of(&TOTALS, text);
         let [user, item] = ids.map(says_so);
         let is_last = row + 1 == batch.rows();
         user && (item || lacks[1] || is_last)
             || item && lacks[0]
+            || ids.iter().any(|id| is_word_of(&SUBTOTALS, id))
             || (is_last || lacks[0])
                 && self.has_first_column
                 && says_so(batch.cell(row, 0).text().trim_ascii())
@@ -328,6 +328,18 @@ impl RowReader<'_> {
             },
         )
     }
+}
+
+/// Less a colon, or a remark such as `(120 rows)`. A title's `(1995)` is no such remark.
+fn is_word_of(words: &[&str], text: &[u8]) -> bool {
+    let mut text = text.strip_suffix(b":").unwrap_or(text);
+    if text.ends_with(b")")
+        && let Some(at) = text.iter().position(|&byte| byte == b'(')
+        && text[at..].iter().any(u8::is_ascii_alphabetic)
+    {
+        text = text[..at].trim_ascii();
+    }
+    words.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()))
 }
 
 fn id_text(role: Role, cell: Cell<'_>) -> Result<&[u8], String> {

@@ -18,6 +18,12 @@ fn export(header: &str, row: &str) -> String {
             ("{line}", (1 + n % 6).to_string()),
             ("{stars}", (3 + n % 7 % 3).to_string()),
             ("{unix}", (1_700_000_000 + n * 7919 % 100_000).to_string()),
+            ("{day}", date.replace('-', "")),
+            ("{joined}", format!("2020-{:02}-{:02}", 1 + user / 28, 1 + user % 28)),
+            ("{store}", (20 + user % 7).to_string()),
+            ("{order}", (9000 + n / 3).to_string()),
+            ("{percent}", (20 + n * 13 % 79).to_string()),
+            ("{price}", format!("{}.99", 1 + 3 * item)),
             ("{date}", date),
         ];
         let filled =
@@ -119,7 +125,7 @@ fn each_plausible_reading_is_offered_and_works_as_printed() {
         ("user_id,asin,parent_asin", "{u},{i},P{i}", &[ROWS, ROWS][..]),
         ("visitorid,event,itemid", "{u},view|addtocart|transaction,{i}", &[80, ROWS]),
         ("user,item,event type", "{u},{i},view|remove_from_cart|purchase|cart", &[60, 180]),
-        ("Email,Financial Status,SKU", "{u}@x.org,paid||refunded,{i}", &[160]),
+        ("Email,Financial Status,SKU", "{u}@x.org,paid|paid|refunded,{i}", &[160]),
         ("user,item,kind", "{u},{i},like|dislike", &[120]),
         ("customer,sku,is_returned", "{u},{i},False|False|True", &[160, ROWS]),
         ("user,item,foo", "{u},{i},0|1", &[120, ROWS]),
@@ -142,6 +148,154 @@ fn each_plausible_reading_is_offered_and_works_as_printed() {
     for row in ["WatchEvent|ForkEvent,{u},{i}", "{u},{stars},{i}", "o{n},{u},{i},{date}"] {
         assert_refused(Sandbox::new().read(export("", row)), "--set data.columns.item=3");
     }
+}
+
+/// The file is read with no question, in these roles and with so many positives.
+#[track_caller]
+fn assert_read(header: &str, row: &str, expected: &str, positives: u64) -> Dataset {
+    let data = Sandbox::new().read(export(header, row)).expect(header);
+    assert_eq!((&*roles(&data), data.summary().interactions), (expected, positives), "{header}");
+    assert_accounted(&data);
+    data
+}
+
+/// The file is refused, and the readings on offer give so many positives.
+#[track_caller]
+fn assert_asks(header: &str, row: &str, positives: &[u64]) {
+    let text = export(header, row);
+    let message = Sandbox::new().read(&text).expect_err(header).to_string();
+    let follow = |reading: &Vec<String>| {
+        let sandbox = Sandbox::assign(&Vec::from_iter(reading.iter().map(String::as_str)));
+        sandbox.read(&text).expect(&message).summary().interactions
+    };
+    assert_eq!(Vec::from_iter(readings(&message).iter().map(follow)), positives, "{message}");
+}
+
+#[test]
+fn a_number_is_the_rating_only_if_its_name_and_its_values_say_so() {
+    for name in ["Rate", "risk_score", "completion_rate"] {
+        assert_read(&format!("user,item,{name}"), "{u},{i},{percent}", "user item -", ROWS);
+    }
+    assert_read("user,item,discount_rate", "{u},{i},0|0|5|10", "user item -", ROWS);
+    assert_read("", "u{u},p{i},{price}", "user item -", ROWS);
+    assert_asks("user,item,qty,rate", "{u},{i},2,{stars}", &[ROWS, ROWS]);
+    assert_asks("user,item,taste_score", "{u},{i},{stars}", &[ROWS, ROWS]);
+    for header in ["user,item,rate", "user,item,note", "user,item,food_rating", ""] {
+        assert_read(header, "{u},{i},{stars}", "user item rating", ROWS);
+    }
+    assert_read("user,item,my_score", "{u},{i},60|75|90", "user item rating", ROWS);
+}
+
+#[test]
+fn a_date_of_eight_digits_is_a_time_and_no_id() {
+    assert_read("", "u{u},{day},p{i}", "user time item", ROWS);
+    assert_read("", "{day},{u},{i}", "time user item", ROWS);
+    assert_read("", "{u},{i},{day}", "user item time", ROWS);
+    assert_read("", "20240{u},20240{i},{stars}", "user item rating", ROWS);
+    let stored = Sandbox::assign(&["data.columns.label=null"]).read(export("", "{u},{i},{day}"));
+    assert_eq!(roles(&stored.unwrap()), "user item rating");
+}
+
+#[test]
+fn a_name_like_an_id_does_not_beat_a_finer_column() {
+    for (header, row, offer) in [
+        ("Name,zip_code,product_id", "Ann {u},{store},{i}", "user=Name"),
+        ("user_id,seller_id,dish", "{u},{group},d{i}", "item=dish"),
+        ("order_id,store_id,product_id", "{order},{store},{i}", "user=order_id"),
+    ] {
+        assert_refused(Sandbox::new().read(export(header, row)), offer);
+    }
+    assert_read("user,dish_id,dish,channel", "{u},{i},d{i},a|b|c", "user item - -", ROWS);
+    assert_read(
+        "user,dish_id,text,dwell",
+        "{u},{i},ok|t{n}|t{n}|t{n},{percent}",
+        "user item - -",
+        ROWS,
+    );
+    assert_read("order_id,household_id,sku", "{order},{u},{i}", "- user item", ROWS);
+}
+
+#[test]
+fn flags_with_an_unknown_name_are_in_doubt_beside_other_columns() {
+    assert_asks("user,item,price,gekauft", "{u},{i},{price},0|1|1", &[160, ROWS]);
+    assert_read("user,item,position,click_label", "{u},{i},{line},0|1", "user item - label", 120);
+    assert_read("user,item,nonclk,clk", "{u},{i},1|0,0|1", "user item - label", 120);
+    assert_read("user,item,verified_purchase,is_gift", "{u},{i},0|1,0|1|1", "user item - -", ROWS);
+}
+
+#[test]
+fn a_few_negative_numbers_may_be_returns_under_any_name() {
+    for name in ["ilosc", "count", "Total Price", "qty_shipped"] {
+        assert_asks(&format!("user,item,{name}"), "{u},{i},-1|2|3|1", &[180, ROWS]);
+    }
+    assert_read("user,item,qty,amount", "{u},{i},1,-9.5|3|4", "user item quantity quantity", 160);
+    assert_read("user,item,qty,netto", "{u},{i},-1|1|2,-9.5|3|4", "user item quantity -", 160);
+    assert_read(
+        "user,item,profit,east",
+        "{u},{i},-3|4|5,-0.1234|2.3456|1.0071",
+        "user item - -",
+        ROWS,
+    );
+}
+
+#[test]
+fn states_are_in_doubt_under_any_name() {
+    assert_asks("client,produit,statut", "{u},{i},annulée|livrée|livrée", &[160]);
+    assert_asks("cliente,producto,estado", "{u},{i},cancelado|entregado", &[120]);
+    assert_asks("user,item,Payment", "{u},{i},refunded|card|cash", &[160, ROWS]);
+    assert_asks("user,item,is_returned", "{u},{i},x||", &[160, ROWS]);
+    assert_asks("user,item,Cancelled at", "{u},{i},{date}||||", &[192, ROWS]);
+    let words = export("user,item,label", "{u},{i},negative|positive");
+    assert_refused(Sandbox::new().read(words), "data.keep.label=");
+    let dates = export("user,item,refund_date", "{u},{i},{date}||");
+    let data = Sandbox::assign(&["data.drop.refund_date=[]"]).read(dates).unwrap();
+    assert!(!data.summary().warnings.concat().contains("data.columns.time"));
+    assert_read(
+        "user,item,Payment,visit",
+        "{u},{i},card|cash,New|Returning",
+        "user item - -",
+        ROWS,
+    );
+    assert_read("user,item,label,Cancelled at", "{u},{i},EMI {group},", "user item - -", ROWS);
+}
+
+#[test]
+fn a_status_on_the_first_line_of_each_order_must_be_filled_down() {
+    let refusal =
+        |row| Sandbox::new().read(export("user,item,status", row)).unwrap_err().to_string();
+    let message = refusal("{u},{i},paid|||refunded||");
+    assert!(message.contains("filled down") && !message.contains("--set"), "{message}");
+    let message = refusal("{u},{i},|paid|refunded");
+    assert!(message.contains("filled down") && message.contains("--set"), "{message}");
+    assert_asks("user,item,status", "{u},{i},refunded||", &[160]);
+    assert_read("user,item,status", "{u},{i},paid||", "user item -", ROWS);
+}
+
+#[test]
+fn a_guessed_label_does_not_overrule_a_rating() {
+    assert_asks("user,item,rating,purchased", "{u},{i},5,0|1", &[120, ROWS]);
+    assert_asks("user,item,views,rating", "{u},{i},0|1|2,5", &[160, ROWS]);
+    assert_asks("user,item,rating,response", "{u},{i},5,yes|||", &[60, ROWS]);
+    assert_read("user,item,is_read,rating", "{u},{i},0|1,0|5", "user item label rating", 120);
+}
+
+#[test]
+fn subtotals_are_no_items() {
+    let data = assert_read("user,item", "c{u},p{i}|p{i}|Subtotal", "user item", 160);
+    assert_says(&data, "80 rows of totals");
+    let text = export("user,item", "c{u},p{i}");
+    let read = |more: &str| Sandbox::new().read(format!("{text}{more}")).unwrap();
+    assert_eq!(read("Total (240 rows),25\n").summary().interactions, ROWS);
+    assert_eq!(read("c100,Total\nc101,Total (2020)\n").summary().interactions, ROWS + 2);
+}
+
+#[test]
+fn a_date_of_the_user_is_not_the_time() {
+    assert_read("user,item,account_opened", "{u},{i},{joined}", "user item -", ROWS);
+    assert_read("user,item,order date", "{u},{i},{joined}", "user item time", ROWS);
+    let row = |n: u32| format!("2024-01-0{},{},{}\n", 1 + n / 60, n / 3, n % 7);
+    let log = format!("t_dat,user,item\n{}", String::from_iter((0..120).map(row)));
+    assert_eq!(roles(&Sandbox::new().read(log).unwrap()), "time user item");
 }
 
 #[test]
