@@ -129,7 +129,7 @@ fn a_run_remembers_its_filters_and_its_label() {
     let sandbox = Sandbox::with_own_defaults();
     for (run, name, settings) in [
         ("kept", "dislikes.csv", &["train.epochs=1", "data.keep.feedback_type=[like]"][..]),
-        ("labelled", "zero-label.csv", &["train.epochs=1"]),
+        ("labelled", "zero-label.csv", &["train.epochs=1", "data.holdout=last"]),
     ] {
         sandbox.train(run, &export(name), settings);
         sandbox.run(&["eval", run], &[]).succeeded();
