@@ -66,7 +66,7 @@ def pytorch_rate(matrix: Matrix, threads: int, seconds: float) -> float:
     users_a_step, trained, start = round(BATCH * len(histories) / len(matrix.columns)), 0, time.perf_counter()
     while time.perf_counter() - start < seconds:
         chosen = [histories[user] for user in torch.randint(len(histories), (users_a_step,)).tolist()]
-        owners = torch.tensor([len(items) for items in chosen]).repeat_interleave()
+        owners = torch.repeat_interleave(torch.tensor([len(items) for items in chosen]))
         keys = torch.cat([*chosen, chances.multinomial(NEGATIVES, replacement=True)])
         rows = functional.embedding(keys, table, sparse=True)
         own, units = rows[:-NEGATIVES], functional.normalize(rows)
