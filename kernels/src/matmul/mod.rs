@@ -5,6 +5,7 @@
 
 mod fused;
 mod matrix;
+mod sparse;
 
 use std::ops::Range;
 
@@ -46,19 +47,14 @@ impl Product<'_> {
     /// Computes it into `out`, and lets `queue` fetch a row for each block.
     #[inline(never)]
     pub fn compute<S: Simd, F: Fused>(
-        mut self,
+        self,
         simd: S,
         fused: F,
         out: &mut Matrix,
         queue: &mut PrefetchQueue,
     ) {
-        self.rows = self.rows.next_multiple_of(ROW_BLOCK);
-        let left_size =
-            if F::TRANSPOSED { (self.inner, self.rows) } else { (self.rows, self.inner) };
-        assert!(left_size.0 <= self.left.rows && left_size.1 <= self.left.columns);
-        assert!(self.inner <= self.right.rows && self.right.columns == out.columns);
-        assert!(self.rows <= out.rows && fused.fits(self.rows, out));
-        let mut checked = Checked { product: self, fused, out, queue, span: 0..0, column: 0 };
+        let product = self.checked(fused, out);
+        let mut checked = Checked { product, fused, out, queue, span: 0..0, column: 0 };
         let span_len = if F::TRANSPOSED { TRANSPOSED_SPAN } else { self.inner };
         loop {
             checked.span = checked.span.end..(checked.span.end + span_len).min(self.inner);
@@ -68,6 +64,18 @@ impl Product<'_> {
                 return;
             }
         }
+    }
+
+    /// Rounds the rows up to whole blocks, and checks every size that unsafe code relies on.
+    #[inline(always)]
+    fn checked<F: Fused>(mut self, fused: F, out: &Matrix) -> Self {
+        self.rows = self.rows.next_multiple_of(ROW_BLOCK);
+        let left_size =
+            if F::TRANSPOSED { (self.inner, self.rows) } else { (self.rows, self.inner) };
+        assert!(left_size.0 <= self.left.rows && left_size.1 <= self.left.columns);
+        assert!(self.inner <= self.right.rows && self.right.columns == out.columns);
+        assert!(self.rows <= out.rows && fused.fits(self.rows, out));
+        self
     }
 }
 
