@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use sparsemill_core::settings::{HetuFlags, RawSettings, check_address, shapes_the_data};
@@ -13,7 +14,7 @@ use sparsemill_core::{Failure, Result};
 use crate::families;
 use crate::run_folder::{self, CONFIG_FILE};
 
-/// Trains recommendation models, in one process or on a parameter-server cluster.
+/// Trains recommenders and click models, in one process or on a parameter-server cluster.
 #[derive(Parser)]
 #[command(name = "sparsemill", bin_name = "sparsemill", version, propagate_version = true)]
 pub struct Cli {
@@ -52,6 +53,8 @@ pub enum Command {
     Recommend(RecommendArgs),
     /// List the items that a saved model finds most like some others
     Similar(SimilarArgs),
+    /// Give the probability of each row of a table, from a saved click model
+    Predict(PredictArgs),
     /// Say how far a job has come
     Status(StatusArgs),
     /// Inspect, download or generate data
@@ -112,7 +115,7 @@ pub struct JobSource {
     /// The job's settings, the same for every process
     #[arg(short, long, value_name = "JOB.yaml")]
     pub config: Option<PathBuf>,
-    /// demo, a MovieLens name such as ml-25m, or a file, folder or archive of interactions
+    /// demo, a MovieLens name such as ml-25m, or a file, folder or archive with a table
     #[arg(long, value_name = "SOURCE")]
     data: Option<String>,
     #[command(flatten)]
@@ -354,6 +357,23 @@ pub enum Format {
 }
 
 #[derive(Args)]
+pub struct PredictArgs {
+    /// A run folder or a model folder
+    pub model: PathBuf,
+    /// The rows to score: a file, folder or archive, or - for standard input. They need no label.
+    #[arg(long, value_name = "SOURCE")]
+    pub data: String,
+    #[command(flatten)]
+    pub overrides: Overrides,
+    /// [default: as the name of --out ends, or else csv]
+    #[arg(long, value_parser = PossibleValuesParser::new(["csv", "json", "parquet"]).try_map(|name| Format::from_str(&name, false)))]
+    pub format: Option<Format>,
+    /// Write this file, whole or not at all, instead of printing
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub struct StatusArgs {
     /// The run folder
     pub run: PathBuf,
@@ -366,7 +386,7 @@ pub struct StatusArgs {
 pub enum DataCommand {
     /// Say what a source holds and how it is read
     Inspect {
-        /// demo, a MovieLens name such as ml-25m, or a file, folder or archive of interactions
+        /// demo, a MovieLens name such as ml-25m, or a file, folder or archive with a table
         source: String,
         #[command(flatten)]
         overrides: Overrides,
@@ -379,14 +399,24 @@ pub enum DataCommand {
         /// ml-100k, ml-latest-small, ml-1m, ml-10m, ml-20m, ml-25m or ml-32m
         name: String,
     },
-    /// Write synthetic ratings in the shape of a real dataset
+    /// Write synthetic data in the shape of a real dataset
     Synth {
-        /// ml-25m
+        /// ml-25m for ratings, or criteo for a click log
         shape: String,
-        /// The CSV file to create
+        /// The file to create
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
+        /// For criteo, the share of its 45.8 million rows, which take 11 GB [default: 1]
+        #[arg(long, value_parser = parse_scale)]
+        scale: Option<f64>,
     },
+}
+
+fn parse_scale(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&it| 0.0 < it && it <= 100.0)
+        .ok_or("it must be above 0, and at most 100")
 }
 
 #[derive(Args)]

@@ -9,8 +9,12 @@ use sparsemill_family::Family;
 use sparsemill_family::folder::SavedModel;
 
 /// The first has a benchmark's `model.kind`. `tune` tries them from the last to the first.
-pub const ALL: &[&dyn Family] =
-    &[&sparsemill_ncf::Ncf, &sparsemill_pooled::Pooled, &sparsemill_ease::Ease];
+pub const ALL: &[&dyn Family] = &[
+    &sparsemill_ncf::Ncf,
+    &sparsemill_pooled::Pooled,
+    &sparsemill_ease::Ease,
+    &sparsemill_click::Click,
+];
 
 /// The best general recommender, which `model.kind: auto` means for one's own table.
 pub const GENERAL_KIND: &str = "pooled";

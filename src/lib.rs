@@ -37,6 +37,7 @@ pub fn main(subcommand: Option<&str>) -> ! {
             Command::Eval(args) => commands::eval::run(&args, shutdown),
             Command::Recommend(args) => commands::recommend::run(&args, shutdown),
             Command::Similar(args) => commands::similar::run(&args, shutdown),
+            Command::Predict(args) => commands::predict::run(&args, shutdown),
             Command::Status(args) => commands::status::run(&args),
             Command::Completions { shell } => console::print(&Cli::completions(shell)).map(drop),
             Command::Data(command) => commands::data::run(&command, shutdown),

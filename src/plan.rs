@@ -53,7 +53,7 @@ impl Plan {
             let Some(cluster) = settings.cluster.as_ref().filter(|_| is_on_servers) else {
                 continue;
             };
-            let table = cluster.sharding.plan(server_bytes.len(), index, spec.width);
+            let table = spec.plan(cluster.sharding, server_bytes.len(), index);
             let exchanging = layouts
                 .iter()
                 .filter(|layout| !matches!(layout.placements[index], Placement::Held(_)));
@@ -101,7 +101,11 @@ impl Plan {
                 (0..stage.processes).map(|rank| NodeId { role: Role::Stage(stage.number), rank });
             plan.memory.extend(nodes.map(|node| (node.label(), bytes, String::new())));
         }
-        plan.memory.push(("data".into(), model.data_bytes(), "mapped once for all workers".into()));
+        plan.memory.push((
+            "data".into(),
+            model.data().memory_bytes(),
+            "mapped once for all workers".into(),
+        ));
         Ok(plan)
     }
 

@@ -1,6 +1,7 @@
 //! What every other crate agrees on. Knows no tokio, tonic or CUDA.
 #![doc(hidden)]
 
+pub mod division;
 mod failure;
 pub mod files;
 pub mod gate;
@@ -9,6 +10,7 @@ pub mod metrics;
 pub mod node;
 mod notice;
 pub mod orders;
+pub mod permutation;
 pub mod profile;
 pub mod random;
 pub mod schedule;

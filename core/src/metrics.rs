@@ -17,6 +17,8 @@ pub type Metrics = serde_json::Map<String, serde_json::Value>;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts {
     histograms: BTreeMap<String, Vec<u64>>,
+    /// For histograms of which most bins are empty.
+    sparse: BTreeMap<String, BTreeMap<i32, u64>>,
     /// A bit for each member.
     sets: BTreeMap<String, Vec<u64>>,
     /// The same in every part, such as the size of the catalogue.
@@ -26,6 +28,16 @@ pub struct Counts {
 impl Counts {
     pub fn add(&mut self, histogram: &str, bins: &[u64]) {
         merge(&mut self.histograms, histogram, bins, |total, count| *total += count);
+    }
+
+    pub fn add_sparse(&mut self, histogram: &str, bins: impl IntoIterator<Item = (i32, u64)>) {
+        let totals = self.sparse.entry(histogram.into()).or_default();
+        bins.into_iter().for_each(|(bin, count)| *totals.entry(bin).or_default() += count);
+    }
+
+    /// The bins that are not empty, in ascending order.
+    pub fn sparse(&self, name: &str) -> impl Iterator<Item = (i32, u64)> {
+        self.sparse.get(name).into_iter().flatten().map(|(&bin, &count)| (bin, count))
     }
 
     /// `members` has a bit for each.
@@ -44,6 +56,7 @@ impl Counts {
 
     pub fn absorb(&mut self, other: &Self) {
         other.histograms.iter().for_each(|(name, bins)| self.add(name, bins));
+        other.sparse.keys().for_each(|name| self.add_sparse(name, other.sparse(name)));
         other.sets.iter().for_each(|(name, members)| self.unite(name, members));
         self.constants.extend(other.constants.clone());
     }

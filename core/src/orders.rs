@@ -16,6 +16,12 @@ pub enum Order {
         checkpoint: Option<String>,
         steps: u64,
     },
+    /// Share out what is left of an epoch that other workers have begun. `done` is as for
+    /// [`share_of`](crate::division::share_of).
+    Divide {
+        epoch: u32,
+        done: Vec<Vec<u64>>,
+    },
     Train(Box<StepRange>),
     /// Print or dump what is due at the job's step `step`, which the step range is about to take.
     Inspect {
@@ -43,7 +49,7 @@ impl Order {
     /// Completes "waiting for worker 1 to …".
     pub fn purpose(&self) -> &'static str {
         match self {
-            Self::Load { .. } => "load the tables",
+            Self::Load { .. } | Self::Divide { .. } => "load the tables",
             Self::Train(_) => "finish its steps",
             Self::Inspect { .. } => "print or dump its values",
             Self::Evaluate => "evaluate",
@@ -72,6 +78,15 @@ pub struct EpochStats {
     pub samples: u64,
     pub loss_sum: f64,
     pub traffic: Traffic,
+}
+
+impl EpochStats {
+    /// Adds another worker's samples, loss and traffic.
+    pub fn absorb(&mut self, other: &Self) {
+        self.samples += other.samples;
+        self.loss_sum += other.loss_sum;
+        self.traffic.absorb(&other.traffic);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

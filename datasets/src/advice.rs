@@ -17,6 +17,12 @@ pub(crate) fn set_values(key: &str, names: &[String], column: usize, values: &[&
     set(&format!("data.{key}.{column}=[{}]", values.join(", ")))
 }
 
+/// As in `--set 'data.features.ignore=[price, 7]'`. With no header, the names are positions.
+pub(crate) fn set_columns(key: &str, names: &[&str], has_header: bool) -> String {
+    let names = names.iter().map(|&name| if has_header { yaml(name) } else { name.into() });
+    set(&format!("{key}=[{}]", Vec::from_iter(names).join(", ")))
+}
+
 pub(crate) fn set_text(key: &str, text: &str) -> String {
     set(&format!("{key}={}", yaml(text)))
 }

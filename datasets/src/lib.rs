@@ -1,10 +1,11 @@
-//! Fetches, parses, splits and caches interactions. Knows no models.
+//! Fetches, parses, splits and caches interactions and click logs. Knows no models.
 #![doc(hidden)]
 
 mod advice;
 mod archive;
 mod builder;
 mod cache;
+pub mod clicks;
 mod column;
 mod dataset;
 mod demo;
@@ -34,4 +35,4 @@ pub use loader::DatasetLoader;
 pub use observer::Observer;
 pub use read::{is_given_split, read_id_list};
 pub use summary::Summary;
-pub use synth::synthesize;
+pub use synth::{synthesize, synthesize_clicks};

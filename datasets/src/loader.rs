@@ -63,8 +63,16 @@ impl DatasetLoader {
             Source::Path(path) => self.open_path(path, None, settings, observer),
         };
         // Also after a failure, which may be that the source is gone.
-        self.folder.iter().for_each(|all| cache::prune(&all.join(PARSED_FOLDER), Bounds::DEFAULT));
+        self.prune();
         opened
+    }
+
+    pub(crate) fn parsed_folder(&self) -> Option<PathBuf> {
+        self.folder.as_ref().map(|all| all.join(PARSED_FOLDER))
+    }
+
+    pub(crate) fn prune(&self) {
+        self.parsed_folder().iter().for_each(|folder| cache::prune(folder, Bounds::DEFAULT));
     }
 
     /// Downloads an archive unless it is there already, checks it, and returns the zip's path.
@@ -117,10 +125,10 @@ impl DatasetLoader {
         };
         let mut dataset = if files.iter().any(|file| read::is_pipe(file)) {
             parse()?
-        } else if let Some(folder) = &self.folder {
-            let checked_sum = archive.map(|archive| archive.sha256);
-            let request = Request { files: &files, checked_sum, settings };
-            request.load_or_parse(&folder.join(PARSED_FOLDER), observer, parse)?
+        } else if let Some(folder) = &self.parsed_folder() {
+            let variant = archive.map(|archive| archive.sha256);
+            let request = Request { files: &files, variant, settings };
+            request.load_or_parse(folder, observer, parse)?
         } else {
             observer.note("There is no cache folder; set SPARSEMILL_CACHE to parse only once.");
             parse()?

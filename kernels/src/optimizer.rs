@@ -18,6 +18,7 @@ pub enum Method {
     Sgd(Sgd),
     Momentum(Momentum),
     Adagrad(Adagrad),
+    RowwiseAdagrad(Adagrad),
     Adam(Adam),
 }
 
@@ -43,6 +44,9 @@ impl Rule {
                 Method::Momentum(Momentum { lr, momentum: momentum as f32 })
             }
             Optimizer::Adagrad { eps } => Method::Adagrad(Adagrad { lr, eps: eps as f32 }),
+            Optimizer::RowwiseAdagrad { eps } => {
+                Method::RowwiseAdagrad(Adagrad { lr, eps: eps as f32 })
+            }
             Optimizer::Adam { betas, eps } => adam(betas, eps * correction(betas[1]).sqrt()),
             Optimizer::SparseAdam { betas, eps } => adam(betas, eps),
         };
@@ -54,12 +58,16 @@ impl Rule {
     /// moves as if each gradient had come that many times, and so follows what one shared state would
     /// be, while the gradient still counts once in the weights. Where the shared row would get one
     /// update for the sum of several workers' gradients, `summed` is how many.
-    pub fn for_one_of(self, copies: u32, summed: f64) -> Self {
+    pub fn for_one_of(mut self, copies: u32, summed: f64) -> Self {
         if copies == 1 {
             return self;
         }
+        // That one update would decay the row once.
+        self.weight_decay /= summed as f32;
         // How many updates the shared row has for each of the copy's.
         let count = f64::from(copies) / summed;
+        let root = f64::from(copies).sqrt();
+        let slowed = |Adagrad { lr, eps }| Adagrad { lr: lr / root as f32, eps };
         let (method, gradient_scale) = match self.method {
             Method::Sgd(_) => return self,
             Method::Momentum(Momentum { lr, momentum }) => {
@@ -69,10 +77,8 @@ impl Rule {
                 let momentum = Momentum { lr, momentum: all as f32 };
                 (Method::Momentum(momentum), (1.0 - all) / (1.0 - once))
             }
-            Method::Adagrad(Adagrad { lr, eps }) => {
-                let root = f64::from(copies).sqrt();
-                (Method::Adagrad(Adagrad { lr: lr / root as f32, eps }), root)
-            }
+            Method::Adagrad(adagrad) => (Method::Adagrad(slowed(adagrad)), root),
+            Method::RowwiseAdagrad(adagrad) => (Method::RowwiseAdagrad(slowed(adagrad)), root),
             // At the full count, the mean square would rest on so few gradients that a rare large one
             // damped its own step. On MovieLens that costs 0.007 of HR@10, and the root nothing.
             Method::Adam(Adam { step_size, new_share: [mean, square], eps }) => {
@@ -133,6 +139,44 @@ impl Rule {
         }
     }
 
+    /// `row` is `gradient.len()` weights and then one float of state.
+    #[inline(always)]
+    pub(crate) fn apply_rowwise<S: Simd>(
+        &self,
+        simd: S,
+        Adagrad { lr, eps }: Adagrad,
+        row: &mut [f32],
+        gradient: &[[u8; 4]],
+    ) {
+        let (weights, state) = row.split_at_mut(gradient.len());
+        let ((whole, rest), (sums, rest_sums)) =
+            (weights.as_chunks_mut::<LANES>(), gradient.as_chunks::<LANES>());
+        let (scale, decay) = (self.gradient_scale, self.weight_decay);
+        let of_one = |weight: f32, sum| weight * decay + f32::from_le_bytes(sum) * scale;
+        let (mut squares, mut rest_squares) = (Vector::splat(simd, 0.0), 0.0);
+        for (weights, sums) in whole.iter().zip(sums) {
+            let gradient = self.gradient(load(simd, weights), load(simd, &bytemuck::cast(*sums)));
+            squares = gradient.mul_add(gradient, squares);
+        }
+        for (&weight, &sum) in rest.iter().zip(rest_sums) {
+            rest_squares += of_one(weight, sum) * of_one(weight, sum);
+        }
+        state[0] += (squares.reduce_sum() + rest_squares) / gradient.len() as f32;
+        let rate = -lr / (state[0].sqrt() + eps);
+        for (weights, sums) in whole.iter_mut().zip(sums) {
+            let (before, sums) = (load(simd, weights), load(simd, &bytemuck::cast(*sums)));
+            self.gradient(before, sums).mul_add(rate, before).store_array(weights);
+        }
+        for (weight, &sum) in rest.iter_mut().zip(rest_sums) {
+            *weight += rate * of_one(*weight, sum);
+        }
+    }
+
+    #[inline(always)]
+    fn gradient<S: Simd>(&self, weights: Vector<S>, sum: Vector<S>) -> Vector<S> {
+        weights.mul_add(self.weight_decay, sum * self.gradient_scale)
+    }
+
     #[inline(always)]
     fn step<S: Simd, const N: usize>(
         &self,
@@ -140,7 +184,7 @@ impl Rule {
         values: &mut [Vector<S>; N],
         sum: Vector<S>,
     ) {
-        formula.step(values, values[0].mul_add(self.weight_decay, sum * self.gradient_scale));
+        formula.step(values, self.gradient(values[0], sum));
     }
 }
 
@@ -207,7 +251,8 @@ impl Formula<3> for Adam {
     }
 }
 
-/// What a weight loses for each unit of learning rate, in float64, for checking the kernels.
+/// What a weight loses for each unit of learning rate, in float64, for checking the kernels. The
+/// weight counts as a row of its own.
 pub fn reference_direction(
     optimizer: Optimizer,
     step: u64,
@@ -221,7 +266,7 @@ pub fn reference_direction(
             *first = momentum * *first + gradient;
             *first
         }
-        Optimizer::Adagrad { eps } => {
+        Optimizer::Adagrad { eps } | Optimizer::RowwiseAdagrad { eps } => {
             *first += gradient * gradient;
             gradient / (first.sqrt() + eps)
         }
@@ -252,14 +297,45 @@ mod tests {
     }
 
     #[test]
+    fn rowwise_adagrad_divides_by_the_root_of_the_summed_mean_squares() {
+        let rule = Rule::new(Optimizer::RowwiseAdagrad { eps: 0.01 }, 0.1, 1, 0.5, 2);
+        for (width, level) in [1, 8, 19].into_iter().zip(SimdLevel::available().into_iter().cycle())
+        {
+            let (mut row, mut expected, mut state) = (vec![0.0; width + 1], vec![0.0; width], 0.0);
+            for step in 0..3 {
+                let sums = Vec::from_iter((0..width).map(|at| ((at + step) % 5) as f32 - 1.5));
+                let source = Gradients { slots: &[0], values: bytemuck::cast_slice(&sums) };
+                let rows = &mut RowsMut::new(&mut row, width, width + 1);
+                Updater::new(level).apply(rows, &rule, std::iter::once(source));
+                let pairs = sums.iter().zip(&expected);
+                let gradients =
+                    Vec::from_iter(pairs.map(|(&sum, w)| f64::from(sum) / 2.0 + 0.1 * w));
+                state += gradients.iter().map(|it| it * it).sum::<f64>() / width as f64;
+                for (weight, gradient) in expected.iter_mut().zip(gradients) {
+                    *weight -= 0.5 * gradient / (state.sqrt() + 0.01);
+                }
+            }
+            let mut pairs = row.iter().zip(expected.iter().chain([&state]));
+            assert!(pairs.all(|(&found, expected)| (f64::from(found) - expected).abs() < 1e-5));
+        }
+    }
+
+    #[test]
+    fn copies_that_stand_for_one_update_decay_their_row_once() {
+        let rule = Rule::new(Optimizer::Sgd, 0.5, 1, 0.1, 1);
+        assert_eq!(4.0 * rule.for_one_of(16, 4.0).weight_decay, rule.weight_decay);
+    }
+
+    #[test]
     fn one_of_many_copies_has_the_shared_state_and_its_share_of_the_change() {
         for optimizer in [
             Optimizer::Sgd,
             Optimizer::Momentum { momentum: 0.9 },
             Optimizer::Adagrad { eps: 1e-8 },
+            Optimizer::RowwiseAdagrad { eps: 1e-8 },
             Optimizer::SparseAdam { betas: [0.9, 0.999], eps: 1e-8 },
         ] {
-            let (rule, stride) = (Rule::new(optimizer, 0.0, 1, 0.1, 1), 1 + optimizer.state_len());
+            let (rule, stride) = (Rule::new(optimizer, 0.0, 1, 0.1, 1), optimizer.stride(1));
             let copy = |updates| after(rule.for_one_of(16, 1.0), updates, stride);
             let shared = |updates| after(rule, updates, stride);
             for updates in [1, 200] {

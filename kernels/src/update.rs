@@ -2,7 +2,7 @@
 
 use fearless_simd::prelude::*;
 
-use crate::optimizer::{Formula, Method};
+use crate::optimizer::Method;
 use crate::prefetch::prefetch_bytes;
 use crate::simd::with_simd;
 use crate::team::share_of;
@@ -192,30 +192,40 @@ impl Updater {
 
     /// `slots` has the slot of each place.
     fn update(&self, slots: &[u32], rows: &mut RowsMut, rule: &Rule) {
+        let rule = *rule;
+        macro_rules! update_by {
+            ($apply:ident, $simd:ident, $formula:ident) => {
+                self.update_with(
+                    slots,
+                    rows,
+                    #[inline(always)]
+                    |row, gradient| rule.$apply($simd, $formula, row, gradient),
+                )
+            };
+        }
         with_simd!(self.level, simd => match rule.method {
-            Method::Sgd(formula) => self.update_with(simd, formula, slots, rows, rule),
-            Method::Momentum(formula) => self.update_with(simd, formula, slots, rows, rule),
-            Method::Adagrad(formula) => self.update_with(simd, formula, slots, rows, rule),
-            Method::Adam(formula) => self.update_with(simd, formula, slots, rows, rule),
+            Method::Sgd(formula) => update_by!(apply, simd, formula),
+            Method::Momentum(formula) => update_by!(apply, simd, formula),
+            Method::Adagrad(formula) => update_by!(apply, simd, formula),
+            Method::RowwiseAdagrad(formula) => update_by!(apply_rowwise, simd, formula),
+            Method::Adam(formula) => update_by!(apply, simd, formula),
         });
     }
 
     #[inline(always)]
-    fn update_with<S: Simd, const N: usize>(
+    fn update_with(
         &self,
-        simd: S,
-        formula: impl Formula<N>,
         slots: &[u32],
         rows: &mut RowsMut,
-        rule: &Rule,
+        apply: impl Fn(&mut [f32], &[[u8; 4]]),
     ) {
-        let (width, rule) = (rows.width(), *rule);
-        let row_bytes = width * size_of::<f32>();
-        let ahead = (PREFETCH_BYTES_AHEAD / (N * row_bytes)).clamp(1, 32);
+        let width = rows.width();
+        let [row_bytes, stride_bytes] = [width, rows.stride()].map(|len| len * size_of::<f32>());
+        let ahead = (PREFETCH_BYTES_AHEAD / stride_bytes).clamp(1, 32);
         for (place, (&slot, &sum)) in slots.iter().zip(&self.places).enumerate() {
             // A row with several gradients is popular, and so in some cache already.
             if let Some(&Sum::InPlace(address)) = self.places.get(place + ahead) {
-                prefetch_bytes(rows.address(slots[place + ahead]), N * row_bytes);
+                prefetch_bytes(rows.address(slots[place + ahead]), stride_bytes);
                 prefetch_bytes(address, row_bytes);
             }
             let gradient = match sum {
@@ -224,7 +234,7 @@ impl Updater {
                 Sum::InPlace(address) => unsafe { row_at(address, width) },
                 Sum::Summed(start) => bytemuck::cast_slice(&self.sums[start..start + width]),
             };
-            rule.apply(simd, formula, rows.with_state(slot), gradient);
+            apply(rows.with_state(slot), gradient);
         }
     }
 }

@@ -63,6 +63,15 @@ extern "C" __global__ void KERNEL_BOUNDS update_table(Updating args) {
     Divergence& divergence = *args.progress.divergence;
     if (divergence.of_loss != 0) return;
     const u32 width = args.gradients.columns;
+    if (args.rule.method == ROWWISE_ADAGRAD) {
+        for_each_cell(args.gradients.rows, 1, [&](u32 row, u32) {
+            const auto sum = [&](u32 column) { return row_at(args.gradients, row)[column]; };
+            if (!optimize_row(args.rule, row_at(args.table, args.slots[row]), width, sum)) {
+                atomicCAS(&divergence.of_update, 0ull, args.progress.step);
+            }
+        });
+        return;
+    }
     for_each_cell(args.gradients.rows, width, [&](u32 row, u32 column) {
         float* cell = row_at(args.table, args.slots[row]) + column;
         const Parameter next = optimized(args.rule, row_at(args.gradients, row)[column], cell, width);

@@ -6,20 +6,14 @@ use sparsemill_core::Result;
 use sparsemill_core::settings::Loss;
 use sparsemill_kernels::Dropout;
 
+use crate::layer_ops::LayerOps;
+pub use crate::tensor::Tensor;
+
 /// A squared norm counts as at least this, so that a row of zeros can be normalized.
 pub(crate) const MIN_SQUARED_NORM: f32 = 1e-12;
 
-/// Names a matrix that a backend keeps until its next step begins.
-#[derive(Clone, Copy, Debug)]
-pub struct Tensor {
-    /// How many the backend had made before it in this step.
-    pub(crate) index: usize,
-    pub rows: usize,
-    pub columns: usize,
-}
-
 /// A backend may only queue its work. `download` and `take_loss` wait for it.
-pub trait Backend {
+pub trait Backend: LayerOps {
     /// Frees the tensors of the step before.
     fn begin_step(&mut self);
 
@@ -27,7 +21,7 @@ pub trait Backend {
 
     fn download(&mut self, tensor: Tensor) -> Result<Vec<f64>>;
 
-    /// The sum of what `contrast` and `penalize` have added to the loss since it was last taken.
+    /// The sum of what the operations have added to the loss since it was last taken.
     fn take_loss(&mut self) -> Result<f64>;
 
     fn zeros(&mut self, rows: usize, columns: usize) -> Result<Tensor>;

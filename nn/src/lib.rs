@@ -8,13 +8,18 @@ mod backend;
 pub mod check;
 mod cpu;
 pub mod cuda;
+mod layer_ops;
+mod layers;
 mod negatives;
 mod network;
 mod reference;
+mod tensor;
 mod training;
 
 pub use crate::backend::{Backend, Contrast, Pooling, Run, Tensor};
 pub use crate::cpu::Cpu;
+pub use crate::layer_ops::{Bags, LayerOps, pair_count};
+pub use crate::layers::{Layer, LayerShape, Masks, Mlp, concatenate, slice_columns};
 pub use crate::negatives::{DRAWING_POWER, NegativeSampler, Positive, log_count};
 pub use crate::network::{Inputs, Network};
 pub use crate::reference::Reference;

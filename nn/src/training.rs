@@ -53,13 +53,15 @@ pub fn loss_of<N: Network>(
     let backend = &mut Cpu::new(SimdLevel::best());
     let (mut rows, mut gradients, mut places) = (Vec::new(), Vec::new(), Vec::new());
     for (at, table) in tables.iter().enumerate() {
-        let keys = match table.kind {
-            TableKind::Dense => Vec::from_iter(0..table.rows as u32),
-            _ => batch.keys(at).into(),
+        let keys = Vec::from_iter(batch.keys(at).iter().map(|&key| key.into()));
+        let values = match table.kind {
+            TableKind::Dense => weights.read(at, 0..table.rows as u32),
+            TableKind::Open => weights.look_up(at, &keys),
+            _ => weights.gather(at, &Vec::from_iter(keys.iter().map(|&key| key as u32))),
         };
-        rows.push(backend.upload(&weights.gather(at, &keys)?, table.spec.width)?);
-        gradients.push(backend.zeros(keys.len(), table.spec.width)?);
-        places.push(Vec::from_iter(0..keys.len() as u32));
+        rows.push(backend.upload(&values?, table.spec.width)?);
+        gradients.push(backend.zeros(rows[at].rows, table.spec.width)?);
+        places.push(Vec::from_iter(0..rows[at].rows as u32));
     }
     let places = &Vec::from_iter(places.iter().map(Vec::as_slice));
     network.backward(backend, Inputs { batch, rows: &rows, places }, &gradients)?;

@@ -58,6 +58,7 @@ impl wire::CreateTableRequest {
             Optimizer::Sgd => (optimizer::Kind::Sgd, [0.0; 2], 0.0),
             Optimizer::Momentum { momentum } => (optimizer::Kind::Momentum, [momentum, 0.0], 0.0),
             Optimizer::Adagrad { eps } => (optimizer::Kind::Adagrad, [0.0; 2], eps),
+            Optimizer::RowwiseAdagrad { eps } => (optimizer::Kind::RowwiseAdagrad, [0.0; 2], eps),
             Optimizer::Adam { betas, eps } => (optimizer::Kind::Adam, betas, eps),
             Optimizer::SparseAdam { betas, eps } => (optimizer::Kind::SparseAdam, betas, eps),
         };
@@ -149,6 +150,7 @@ fn checked_optimizer(optimizer: wire::Optimizer) -> Result<Optimizer, String> {
         optimizer::Kind::Sgd => Optimizer::Sgd,
         optimizer::Kind::Momentum => Optimizer::Momentum { momentum: betas[0] },
         optimizer::Kind::Adagrad => Optimizer::Adagrad { eps },
+        optimizer::Kind::RowwiseAdagrad => Optimizer::RowwiseAdagrad { eps },
         optimizer::Kind::Adam => Optimizer::Adam { betas, eps },
         optimizer::Kind::SparseAdam => Optimizer::SparseAdam { betas, eps },
     })

@@ -37,6 +37,8 @@ pub struct Process {
 pub struct EpochSummary {
     pub epoch: u32,
     pub workers: Vec<EpochStats>,
+    /// What other workers had done of it, before it was divided again.
+    pub earlier: EpochStats,
     pub train_seconds: f64,
     /// Empty if the epoch was not evaluated.
     pub metrics: Metrics,
@@ -46,12 +48,18 @@ pub struct EpochSummary {
 }
 
 impl EpochSummary {
+    fn total(&self) -> EpochStats {
+        let mut total = self.earlier;
+        self.workers.iter().for_each(|stats| total.absorb(stats));
+        total
+    }
+
     pub fn samples(&self) -> u64 {
-        self.workers.iter().map(|stats| stats.samples).sum()
+        self.total().samples
     }
 
     pub fn loss(&self) -> f64 {
-        self.workers.iter().map(|stats| stats.loss_sum).sum::<f64>() / self.samples() as f64
+        self.total().loss_sum / self.samples() as f64
     }
 
     pub fn samples_per_second(&self) -> f64 {
@@ -59,8 +67,6 @@ impl EpochSummary {
     }
 
     pub fn traffic(&self) -> Traffic {
-        let mut total = Traffic::default();
-        self.workers.iter().for_each(|stats| total.absorb(&stats.traffic));
-        total
+        self.total().traffic
     }
 }

@@ -27,6 +27,7 @@ enum Phase {
     Ready,
     Opening,
     Loading { has_checkpoint: bool },
+    Dividing,
     Inspecting,
     Training,
     Evaluating,
@@ -91,6 +92,7 @@ impl<'a> JobProgress<'a> {
     /// The event for being `samples` into the current epoch, if one is being trained.
     pub fn progress(&self, samples: u64) -> Option<Event> {
         let (epoch, of) = (self.position.epochs_done + 1, self.samples_per_epoch);
+        let samples = samples + self.position.earlier_total().samples;
         matches!(self.phase, Phase::Training).then_some(Event::Progress { epoch, samples, of })
     }
 
@@ -99,7 +101,10 @@ impl<'a> JobProgress<'a> {
         if self.signal.is_some() {
             return Ok(());
         }
-        if matches!(self.phase, Phase::Ready | Phase::Opening | Phase::Loading { .. }) {
+        if matches!(
+            self.phase,
+            Phase::Ready | Phase::Opening | Phase::Loading { .. } | Phase::Dividing
+        ) {
             return Err(signal.stopped(" before the first step"));
         }
         self.signal = Some(signal);
@@ -175,8 +180,15 @@ impl<'a> JobProgress<'a> {
             }
             &Phase::Loading { has_checkpoint } => {
                 self.save_timer.restart(&self.position, has_checkpoint, now);
-                return self.go_on(now);
+                let Position { earlier_stats, epochs_done, .. } = &self.position;
+                if earlier_stats.is_empty() {
+                    return self.go_on(now);
+                }
+                let samples = |of: &Vec<EpochStats>| of.iter().map(|it| it.samples).collect();
+                let (epoch, done) = (epochs_done + 1, earlier_stats.iter().map(samples).collect());
+                (Phase::Dividing, self.to_all(Order::Divide { epoch, done }))
             }
+            Phase::Dividing => return self.go_on(now),
             Phase::LoadingBest => (Phase::PushingHeldRows, self.to_all(Order::PushHeldRows)),
             Phase::PushingHeldRows => {
                 let epoch = self
@@ -216,7 +228,7 @@ impl<'a> JobProgress<'a> {
             (Phase::Recording(summary), TaskResult::Done) => {
                 self.position = Position {
                     epochs_done: summary.epoch,
-                    steps_before: self.position.steps_before + self.steps_per_epoch,
+                    steps_before: self.position.steps_before + self.steps_of_epoch(),
                     best: early_stopping::best_after(
                         self.position.best.take(),
                         &summary,
@@ -247,7 +259,7 @@ impl<'a> JobProgress<'a> {
     /// Decides, while all stand still.
     fn go_on(&mut self, now: Instant) -> Result<Next> {
         let epoch = self.position.epochs_done + 1;
-        let is_epoch_trained = self.worker_stats().iter().all(|t| t.steps == self.steps_per_epoch);
+        let is_epoch_trained = self.worker_stats().iter().all(|t| t.steps == self.steps_of_epoch());
         let (phase, next) = if is_epoch_trained && !self.settings.evaluates_after(epoch) {
             Self::record(self.summary())
         } else if is_epoch_trained && self.signal.is_none() {
@@ -278,6 +290,15 @@ impl<'a> JobProgress<'a> {
         Ok(next)
     }
 
+    /// Those of the current epoch, which are fewer if other workers have done a part of it.
+    fn steps_of_epoch(&self) -> u64 {
+        if self.position.earlier_stats.is_empty() {
+            return self.steps_per_epoch;
+        }
+        let left = self.samples_per_epoch.saturating_sub(self.position.earlier_total().samples);
+        left.div_ceil(self.settings.global_batch_size())
+    }
+
     fn is_trained(&self) -> bool {
         early_stopping::is_trained(&self.position, self.settings)
     }
@@ -297,7 +318,7 @@ impl<'a> JobProgress<'a> {
     fn ranges(&self, epoch: u32, order: impl Fn(Box<StepRange>) -> Order) -> Next {
         let steps_before = self.position.steps_before;
         let halt = self.save_timer.due_step().min(self.step_to_inspect() - 1);
-        let until = halt.saturating_sub(steps_before).min(self.steps_per_epoch);
+        let until = halt.saturating_sub(steps_before).min(self.steps_of_epoch());
         let range = |from: EpochStats| StepRange {
             epoch,
             steps_before,
@@ -324,6 +345,7 @@ impl<'a> JobProgress<'a> {
         EpochSummary {
             epoch: self.position.epochs_done + 1,
             workers: self.worker_stats(),
+            earlier: self.position.earlier_total(),
             train_seconds: self.position.train_seconds,
             checkpoint_seconds: self.checkpoint_seconds,
             ..EpochSummary::default()

@@ -1,6 +1,7 @@
 //! Where a job goes on from, given that its settings may have changed since the checkpoint.
 
 use sparsemill_core::Notice;
+use sparsemill_core::orders::EpochStats;
 use sparsemill_core::settings::{ClusterSettings, Settings, differences};
 use sparsemill_store::checkpoint::{Manifest, Position};
 
@@ -51,10 +52,19 @@ pub fn position(mut manifest: Manifest, settings: &Settings, notes: &mut Vec<Not
         return manifest.position;
     };
     let epochs_done = position.epochs_done;
+    let steps_before = position.steps_before + position.most_steps();
+    if settings.task.has_one_order() && !changes.contains_key("train.seed") {
+        let epoch = epochs_done + 1;
+        notes
+            .push(Notice::Info(format!("The rest of epoch {epoch} is divided again, as {reason}")));
+        let mut position = Position { steps_before, ..manifest.position };
+        let fresh = vec![EpochStats::default(); settings.workers() as usize];
+        position.earlier_stats.push(std::mem::replace(&mut position.worker_stats, fresh));
+        return position;
+    }
     notes.push(Notice::Info(format!(
         "Epoch {} restarts from the beginning of its data, with the saved weights, as {reason}",
         epochs_done + 1
     )));
-    let steps_before = position.steps_before + position.most_steps();
     Position { epochs_done, steps_before, best: position.best.clone(), ..Position::default() }
 }

@@ -7,12 +7,13 @@ use tonic::Status;
 pub const MESSAGE_BYTES: usize = 64 << 20;
 pub const TABLES: Limit = Limit { most: 4096, of: "tables on a server" };
 pub const REPLY_BYTES: Limit = Limit { most: 2 << 30, of: "bytes in a reply" };
+pub const LISTED_KEYS: Limit = Limit { most: 1 << 18, of: "keys in a part of a listing" };
 const REQUEST_BYTES: Limit = Limit { most: 2 << 30, of: "bytes in a request" };
 const KEYS: Limit = Limit { most: 1 << 24, of: "keys in a request" };
 const LISTS: Limit = Limit { most: 1 << 16, of: "parts, pushes, pulls and watches in a request" };
 
 pub struct Limit {
-    most: usize,
+    pub most: usize,
     of: &'static str,
 }
 

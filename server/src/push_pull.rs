@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sparsemill_kernels::{Gradients, Rule};
 use sparsemill_proto::wire::{Notices, push::Kind};
-use sparsemill_store::OptimizerStep;
+use sparsemill_store::{KeyIndex, OptimizerStep};
 use tonic::Status;
 
 use crate::counts::MAX_NOTICES;
@@ -99,6 +99,10 @@ impl Contents {
         for (at, &slot) in pull.slots.iter().enumerate() {
             if let Some(&ahead) = pull.slots.get(at + PREFETCH_ROWS_AHEAD) {
                 rows.prefetch(ahead);
+            }
+            if slot == KeyIndex::ABSENT {
+                values.resize(values.len() + pull.reply_bytes() / pull.keys.len(), 0);
+                continue;
             }
             let row = if pull.with_state { rows.with_state(slot) } else { rows.weights(slot) };
             values.extend_from_slice(bytemuck::cast_slice(row));

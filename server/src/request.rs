@@ -29,6 +29,7 @@ pub struct Pull {
     pub slots: Vec<u32>,
     pub with_state: bool,
     pub with_updates: bool,
+    pub creates_rows: bool,
 }
 
 pub struct Watch {
@@ -74,15 +75,15 @@ impl Request {
 
     pub fn key_lists(&mut self) -> impl Iterator<Item = KeyList<'_>> {
         let pushed = self.pushes.iter_mut().map(|Push { table, keys, slots, updates, .. }| {
-            KeyList { table, keys, slots, counts_updates: !updates.is_empty() }
+            KeyList { table, keys, slots, counts_updates: !updates.is_empty(), creates_rows: true }
         });
-        let pulled =
-            self.pulls.iter_mut().map(|Pull { table, keys, slots, with_updates, .. }| KeyList {
-                table,
-                keys,
-                slots,
-                counts_updates: *with_updates,
-            });
+        let pulled = self.pulls.iter_mut().map(|pull| KeyList {
+            table: &pull.table,
+            keys: &pull.keys,
+            slots: &mut pull.slots,
+            counts_updates: pull.with_updates,
+            creates_rows: pull.creates_rows,
+        });
         pushed.chain(pulled)
     }
 }
@@ -137,8 +138,12 @@ impl Push {
 
 impl Pull {
     fn check(pull: wire::Pull, tables: &Tables) -> Result<Self, Status> {
-        let wire::Pull { table, keys, with_state, with_updates } = pull;
-        Ok(Self { table: tables.get(&table)?, keys, slots: Vec::new(), with_state, with_updates })
+        let wire::Pull { table, keys, with_state, with_updates, without_creating } = pull;
+        if with_updates && without_creating {
+            return Err(Status::invalid_argument("with_updates does not go with without_creating"));
+        }
+        let (table, creates_rows) = (tables.get(&table)?, !without_creating);
+        Ok(Self { table, keys, slots: Vec::new(), with_state, with_updates, creates_rows })
     }
 
     pub fn reply_bytes(&self) -> usize {

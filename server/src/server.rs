@@ -12,15 +12,17 @@ use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::PROTOCOL_VERSION;
 use sparsemill_proto::listener::{Call, Reservation};
 use sparsemill_proto::prometheus::Metric;
-use sparsemill_proto::wire::{CreateTableRequest, ExchangeReply, ExchangeRequest, Header};
+use sparsemill_proto::wire::{
+    CreateTableRequest, ExchangeReply, ExchangeRequest, Header, ListKeysReply, ListKeysRequest,
+};
 use sparsemill_store::OptimizerStep;
 use tokio::sync::watch;
 use tonic::Status;
 
 use crate::clock::{Progress, Session, StepClock};
-use crate::push_pull;
 use crate::request::{Pull, Push, Request};
 use crate::tables::{Tables, lock};
+use crate::{limits, push_pull};
 
 /// The job that a server belongs to.
 #[derive(Clone, Copy)]
@@ -76,6 +78,20 @@ impl Server {
     pub fn create_table(&self, request: &CreateTableRequest) -> Result<(), Status> {
         self.check_header(request.header)?;
         self.tables.create(request.spec().map_err(Status::invalid_argument)?)
+    }
+
+    pub fn list_keys(&self, request: &ListKeysRequest) -> Result<ListKeysReply, Status> {
+        let ListKeysRequest { header, ref table, part, parts } = *request;
+        self.check_header(header)?;
+        let shared = self.tables.get(table)?;
+        let contents = lock(&shared.contents)?;
+        let keys = match contents.table.index() {
+            _ if parts == 0 => Vec::new(),
+            _ if part >= parts => return Err(Status::invalid_argument("part is not below parts")),
+            index => Vec::from_iter(index.part(part, parts).take(limits::LISTED_KEYS.most + 1)),
+        };
+        limits::LISTED_KEYS.check(keys.len())?;
+        Ok(ListKeysReply { keys, rows: contents.table.row_count() as u64 })
     }
 
     pub fn gauges(&self) -> Vec<Metric> {

@@ -10,7 +10,8 @@ use sparsemill_proto::wire::parameter_server_server::{
     ParameterServer, ParameterServerServer, SERVICE_NAME,
 };
 use sparsemill_proto::wire::{
-    CreateTableReply, CreateTableRequest, ExchangeReply, ExchangeRequest,
+    CreateTableReply, CreateTableRequest, ExchangeReply, ExchangeRequest, ListKeysReply,
+    ListKeysRequest,
 };
 use sparsemill_proto::{Access, transport};
 use tonic::service::Routes;
@@ -37,6 +38,17 @@ impl ParameterServer for Service {
         request: Request<CreateTableRequest>,
     ) -> Result<Response<CreateTableReply>, Status> {
         self.0.create_table(request.get_ref()).map(|()| Response::new(CreateTableReply {}))
+    }
+
+    async fn list_keys(
+        &self,
+        request: Request<ListKeysRequest>,
+    ) -> Result<Response<ListKeysReply>, Status> {
+        let call = request.extensions().get::<Arc<Call>>().cloned();
+        let call = call.ok_or_else(|| Status::internal("the call has no budget"))?;
+        call.end_request();
+        call.reserve_reply(limits::LISTED_KEYS.most * size_of::<u64>()).await?;
+        self.0.list_keys(request.get_ref()).map(Response::new)
     }
 
     async fn exchange(

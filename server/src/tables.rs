@@ -22,6 +22,8 @@ pub struct KeyList<'a> {
     pub keys: &'a [u64],
     pub slots: &'a mut Vec<u32>,
     pub counts_updates: bool,
+    /// If not, a key that has no row keeps the slot [`KeyIndex::ABSENT`].
+    pub creates_rows: bool,
 }
 
 pub struct Tables {
@@ -80,7 +82,9 @@ impl Tables {
             let Contents { table, counts, .. } = &*lock(&list.table.contents)?;
             table.find(list.keys, list.slots);
             let known = if list.counts_updates { counts.rows() } else { table.row_count() };
-            if list.slots.iter().max().is_some_and(|&slot| slot as usize >= known) {
+            if list.creates_rows
+                && list.slots.iter().max().is_some_and(|&slot| slot as usize >= known)
+            {
                 incomplete.push(list);
             }
         }

@@ -1,9 +1,9 @@
 //! `sparsemill data`.
 
 use indicatif::HumanCount;
-use sparsemill_core::Result;
 use sparsemill_core::settings::shapes_the_data;
-use sparsemill_datasets::{DatasetLoader, synthesize};
+use sparsemill_core::{Failure, Result};
+use sparsemill_datasets::{DatasetLoader, synthesize, synthesize_clicks};
 
 use crate::cli::DataCommand;
 use crate::commands::defaults::{Job, Purpose};
@@ -17,25 +17,34 @@ pub fn run(command: &DataCommand, shutdown: &Shutdown) -> Result<()> {
         DataCommand::Inspect { source, overrides, json } => {
             let mut raw = families::blank_settings();
             overrides.apply(&mut raw)?;
-            raw.restrict("data inspect", |key| shapes_the_data(key) && key != "data.source")?;
+            let applies =
+                |key: &str| shapes_the_data(key) && key != "data.source" || key == "model.kind";
+            raw.restrict("data inspect", applies)?;
             raw.set_source(source);
             let mut job = Job::resolve(raw, Purpose::Train)?;
             let workload = job.load()?;
             console::show(&job.describe());
             if *json {
-                console::json(&workload.data_json())
+                console::json(&workload.data().to_json())
             } else {
-                workload.describe_data().iter().try_for_each(console::result)
+                workload.data().describe().iter().try_for_each(console::result)
             }
         }
         DataCommand::Fetch { name } => {
             let archive = DatasetLoader::from_env().fetch(name, &LoadingView::default());
             console::result(archive?.display())
         }
-        DataCommand::Synth { shape, out } => {
-            let rows = HumanCount(synthesize(shape, out)?);
+        DataCommand::Synth { shape, out, scale } => {
+            let (rows, what) = match (&**shape, scale) {
+                ("criteo", _) => (synthesize_clicks(scale.unwrap_or(1.0), out)?, "rows"),
+                (_, None) => (synthesize(shape, out)?, "ratings"),
+                (_, Some(_)) => {
+                    return Err(Failure::input("--scale applies only to the shape criteo"));
+                }
+            };
             console::result(format_args!(
-                "Wrote {rows} synthetic ratings in the shape of {shape} to {}",
+                "Wrote {} synthetic {what} in the shape of {shape} to {}",
+                HumanCount(rows),
                 out.display()
             ))
         }

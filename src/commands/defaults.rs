@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use sparsemill_core::settings::{
-    ClusterSettings, DataSettings, RawSettings, Settings, Source, shapes_the_data,
+    ClusterSettings, DataSettings, RawSettings, STANDARD_INPUT, Settings, Source, Task,
+    shapes_the_data,
 };
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::{DESCRIPTION_FILE, SavedModel};
-use sparsemill_family::{Workload, is_own_table};
+use sparsemill_family::{Data, Workload, is_own_table};
 
 use super::load_for_run;
 use crate::families::{self, GENERAL_KIND, KIND_WITHOUT_HISTORIES};
@@ -42,7 +43,7 @@ const KEYS_OF_ONE_RUN: [&str; 10] = [
     "eval.patience",
 ];
 /// These describe one format of file.
-const FORMAT_KEYS: [&str; 7] = [
+pub const FORMAT_KEYS: [&str; 7] = [
     "data.separator",
     "data.header",
     "data.encoding",
@@ -92,9 +93,10 @@ impl Job {
     /// Reads the data, and drops the defaults that it has too few rows for.
     pub fn load(&mut self) -> Result<Box<dyn Workload>> {
         let workload = load_for_run(&mut self.settings, self.resumed.as_deref())?;
-        let lacks_validation = workload.data().summary().validated_users == 0;
+        let Some(data) = workload.data().interactions() else { return Ok(workload) };
+        let lacks_validation = !workload.data().can_validate();
         match self.purpose {
-            Purpose::Train if lacks_validation || splits_too_much(workload.data()) => {
+            Purpose::Train if lacks_validation || splits_too_much(data) => {
                 self.hold_out_less(workload)
             }
             Purpose::Tune if lacks_validation || self.cannot_learn_from(workload.data()) => {
@@ -108,7 +110,7 @@ impl Job {
     /// Gives up validation, then the test, and only then the general kind.
     fn hold_out_less(&mut self, mut workload: Box<dyn Workload>) -> Result<Box<dyn Workload>> {
         let mut raw = with_defaults(&self.given, self.purpose, false)?;
-        if workload.data().summary().evaluated_users == 0 {
+        if !workload.data().can_test() {
             raw.set_default("train.refit", false)?;
         }
         let (plainer, now) = (raw.resolve()?, &self.settings);
@@ -136,13 +138,14 @@ impl Job {
         load_for_run(&mut self.settings, self.resumed.as_deref())
     }
 
-    fn cannot_learn_from(&self, data: &Dataset) -> bool {
-        self.settings.model.kind == GENERAL_KIND && splits_too_much(data)
+    fn cannot_learn_from(&self, data: &dyn Data) -> bool {
+        self.settings.model.kind == GENERAL_KIND && data.interactions().is_some_and(splits_too_much)
     }
 
     /// Whether its kind needs users with two items to train on, and there are none.
-    pub fn lacks_pairs_in(&self, data: &Dataset) -> bool {
-        self.settings.model.kind == GENERAL_KIND && paired_items(data, Dataset::history_of) == 0
+    pub fn lacks_pairs_in(&self, data: &dyn Data) -> bool {
+        let lacks_pairs = |data| paired_items(data, Dataset::history_of) == 0;
+        self.settings.model.kind == GENERAL_KIND && data.interactions().is_some_and(lacks_pairs)
     }
 
     /// The line that says which defaults apply.
@@ -216,6 +219,9 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
     if !given.is_settled {
         follow_saved_models(&mut raw, &data, purpose)?;
     }
+    if raw.task() == Task::Clicks {
+        return for_clicks(raw, purpose);
+    }
     raw.set_default("data.min_rating", if is_own { "auto" } else { "none" })?;
     let has = |key: &str, text: &str| given.value(key).is_some_and(|value| value == text);
     if is_own {
@@ -260,6 +266,30 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
     Ok(raw)
 }
 
+/// A click model is never refitted, so it sets rows aside only if it is going to be measured.
+fn for_clicks(mut raw: RawSettings, purpose: Purpose) -> Result<RawSettings> {
+    if raw.is_settled {
+        return Ok(raw);
+    }
+    let is_none = |raw: &RawSettings, key| raw.value(key).is_some_and(|value| value == "none");
+    if skips_evaluation(&raw) && purpose != Purpose::Tune {
+        raw.set_default("data.holdout", "none")?;
+    }
+    let wants_every_row =
+        skips_evaluation(&raw) || is_none(&raw, "data.holdout") && !raw.is_set("data.test");
+    if purpose == Purpose::Tune || !wants_every_row {
+        raw.set_default("data.validation", "10%")?;
+    }
+    let validates = raw.is_set("data.validation") && !is_none(&raw, "data.validation");
+    if validates && !skips_evaluation(&raw) && raw.is_default("train.epochs") {
+        raw.set_default("train.epochs", MAX_EPOCHS)?;
+        raw.set_default("eval.patience", PATIENCE)?;
+    }
+    raw.set_default("data.columns.label", "auto")?;
+    raw.is_settled = purpose == Purpose::TrainApart;
+    Ok(raw)
+}
+
 /// Under `train.init_from`, makes the saved models' settings the defaults.
 fn follow_saved_models(raw: &mut RawSettings, data: &DataSettings, purpose: Purpose) -> Result<()> {
     // A model that cannot be read is refused where its weights are needed.
@@ -286,12 +316,10 @@ fn follow_saved_models(raw: &mut RawSettings, data: &DataSettings, purpose: Purp
         }
         raw.fall_back_on(&warm, |_| true);
     }
-    let (reads_alike, has_same_format) = match (&data.source, &theirs.data.source) {
-        (Source::Path(ours), Source::Path(theirs)) => {
-            (true, ours.extension() == theirs.extension())
-        }
-        (ours, theirs) => (ours == theirs, ours == theirs),
-    };
+    let has_same_format = is_same_format(&data.source, &theirs.data.source);
+    let are_files =
+        matches!((&data.source, &theirs.data.source), (Source::Path(_), Source::Path(_)));
+    let reads_alike = are_files || data.source == theirs.data.source;
     raw.fall_back_on(saved, |key| match key {
         _ if KEYS_OF_ONE_RUN.contains(&key) || theirs.is_fitted(key) => false,
         _ if FORMAT_KEYS.contains(&key) => has_same_format,
@@ -308,6 +336,25 @@ fn follow_saved_models(raw: &mut RawSettings, data: &DataSettings, purpose: Purp
     Ok(())
 }
 
+/// Makes `source` that of a saved model's settings, and drops those that describe another format.
+pub fn forget_other_format(raw: &mut RawSettings, source: &str) -> Result<()> {
+    let stored = raw.data()?.source;
+    raw.set_source(source);
+    let data = raw.data()?;
+    if data.source == Source::Path(STANDARD_INPUT.into()) || is_same_format(&stored, &data.source) {
+        return Ok(());
+    }
+    FORMAT_KEYS.iter().try_for_each(|key| raw.set(&format!("{key}=null")))
+}
+
+/// Whether the settings of one source's format are likely to suit the other.
+fn is_same_format(one: &Source, other: &Source) -> bool {
+    match (one, other) {
+        (Source::Path(one), Source::Path(other)) => one.extension() == other.extension(),
+        _ => one == other,
+    }
+}
+
 fn saved_settings(model: &SavedModel) -> Result<RawSettings> {
     let all = json!(model.description);
     // A refit holds nothing out, and so has no `eval` section.
@@ -317,7 +364,7 @@ fn saved_settings(model: &SavedModel) -> Result<RawSettings> {
     });
     let mut raw = families::blank_settings();
     raw.read_saved(&sections, &model.files.path(DESCRIPTION_FILE))?;
-    if !raw.is_set("data.min_rating") {
+    if raw.task() == Task::Ranking && !raw.is_set("data.min_rating") {
         // The first release wrote `null` where every row was a positive.
         raw.set("data.min_rating=none")?;
     }

@@ -1,7 +1,7 @@
 //! `sparsemill eval`.
 
 use sparsemill_core::metrics::Metrics;
-use sparsemill_core::settings::{Holdout, Settings, shapes_the_data};
+use sparsemill_core::settings::{Holdout, RawSettings, Settings, Task, shapes_the_data};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_cuda::GpuRequest;
 use sparsemill_family::folder::SavedModel;
@@ -9,9 +9,10 @@ use sparsemill_family::{Host, Workload, is_own_table};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::Engine;
 
-use super::load_workload;
+use super::defaults::forget_other_format;
 use crate::cli::EvalArgs;
 use crate::commands::device;
+use crate::console::LoadingView;
 use crate::figures::Figures;
 use crate::shutdown::Shutdown;
 use crate::{console, families, memory};
@@ -20,6 +21,8 @@ const TRAINING_ONLY: [&str; 2] = ["eval.every=null", "eval.patience=null"];
 /// Other data is not split, since its test is the rows that the model has not seen. But the keys of
 /// `eval` apply only if something is held out, so that is undone after they have been resolved.
 const LATER_ROWS: [&str; 3] = ["data.test=null", "data.holdout=last", "data.validation=none"];
+const UNSPLIT: [&str; 3] = ["data.test=null", "data.holdout=none", "data.validation=none"];
+const SPLIT_KEYS: [&str; 4] = ["data.test", "data.holdout", "data.validation", "data.seed"];
 
 pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
     memory::end_when_exhausted(shutdown);
@@ -40,7 +43,41 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
     }
     let mut stored = families::settings_of(&model)?;
     model.settle_min_rating(&mut stored)?;
-    let (split, level) = (stored.resolve()?.data, SimdLevel::from_env()?);
+    let workload = match stored.task() {
+        Task::Ranking => load_interactions(args, &changes, (&model, &stored))?,
+        Task::Clicks => load_rows(args, &changes, (&model, &stored))?,
+    };
+    let level = SimdLevel::from_env()?;
+    let settings = workload.settings();
+    describe_data(&*workload, &model).iter().for_each(console::show);
+    let metrics = score(&*workload, &model, level, args.json)?;
+    if args.json {
+        console::json(&metrics)
+    } else {
+        console::result_lines(Figures::of(settings).in_full(&metrics))
+    }
+}
+
+fn load_for(
+    model: &SavedModel,
+    settings: &mut Settings,
+    is_own_data: bool,
+) -> Result<Box<dyn Workload>> {
+    let hint = match is_own_data {
+        true => " (the model was trained on this data; --data names another place)",
+        false => "",
+    };
+    let loaded = families::of(settings).load_for(model, settings, &LoadingView::default());
+    loaded.map_err(|Failure { kind, message }| Failure { kind, message: message + hint })
+}
+
+/// For a recommender. `changes` are the flags' settings.
+fn load_interactions(
+    args: &EvalArgs,
+    changes: &RawSettings,
+    (model, stored): (&SavedModel, &RawSettings),
+) -> Result<Box<dyn Workload>> {
+    let split = stored.resolve()?.data;
     let is_own_data = args.data.is_none() && !changes.is_set("data.source");
     let load = |keeps_split: bool| {
         let mut raw = stored.clone();
@@ -60,33 +97,48 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
         if is_table && !keeps_split && settings.data.holdout == Holdout::Last {
             settings.data.holdout = Holdout::None;
         }
-        let hint = match is_own_data {
-            true => " (the model was trained on this data; --data names another place)",
-            false => "",
-        };
-        load_workload(&mut settings)
-            .map_err(|Failure { kind, message }| Failure { kind, message: message + hint })
+        load_for(model, &mut settings, is_own_data)
     };
     // Only under the split that the model was made with does its own data show as such.
-    let workload = match (split.has_test() || split.has_validation()).then(|| load(true)) {
-        Some(Ok(found)) if model.was_made_from(&found.data_identity()) => found,
-        Some(Err(failure)) if is_own_data => return Err(failure),
-        _ => load(false)?,
+    match (split.has_test() || split.has_validation()).then(|| load(true)) {
+        Some(Ok(found)) if model.was_made_from(&found.data_identity()) => Ok(found),
+        Some(Err(failure)) if is_own_data => Err(failure),
+        _ => load(false),
+    }
+}
+
+/// For a click model. Its held-out files are read only for its own data, which shows in the rows.
+fn load_rows(
+    args: &EvalArgs,
+    changes: &RawSettings,
+    (model, stored): (&SavedModel, &RawSettings),
+) -> Result<Box<dyn Workload>> {
+    let load = |source: Option<&str>, assignments: &[&str], is_own_data: bool| {
+        let mut raw = stored.clone();
+        source.into_iter().try_for_each(|source| forget_other_format(&mut raw, source))?;
+        TRAINING_ONLY.iter().chain(assignments).try_for_each(|assignment| raw.set(assignment))?;
+        args.overrides.apply_with(source, &mut raw)?;
+        load_for(model, &mut raw.resolve()?, is_own_data)
     };
-    let settings = workload.settings();
-    describe_data(&*workload, &model).iter().for_each(console::show);
-    let metrics = score(&*workload, &model, level, args.json)?;
-    if args.json {
-        console::json(&metrics)
-    } else {
-        console::result_lines(Figures::of(settings).in_full(&metrics))
+    if let Some(key) = SPLIT_KEYS.iter().find(|key| changes.is_set(key)) {
+        return Err(Failure::input(format!(
+            "{key} does not apply to `eval` of a click model; give the rows to score with --data"
+        )));
+    }
+    if args.data.is_none() && !changes.is_set("data.source") {
+        return load(None, &[], true);
+    }
+    let unsplit = load(args.data.as_deref(), &UNSPLIT, false)?;
+    match model.was_made_from(&unsplit.data_identity()) {
+        true => load(args.data.as_deref(), &[], false),
+        false => Ok(unsplit),
     }
 }
 
 /// The description ends with the split and the warnings, which are left out for a warm start's own
 /// data: its figures are from another split, made after the earlier model's history was added.
 fn describe_data(workload: &dyn Workload, model: &SavedModel) -> Vec<Notice> {
-    let (mut notices, data) = (workload.describe_data(), workload.data_identity());
+    let (mut notices, data) = (workload.data().describe(), workload.data_identity());
     if model.was_made_from(&data) && model.measured_split() != Some(&data.fingerprint) {
         let split = notices.iter().rposition(|notice| matches!(notice, Notice::Info(_)));
         notices.truncate(split.unwrap_or_default());

@@ -8,6 +8,8 @@ mod device;
 pub mod doctor;
 pub mod eval;
 mod local_scheduler;
+mod output;
+pub mod predict;
 pub mod recommend;
 pub mod serve;
 pub mod similar;
@@ -18,7 +20,7 @@ pub mod tune;
 use std::path::Path;
 
 use sparsemill_core::Result;
-use sparsemill_core::settings::Settings;
+use sparsemill_core::settings::{Settings, Task};
 use sparsemill_family::Workload;
 
 use crate::console::{self, LoadingView};
@@ -34,14 +36,15 @@ fn load_workload(settings: &mut Settings) -> Result<Box<dyn Workload>> {
 /// The same for a job that may go on in the folder `resumed`. Once that has something to go on from,
 /// the models of `train.init_from` are needed only if the run's copy of their history is lost.
 fn load_for_run(settings: &mut Settings, resumed: Option<&Path>) -> Result<Box<dyn Workload>> {
-    let warm_run = resumed.filter(|_| !settings.train.init_from.is_empty());
+    let is_warm = settings.task == Task::Ranking && !settings.train.init_from.is_empty();
+    let warm_run = resumed.filter(|_| is_warm);
     let Some((run, split)) = warm_run.zip(warm_run.map_or(Ok(None), merged::trained_split)?) else {
         return load_workload(settings);
     };
     let init_from = std::mem::take(&mut settings.train.init_from);
     let plain = load_workload(settings)?;
     settings.train.init_from = init_from;
-    let data = plain.data();
+    let Some(data) = plain.data().interactions() else { return load_workload(settings) };
     let joined =
         merged::open(run).filter(|joined| joined.source_fingerprint() == data.fingerprint());
     match joined.iter().chain([data]).find(|data| data.identity().fingerprint == split) {

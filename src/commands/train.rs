@@ -93,7 +93,7 @@ pub fn run(args: &TrainArgs, shutdown: &Shutdown) -> Result<()> {
 fn remarks(args: &TrainArgs, workload: &dyn Workload) -> Result<Vec<Notice>> {
     let resumed = args.out.as_deref().filter(|_| args.job.resume);
     let starts_fresh = resumed.map_or(Ok(true), |run| CheckpointDir::of(run).is_empty())?;
-    Ok([workload.describe_data(), workload.check(!starts_fresh)?].concat())
+    Ok([workload.data().describe(), workload.check(!starts_fresh)?].concat())
 }
 
 /// The folder is the scheduler's, even if this machine shares it.

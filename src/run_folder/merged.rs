@@ -15,7 +15,9 @@ pub(super) const FILE: &str = "merged.dataset";
 
 /// It does nothing for data that is just as it was read.
 pub fn save(run: &Path, workload: &dyn Workload) -> Result<()> {
-    let (data, path) = (workload.data(), run.join(FILE));
+    let (Some(data), path) = (workload.data().interactions(), run.join(FILE)) else {
+        return Ok(());
+    };
     let is_saved = || open(run).is_some_and(|saved| saved.fingerprint() == data.fingerprint());
     if !data.summary().merged || is_saved() {
         return Ok(());

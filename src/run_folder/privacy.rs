@@ -23,7 +23,7 @@ const SEARCH: u32 = 0o011;
 pub fn inputs(workload: &dyn Workload) -> Vec<PathBuf> {
     let settings = workload.settings();
     let is_own_data = matches!(settings.data.source, Source::Path(_));
-    let files = workload.source_files().iter().filter(|_| is_own_data);
+    let files = workload.data().source_files().iter().filter(|_| is_own_data);
     // A model that cannot be opened is refused where it is needed.
     let models = settings.train.init_from.iter().filter_map(|path| families::open_model(path).ok());
     files.cloned().chain(models.flat_map(|model| model.files.paths())).collect()

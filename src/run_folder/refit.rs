@@ -62,7 +62,8 @@ impl Measured {
             "debug=null",
         ])?;
         let has_test_file = matches!(measured.settings().data.holdout, Holdout::File(_));
-        measured.with_data(&settings, measured.data().with_every_row(!has_test_file))
+        let data = measured.data().interactions().ok_or(Failure::run("only recommenders refit"))?;
+        measured.with_data(&settings, data.with_every_row(!has_test_file))
     }
 
     /// Returns the refit's folder. What an earlier start has left there stays only if it followed

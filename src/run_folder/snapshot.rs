@@ -22,5 +22,5 @@ pub fn save_snapshot(config: &Path, workload: &dyn Workload, shutdown: &Shutdown
     };
     remove();
     shutdown.before_exit(remove);
-    workload.save_snapshot(&path).map_err(|cause| Failure::writing(&path, cause))
+    workload.data().save_snapshot(&path).map_err(|cause| Failure::writing(&path, cause))
 }

@@ -15,6 +15,8 @@ struct Bucket {
 }
 
 const PREFETCH_KEYS_AHEAD: usize = 24;
+const SORTED_RUN_KEYS: usize = 1 << 18;
+const MAX_SORTED_RUNS: usize = 16;
 const REHASH_RUN_BUCKETS: usize = 1 << 20;
 
 /// Open addressing with linear probing.
@@ -38,8 +40,51 @@ impl KeyIndex {
     }
 
     /// Each key and its slot, in no useful order.
-    pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+    fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
         self.buckets.iter().filter_map(|bucket| Some((bucket.key, bucket.number.checked_sub(1)?)))
+    }
+
+    /// Gives `take` every key and its slot, in runs that ascend. A large index is gone through
+    /// several times, so that sorting takes little memory beside it.
+    pub fn for_each_sorted(&self, mut take: impl FnMut(&[(u64, u32)]) -> Result<()>) -> Result<()> {
+        let runs = self.count.div_ceil(SORTED_RUN_KEYS).clamp(1, MAX_SORTED_RUNS);
+        // The buckets' order has nothing to do with the keys', so the first are a fair sample.
+        let mut sample = Vec::from_iter(self.entries().take(runs << 10).map(|(key, _)| key));
+        sample.sort_unstable();
+        let (boundary, mut entries) = (|run| sample[sample.len() * run / runs], Vec::new());
+        (0..runs).try_for_each(|run| {
+            let first = if run == 0 { 0 } else { boundary(run) };
+            let last = if run + 1 == runs { u64::MAX } else { boundary(run + 1) - 1 };
+            entries.clear();
+            entries.extend(self.entries().filter(|(key, _)| (first..=last).contains(key)));
+            entries.sort_unstable();
+            take(&entries)
+        })
+    }
+
+    /// The keys whose [`Self::hash_of`] is in one of `parts` equal ranges, in no useful order. They lie
+    /// together, so listing all the parts takes as long as listing the index once.
+    pub fn part(&self, part: u64, parts: u64) -> impl Iterator<Item = u64> {
+        let len = self.buckets.len();
+        let place = |part: u64| (u128::from(part) * len as u128 / u128::from(parts)) as usize;
+        let (start, last_home) = (place(part), place(part + 1));
+        let buckets = (start..start + len).map(move |at| (at, self.buckets[at % len]));
+        let near = buckets.take_while(move |(at, bucket)| *at <= last_home || bucket.number != 0);
+        let keys = near.filter(|(_, bucket)| bucket.number != 0).map(|(_, bucket)| bucket.key);
+        keys.filter(move |&key| scale_below(Self::hash_of(key), parts) == part)
+    }
+
+    /// No two keys have the same.
+    #[inline]
+    pub fn hash_of(key: u64) -> u64 {
+        mix(key)
+    }
+
+    /// Forgets every key, and keeps the room.
+    pub fn clear(&mut self) {
+        if std::mem::take(&mut self.count) > 0 {
+            self.buckets.fill(Bucket::zeroed());
+        }
     }
 
     /// Makes room for `more` new keys.
@@ -75,16 +120,16 @@ impl KeyIndex {
     }
 
     /// Appends the slot of each key to `slots`.
-    pub fn find_all(&self, keys: &[u64], slots: &mut Vec<u32>) {
+    pub fn find_all(&self, keys: &[impl Copy + Into<u64>], slots: &mut Vec<u32>) {
         let buckets = &*self.buckets;
         slots.extend(keys.iter().enumerate().map(|(at, &key)| {
             if let Some(&ahead) = keys.get(at + PREFETCH_KEYS_AHEAD) {
                 // A probe often runs on into the next cache line.
-                let home = buckets.as_ptr().wrapping_add(home(buckets, ahead));
+                let home = buckets.as_ptr().wrapping_add(home(buckets, ahead.into()));
                 prefetch(home);
                 prefetch(home.wrapping_add(3));
             }
-            buckets[search(buckets, key)].number.wrapping_sub(1)
+            buckets[search(buckets, key.into())].number.wrapping_sub(1)
         }));
     }
 
@@ -118,7 +163,7 @@ impl KeyIndex {
 
 #[inline]
 fn home(buckets: &[Bucket], key: u64) -> usize {
-    scale_below(mix(key), buckets.len() as u64) as usize
+    scale_below(KeyIndex::hash_of(key), buckets.len() as u64) as usize
 }
 
 #[inline]
@@ -161,6 +206,21 @@ mod tests {
             }
             assert_eq!(index.count(), map.len());
             assert!(map.iter().all(|(&key, &slot)| index.find(key) == Some(slot)));
+
+            let (mut expected, mut sorted) = (Vec::from_iter(map), Vec::new());
+            expected.sort_unstable();
+            let append = |run: &[(u64, u32)]| {
+                sorted.extend_from_slice(run);
+                Ok(())
+            };
+            index.for_each_sorted(append).unwrap();
+            assert!(sorted == expected);
+            for parts in [1, 7, 1000] {
+                let mut listed =
+                    Vec::from_iter((0..parts).flat_map(|part| index.part(part, parts)));
+                listed.sort_unstable();
+                assert!(listed.into_iter().eq(expected.iter().map(|(key, _)| *key)));
+            }
         }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Optimizer;
+use sparsemill_core::sharding::{Sharding, TablePlan};
 use sparsemill_kernels::Rule;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +39,7 @@ pub struct OptimizerStep {
 impl TableSpec {
     /// The floats of a row with its optimizer state.
     pub fn stride(&self) -> usize {
-        self.width * (1 + self.optimizer.state_len())
+        self.optimizer.stride(self.width)
     }
 
     pub fn rule(&self, optimizer_step: OptimizerStep) -> Rule {
@@ -66,6 +67,18 @@ impl TableSpec {
                 *weight = pair[column % 2] * std;
             }
         }
+    }
+
+    /// The shards of a job's table number `index`. A row whose weights share their state is never
+    /// cut, so a grid then spreads whole rows over all its servers.
+    pub fn plan(&self, sharding: Sharding, servers: usize, index: usize) -> TablePlan {
+        let sharding = match (sharding, self.optimizer) {
+            (Sharding::Grid { rows, columns }, Optimizer::RowwiseAdagrad { .. }) => {
+                Sharding::Grid { rows: rows * columns, columns: 1 }
+            }
+            _ => sharding,
+        };
+        sharding.plan(servers, index, self.width)
     }
 
     /// The table that holds these columns of this one.

@@ -53,21 +53,25 @@ impl Table {
         self.index.count()
     }
 
+    pub fn index(&self) -> &KeyIndex {
+        &self.index
+    }
+
     pub fn has_row(&self, key: u64) -> bool {
         self.index.find(key).is_some()
     }
 
     /// Writes every row into the checkpoint folder `folder`.
     pub fn save(&self, folder: &Path, writer: NodeId) -> Result<Piece> {
-        let mut entries = Vec::from_iter(self.index.entries());
-        entries.sort_unstable();
         let (mut piece, rows) = (PieceWriter::create(folder, writer, &self.spec)?, self.rows());
-        for (at, &(key, slot)) in entries.iter().enumerate() {
-            if let Some(&(_, ahead)) = entries.get(at + PREFETCH_ROWS_AHEAD) {
-                rows.prefetch(ahead);
-            }
-            piece.write(key, rows.with_state(slot))?;
-        }
+        self.index.for_each_sorted(|entries| {
+            entries.iter().enumerate().try_for_each(|(at, &(key, slot))| {
+                if let Some(&(_, ahead)) = entries.get(at + PREFETCH_ROWS_AHEAD) {
+                    rows.prefetch(ahead);
+                }
+                piece.write(key, rows.with_state(slot))
+            })
+        })?;
         piece.finish()
     }
 

@@ -154,14 +154,17 @@ fn large_products_go_to_cublas_only_if_it_is_there() {
 fn doctor_notices_each_kernel_that_is_missing() {
     let (mut sandbox, source) = (Sandbox::with_gpu(), sparsemill_nn::cuda::source());
     let doctor = |sandbox: &Sandbox, only| sandbox.run(&["doctor", "--gpu", "--only", only], &[]);
-    assert!(doctor(&sandbox, "kernels/pooled").succeeded().stdout.contains("2 passed, 0 failed"));
+    for family in ["kernels/pooled", "kernels/click"] {
+        assert!(doctor(&sandbox, family).succeeded().stdout.contains("2 passed, 0 failed"));
+    }
     doctor(&sandbox, "jobs/pooled").succeeded();
     let declared = source.lines().filter_map(|line| line.strip_suffix(" );")?.split_once("void "));
     let kernels = Vec::from_iter(declared.map(|(_, rest)| rest.split_once('(').unwrap().0));
     assert_eq!(2 * kernels.len(), source.matches("__global__").count());
     for kernel in kernels {
         sandbox.set_variable("STAND_IN_SKIP", kernel);
-        assert_eq!(doctor(&sandbox, "kernels/pooled-tiles").status, Some(1), "{kernel}");
+        let mut checks = ["kernels/pooled-tiles", "kernels/click-tiles"].into_iter();
+        assert!(checks.any(|check| doctor(&sandbox, check).status == Some(1)), "{kernel}");
     }
 }
 

@@ -4,6 +4,7 @@
 mod access;
 mod answers;
 mod checkpoints;
+mod clicks;
 mod daemons;
 mod data;
 mod debugging;

@@ -41,12 +41,13 @@ fn prefix() -> PathBuf {
 fn jobs() -> Vec<RawSettings> {
     let paths =
         std::fs::read_dir(project_file("configs")).unwrap().map(|entry| entry.unwrap().path());
-    // That job has no NCF model.
-    let examples = paths.filter(|path| !path.ends_with("gowalla.yaml")).map(|path| {
-        let mut raw = RawSettings::new(&[SCHEMA]);
-        raw.read_file(&path).unwrap();
-        raw
-    });
+    let others = ["gowalla.yaml", "criteo.yaml", "frappe.yaml"];
+    let examples =
+        paths.filter(|path| !others.iter().any(|name| path.ends_with(name))).map(|path| {
+            let mut raw = RawSettings::new(&[SCHEMA]);
+            raw.read_file(&path).unwrap();
+            raw
+        });
     let models = MODELS.into_iter().map(|changes| {
         let mut raw = RawSettings::new(&[SCHEMA]);
         changes.iter().for_each(|change| raw.set(change).unwrap());

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::harness::{CLUSTER, DEADLINE, Sandbox, number, python};
 
-fn real(name: &str) -> String {
+pub fn real(name: &str) -> String {
     let folder = std::path::absolute(std::env::var_os("SPARSEMILL_TEST_DATA").unwrap()).unwrap();
     folder.join(name).display().to_string()
 }

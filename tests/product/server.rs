@@ -5,8 +5,8 @@ use sparsemill_proto::transport::{self, AuthChannel};
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_proto::wire::{
-    CreateTableRequest, ExchangeRequest, Header, Optimizer, Pull, Push, RowInit, Staleness, Step,
-    Watch, optimizer,
+    CreateTableRequest, ExchangeRequest, Header, ListKeysRequest, Optimizer, Pull, Push, RowInit,
+    Staleness, Step, Watch, optimizer,
 };
 use sparsemill_proto::{Access, Token};
 use tonic::{Code, Status};
@@ -117,6 +117,29 @@ fn rows_appear_on_first_touch_and_repeated_keys_are_summed() {
             exchange(&channel, request).await.unwrap(),
             [first[0], -2.0, first[2], -1.0, first[4], 0.0]
         );
+    });
+}
+
+#[test]
+fn a_pull_need_not_create_rows_and_the_parts_list_each_key_once() {
+    with_server(&[], async |channel| {
+        let init = Some(RowInit { seed: 1, std: 1.0, random_columns: 2, first_column: 0 });
+        create(&channel, "t", 2, init).await.unwrap();
+        let keys = Vec::from_iter((1..=1000u64).map(|n| n << 40));
+        let rows = exchange(&channel, pull("t", &keys)).await.unwrap();
+        let mut request = pull("t", &[5, keys[0]]);
+        request.pulls[0].without_creating = true;
+        assert_eq!(exchange(&channel, request).await.unwrap(), [0.0, 0.0, rows[0], rows[1]]);
+        let (mut client, mut listed) = (ParameterServerClient::new(channel), Vec::new());
+        let part = |part| ListKeysRequest { table: "t".into(), part, parts: 7, header: None };
+        for request in (0..7).map(part) {
+            let reply = client.list_keys(request).await.unwrap().into_inner();
+            assert_eq!(reply.rows, 1000);
+            listed.extend(reply.keys);
+        }
+        listed.sort_unstable();
+        assert_eq!(listed, keys);
+        assert_eq!(client.list_keys(part(7)).await.unwrap_err().code(), Code::InvalidArgument);
     });
 }
 

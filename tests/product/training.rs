@@ -69,6 +69,10 @@ fn every_example_job_runs() {
             eprintln!("skipped {job:?}, which needs the feature mpi");
             continue;
         }
+        // The click models' own tests run these.
+        if ["criteo.yaml", "frappe.yaml"].iter().any(|name| job.ends_with(name)) {
+            continue;
+        }
         let args = ["train", "-c", job.to_str().unwrap(), "--data", "ratings.csv", "--out", &run];
         sandbox
             .run(&args, &["train.epochs=2", "cluster.scheduler=null", "data.layout=null"])

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use sparsemill_core::Result;
 use sparsemill_core::settings::Mode;
 use sparsemill_kernels::{Distinct, Team};
 
@@ -19,17 +20,17 @@ const MOST_STEPS_AT_ONCE: usize = 8;
 /// threads never write to one cache line.
 #[derive(Clone)]
 #[repr(align(128))]
-pub struct Slice<B> {
+pub struct Slice<B: Batch> {
     pub batch: B,
     /// For each table.
-    pub keys: Vec<SliceKeys>,
+    pub keys: Vec<SliceKeys<B::Key>>,
 }
 
 /// The rows of one table that a slice touches.
 #[derive(Clone, Default)]
 #[repr(align(128))]
-pub struct SliceKeys {
-    distinct: Vec<u32>,
+pub struct SliceKeys<K> {
+    distinct: Vec<K>,
     /// Where each of those rows is while it is resident.
     pub slots: Vec<u32>,
     /// For each of the batch's keys, the index of its slot.
@@ -55,7 +56,7 @@ pub struct BatchQueue<'a, S: Sampler> {
     /// Room for the steps after those, and which of them have yet to enter it.
     sampled: Vec<Vec<Slice<S::Batch>>>,
     unused: Range<usize>,
-    scratch: Vec<Distinct>,
+    scratch: Vec<Distinct<<S::Batch as Batch>::Key>>,
 }
 
 impl<'a, S: Sampler> BatchQueue<'a, S> {
@@ -112,7 +113,7 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
         let (slices, scratch) = (&mut self.steps[ahead], &mut self.scratch[0]);
         if let [only] = &mut slices[..] {
             let SliceKeys { distinct, slots, .. } = &mut only.keys[table];
-            keys.extend(distinct.iter().map(|&key| u64::from(key)));
+            keys.extend(distinct.iter().map(|&key| key.into()));
             return slots.iter_mut().zip(0..).for_each(|(slot, place)| *slot = place);
         }
         scratch.reset(slices.iter().map(|slice| slice.keys[table].distinct.len()).sum());
@@ -121,21 +122,29 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
         {
             slots.iter_mut().zip(&*distinct).for_each(|(slot, &key)| *slot = scratch.place(key));
         }
-        keys.extend(scratch.values().iter().map(|&key| u64::from(key)));
+        keys.extend(scratch.values().iter().map(|&key| key.into()));
     }
 
     /// The current step, with the slots that `store` has chosen for it.
     pub fn current(
         &mut self,
-        store: &ParameterStore<impl RowSlab>,
+        store: &mut ParameterStore<impl RowSlab>,
         resident: &Resident,
-    ) -> &[Slice<S::Batch>] {
+        team: &mut Team,
+    ) -> Result<&[Slice<S::Batch>]> {
+        let slices = &mut self.steps[0];
         for table in (0..self.tables.len()).filter(|&at| self.tables[at].held_from.is_none()) {
+            let lists = slices.iter_mut().map(|slice| &mut slice.keys[table]);
+            if let Some(keyed) = store.keyed(table) {
+                let lists = lists.map(|keys| (&keys.distinct[..], &mut keys.slots));
+                keyed.find_or_create(lists.collect(), team)?;
+                continue;
+            }
             let slot_of_place = store.slots(resident, table);
-            let places = self.steps[0].iter_mut().flat_map(|slice| &mut slice.keys[table].slots);
+            let places = lists.flat_map(|keys| &mut keys.slots);
             places.for_each(|place| *place = slot_of_place[*place as usize]);
         }
-        &self.steps[0]
+        Ok(slices)
     }
 
     /// Each thread samples the slices that it is going to compute.
@@ -168,21 +177,22 @@ impl<B: Batch> Slice<B> {
     }
 
     /// Finds the distinct rows of a batch that has just been filled.
-    fn index(&mut self, tables: &[Indexing], scratch: &mut Distinct) {
+    fn index(&mut self, tables: &[Indexing], scratch: &mut Distinct<B::Key>) {
         let is_empty = self.is_empty();
         for (at, (keys, table)) in self.keys.iter_mut().zip(tables).enumerate() {
             keys.distinct.clear();
             match table.dense_rows {
                 Some(_) if is_empty => {}
-                Some(rows) => keys.distinct.extend(0..rows),
+                Some(rows) => keys.distinct.extend((0..rows).map(B::Key::from)),
                 None => {
                     scratch.index(self.batch.keys(at), &mut keys.places);
                     keys.distinct.extend_from_slice(scratch.values());
                 }
             }
+            // Unless the table is held, the slots are set when the rows are resident.
             let first_key = table.held_from.unwrap_or(0);
             keys.slots.clear();
-            keys.slots.extend(keys.distinct.iter().map(|key| key - first_key));
+            keys.slots.extend(keys.distinct.iter().map(|&key| key.into() as u32 - first_key));
         }
     }
 }

@@ -24,7 +24,7 @@ pub use crate::debug::save_profile;
 pub use crate::gpu_ranks::{Engine, connect as connect_gpus};
 pub use crate::layout::Layout;
 pub use crate::model::{
-    Assignment, Batch, DebugSamples, MayGoOn, Model, Sampler, Share, Table, TableKind,
+    Assignment, Batch, DebugSamples, LoadOpenRows, MayGoOn, Model, Sampler, Share, Table, TableKind,
 };
 pub use crate::parameters::{
     BetweenSteps, CacheRules, Collective, NOT_PLACED, ParameterStore, Partners, Placement,

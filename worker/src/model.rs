@@ -13,9 +13,10 @@ use sparsemill_store::tensors::{ReadRows, Tensor};
 
 use crate::parameters::RowSource;
 
-/// One of a model's tables. Its keys are the numbers below `rows`.
+/// One of a model's tables.
 pub struct Table {
     pub spec: TableSpec,
+    /// Its keys are the numbers below this. If they are open, it is an estimate of how many come.
     pub rows: u64,
     pub kind: TableKind,
     /// At most, how many of its keys one step uses. It may be more than `rows`.
@@ -28,6 +29,8 @@ pub enum TableKind {
     Owned,
     /// Any worker may use any key.
     Shared,
+    /// Any worker may use any 64-bit key, which gets a row when it is first trained.
+    Open,
     /// Dense weights, cut into rows. Every step uses them all.
     Dense,
 }
@@ -42,6 +45,9 @@ pub struct Share {
 
 /// Asked between the parts of an evaluation, which stops short if the answer is no.
 pub type MayGoOn<'a> = &'a mut dyn FnMut() -> Result<bool>;
+
+/// Takes a table, some of its keys, and their rows with their optimizer state.
+pub type LoadOpenRows<'a> = &'a mut dyn FnMut(usize, &[u64], &[f32]) -> Result<()>;
 
 /// A model with its settings and its data.
 pub trait Model {
@@ -61,6 +67,12 @@ pub trait Model {
 
     /// Calls `load` for each table whose first rows are not the ones that its spec gives.
     fn first_rows(&self, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> Result<()>;
+
+    /// Calls `load` with runs of keys and their whole rows, for each open table that does not start
+    /// empty. Between them, the workers load each row once.
+    fn first_open_rows(&self, _rank: u32, _load: LoadOpenRows) -> Result<()> {
+        Ok(())
+    }
 
     /// Evaluates a worker's share on the CPU. Returns `None` if it was stopped short.
     fn evaluate(
@@ -90,10 +102,13 @@ pub struct Assignment<'a> {
 
 /// Some groups of samples.
 pub trait Batch: Clone + Default + Send + Sync {
+    /// `u32`, unless a table has open keys.
+    type Key: Copy + Default + Eq + From<u32> + Into<u64> + Send + Sync;
+
     fn samples(&self) -> u64;
 
     /// Each use of a key of a table that is not dense.
-    fn keys(&self, table: usize) -> &[u32];
+    fn keys(&self, table: usize) -> &[Self::Key];
 }
 
 /// A worker's samples. Each epoch has an order of its groups, so a position in that order is all
@@ -103,6 +118,10 @@ pub trait Sampler: Sync {
 
     /// In an epoch.
     fn samples(&self) -> u64;
+
+    /// From now on its share is these positions of the whole job's order. It is called only if the
+    /// job's task [has one order](sparsemill_core::settings::Task::has_one_order).
+    fn set_share(&mut self, _positions: Vec<Range<u64>>) {}
 
     /// It is called again when an epoch goes on after a pause.
     fn begin_epoch(&mut self, epoch: u32, team: &mut Team);

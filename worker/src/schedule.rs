@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use sparsemill_core::division;
 use sparsemill_core::orders::StepRange;
 use sparsemill_core::settings::{Consistency, Settings};
 use sparsemill_core::{Failure, Result};
@@ -16,6 +17,8 @@ pub struct StepSchedule<'a> {
     groups: Vec<u64>,
     /// Those of the worker with the most data. The others take empty steps at the end.
     pub steps_per_epoch: u64,
+    /// The steps that stand for what other workers have done of the epoch.
+    steps_done_before: u64,
 }
 
 /// One step of the job.
@@ -38,7 +41,19 @@ impl<'a> StepSchedule<'a> {
         let groups = Vec::from_iter((0..settings.workers()).map(|rank| model.share(rank).groups));
         let most = groups.iter().copied().max().unwrap_or(0);
         let steps_per_epoch = most.div_ceil(settings.groups_per_step() as u64);
-        Self { settings, rank: rank as usize, groups, steps_per_epoch }
+        Self { settings, rank: rank as usize, groups, steps_per_epoch, steps_done_before: 0 }
+    }
+
+    /// For what is left of an epoch after `done`, with this worker's positions in its order.
+    pub fn divided(assignment: Assignment<'a>, done: &[Vec<u64>]) -> (Self, Vec<Range<u64>>) {
+        let whole = Self::new(assignment);
+        let (total, workers) = (whole.groups.iter().sum(), whole.groups.len());
+        let share = |rank| division::share_of(total, done, (rank, workers));
+        let groups = Vec::from_iter((0..workers).map(|rank| division::len_of(&share(rank))));
+        let most = groups.iter().copied().max().unwrap_or(0);
+        let steps_done_before =
+            whole.steps_per_epoch - most.div_ceil(whole.settings.groups_per_step() as u64);
+        (Self { groups, steps_done_before, ..whole }, share(whole.rank))
     }
 
     /// This worker's groups in the step that follows `steps` others, by position in the epoch.
@@ -59,7 +74,7 @@ impl<'a> StepSchedule<'a> {
         let samples = |groups: &u64| {
             groups.saturating_sub(steps * per_step).min(per_step) * settings.group_len() as u64
         };
-        let done = u64::from(epoch - 1) * self.steps_per_epoch + steps;
+        let done = u64::from(epoch - 1) * self.steps_per_epoch + self.steps_done_before + steps;
         let lr =
             train.lr * train.schedule.factor(done, u64::from(train.epochs) * self.steps_per_epoch);
         let (number, own_samples) = (steps + 1, samples(&self.groups[self.rank]));

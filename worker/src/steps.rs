@@ -96,7 +96,8 @@ pub fn sampled_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
             store.announce(between, |table, keys| batches.list_keys(ahead, table, keys));
         profiler.lap(Phase::Sample);
         let resident = store.timed(profiler, Phase::Pull, |store| store.acquire(announced))?;
-        let (slices, done) = (batches.current(store, &resident), &mut range.steps.from);
+        let (slices, done) = (batches.current(store, &resident, team)?, &mut range.steps.from);
+        profiler.lap(Phase::Pull);
         done.loss_sum += compute.train(&step, slices, &resident, resources)?;
         done.samples += slices.iter().map(|slice| slice.batch.samples()).sum::<u64>();
         done.steps += 1;

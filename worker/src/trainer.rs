@@ -14,8 +14,8 @@ use sparsemill_store::checkpoint::{self, SavedRows};
 use crate::compute::{Compute, Resources};
 use crate::debug::{Inspection, save_profile};
 use crate::layout::Layout;
-use crate::model::{Assignment, Sampler, Share, TableKind};
-use crate::parameters::{Collective, ParameterStore, Partners, RowSlab, RowSource, WriteBack};
+use crate::model::{Assignment, Sampler, Share, Table, TableKind};
+use crate::parameters::{Collective, ParameterStore, Partners, RowSlab, WriteBack};
 use crate::remote::{Contact, ServerClient};
 use crate::replicas;
 use crate::schedule::StepSchedule;
@@ -50,13 +50,31 @@ impl Worker<'_> {
             scheduler,
             ..
         } = self;
-        let (schedule, tables) = (&StepSchedule::new(assignment), model.tables());
+        let (mut schedule, tables) = (StepSchedule::new(assignment), model.tables());
         let (samples, steps_per_epoch) = (sampler.samples(), schedule.steps_per_epoch);
         let mut report = Report::Ready { data: model.data_identity(), samples, steps_per_epoch };
-        let mut steps_at_start = None;
+        let (mut steps_at_start, mut divided_epoch) = (None, None);
         loop {
             let (Resources { store, team, profiler }, done) = (&mut *resources, |()| Report::Done);
-            report = match scheduler.answer(report)? {
+            let (order, mut divide) = (scheduler.answer(report)?, |done: &[Vec<u64>]| {
+                let (divided, share) = StepSchedule::divided(assignment, done);
+                schedule = divided;
+                sampler.set_share(share);
+            });
+            match &order {
+                Order::Divide { epoch, done } => {
+                    divided_epoch = Some(*epoch);
+                    divide(done);
+                }
+                Order::Train(range) | Order::Inspect { range, .. }
+                    if divided_epoch.take_if(|epoch| *epoch != range.epoch).is_some() =>
+                {
+                    divide(&[])
+                }
+                _ => {}
+            }
+            let schedule = &schedule;
+            report = match order {
                 Order::Load { checkpoint, steps } => {
                     let folder = checkpoint.map(|name| checkpoint::folder_of(run, &name));
                     load(assignment, folder.transpose()?.map(SavedRows::open).transpose()?, store)?;
@@ -109,7 +127,7 @@ impl Worker<'_> {
                 Order::WriteModel { epoch } if node.rank == 0 && !model.settings().train.refit => {
                     model.save(run, epoch, store).map(done)
                 }
-                Order::WriteModel { .. } => Ok(Report::Done),
+                Order::WriteModel { .. } | Order::Divide { .. } => Ok(Report::Done),
                 Order::Exit => return Ok(()),
             }?;
         }
@@ -154,18 +172,25 @@ fn load(
     store: &mut ParameterStore<impl RowSlab>,
 ) -> Result<()> {
     let (tables, owned) = (model.tables(), model.share(rank).owned_keys);
-    let mut load = |table: usize, source: RowSource| {
-        let boundary =
-            |rank| tables[table].rows * u64::from(rank) / u64::from(model.settings().workers());
-        let share = match tables[table].kind {
+    let workers = model.settings().workers();
+    let share = |table: usize| {
+        let boundary = |rank| tables[table].rows * u64::from(rank) / u64::from(workers);
+        match tables[table].kind {
             // The servers must not get rows that another worker holds.
             TableKind::Owned => owned.start.into()..owned.end.into(),
             _ => boundary(rank)..boundary(rank + 1),
-        };
-        store.load(table, share, source)
+        }
     };
-    let Some(saved) = checkpoint else { return model.first_rows(&mut load) };
-    (0..)
-        .zip(tables)
-        .try_for_each(|(at, table)| load(at, &|first, rows| saved.read(&table.spec, first, rows)))
+    let Some(saved) = checkpoint else {
+        model.first_rows(&mut |table, source| store.load(table, share(table), source))?;
+        return model
+            .first_open_rows(rank, &mut |table, keys, rows| store.assign(table, keys, rows));
+    };
+    tables.iter().enumerate().try_for_each(|(at, Table { spec, kind, .. })| match kind {
+        TableKind::Open => {
+            store.keyed(at).into_iter().for_each(|table| table.index.clear());
+            saved.for_each_run(spec, (rank, workers), |keys, rows| store.assign(at, keys, rows))
+        }
+        _ => store.load(at, share(at), &|first, rows| saved.read(spec, first, rows)),
+    })
 }

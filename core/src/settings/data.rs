@@ -1,5 +1,6 @@
 //! The `data` section.
 
+mod features;
 mod split;
 mod table;
 
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::features::FeatureSettings;
 pub use self::split::{Holdout, MinRating};
 pub use self::table::{
     ColumnChoice, ColumnValues, DataLayout, Order, Quoting, TableSettings, TimeFormat,
@@ -18,8 +20,13 @@ use super::section::defaults;
 use super::{Key, Resolver, Section};
 use crate::{Result, section};
 
-pub(super) const SECTIONS: [&[Key]; 4] =
-    [DataSettings::KEYS, split::TestFile::KEYS, table::Columns::KEYS, TableSettings::KEYS];
+pub(super) const SECTIONS: [&[Key]; 5] = [
+    DataSettings::KEYS,
+    split::TestFile::KEYS,
+    table::Columns::KEYS,
+    TableSettings::KEYS,
+    FeatureSettings::KEYS,
+];
 
 /// As `data.negatives` or `eval.negatives`: every item.
 pub const ALL_NEGATIVES: u32 = u32::MAX;
@@ -63,6 +70,7 @@ section! {
         pub on_bad_row: OnBadRow = error => choice(&["error", "skip"]),
     } derived {
         pub table: TableSettings,
+        pub features: FeatureSettings,
         /// Whether the rows are added to a saved model's history, so that all may be dislikes.
         pub adds_to_history: bool,
     }
@@ -111,7 +119,7 @@ impl DataSettings {
             job.exclude(&Vec::from_iter(keys), reason)?;
             job.exclude_unless(table::LABEL_KEY, "auto", reason)?;
         } else {
-            data.table = TableSettings::read(job)?;
+            (data.table, data.features) = (TableSettings::read(job)?, job.read()?);
             if let Some(path) = job.read::<split::TestFile>()?.test {
                 job.exclude_unless(
                     "data.holdout",

@@ -2,7 +2,7 @@
 
 use super::check::one_of;
 use super::model::KIND_KEY;
-use super::{FamilySchema, RawSettings, Resolver, Value};
+use super::{FamilySchema, RawSettings, Resolver, Task, Value};
 use crate::{Failure, Result};
 
 impl RawSettings {
@@ -12,6 +12,11 @@ impl RawSettings {
         let mut kinds = (self.families.iter())
             .flat_map(|family| family.kinds.iter().map(move |&kind| (family, kind)));
         kinds.find(|(_, kind)| given.is_none_or(|given| given == kind))
+    }
+
+    /// That of the job's kind, on which its defaults depend.
+    pub fn task(&self) -> Task {
+        self.kind().map_or(Task::Ranking, |(family, _)| family.task)
     }
 
     /// Fills the keys that are still unset with the defaults of the job's kind.

@@ -19,6 +19,7 @@ mod model;
 mod pipeline;
 mod raw;
 mod section;
+mod task;
 #[cfg(test)]
 mod tests;
 mod train;
@@ -38,8 +39,9 @@ pub use self::cache::{CachePolicy, CacheSettings, Capacity};
 pub use self::checkpoint::{CheckpointSettings, Interval};
 pub use self::cluster::{ClusterSettings, Consistency, Dense, Mode, OwnedRows};
 pub use self::data::{
-    ALL_NEGATIVES, ARCHIVE_NAMES, ColumnChoice, ColumnValues, DataLayout, DataSettings, Holdout,
-    MinRating, OnBadRow, Order, Quoting, STANDARD_INPUT, Source, TableSettings, TimeFormat,
+    ALL_NEGATIVES, ARCHIVE_NAMES, ColumnChoice, ColumnValues, DataLayout, DataSettings,
+    FeatureSettings, Holdout, MinRating, OnBadRow, Order, Quoting, STANDARD_INPUT, Source,
+    TableSettings, TimeFormat,
 };
 pub use self::debug::{DebugSettings, Watch};
 pub use self::eval::EvalSettings;
@@ -49,10 +51,12 @@ pub use self::model::{Defaults, FamilySchema, ModelOutline};
 pub use self::pipeline::{FIRST_LATER_STAGE, Stage};
 pub use self::raw::RawSettings;
 pub use self::section::{Key, Resolver, Section};
+pub use self::task::Task;
 pub use self::train::{Device, Loss, Optimizer, TrainSettings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
+    pub task: Task,
     pub data: DataSettings,
     pub model: ModelOutline,
     pub train: TrainSettings,
@@ -76,7 +80,8 @@ impl RawSettings {
         let (family, kind) = raw.read_kind(&mut job)?;
         let train = TrainSettings::read(&mut job, &data)?;
         let model = (family.check)(&mut job, kind, &data, &train)?;
-        Ok(Settings {
+        let settings = Settings {
+            task: family.task,
             eval: EvalSettings::read(&mut job, &data)?,
             cluster: ClusterSettings::read(&mut job, model.pipeline_layers)?,
             checkpoint: job.read()?,
@@ -84,9 +89,11 @@ impl RawSettings {
             data,
             model,
             train,
-            resolved: job.resolved,
+            resolved: Vec::new(),
             raw: self.clone(),
-        })
+        };
+        family.task.check(&mut job, &settings)?;
+        Ok(Settings { resolved: job.resolved, ..settings })
     }
 
     /// The `data` section alone, on which the defaults of the others depend.

@@ -1,6 +1,6 @@
 //! The `model` section, whose keys other than `kind` belong to a family.
 
-use super::{DataSettings, Key, Resolver, TrainSettings};
+use super::{DataSettings, Key, Resolver, Task, TrainSettings};
 use crate::Result;
 
 pub(super) const KIND_KEY: &str = "model.kind";
@@ -8,6 +8,7 @@ pub(super) const KIND_KEY: &str = "model.kind";
 /// One family's `model` section.
 #[derive(Clone, Copy, Debug)]
 pub struct FamilySchema {
+    pub task: Task,
     /// The values of `model.kind` that choose this family.
     pub kinds: &'static [&'static str],
     /// The [`Section::KEYS`](super::Section::KEYS) of the struct that `check` reads.
@@ -38,6 +39,7 @@ pub struct ModelOutline {
 
 /// A family with no keys of its own.
 pub(super) const TEST_FAMILY: FamilySchema = FamilySchema {
+    task: Task::Ranking,
     kinds: &["test"],
     keys: &[],
     defaults: |_, _| &[],

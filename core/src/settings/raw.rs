@@ -19,7 +19,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const TEXT_KEYS: [&str; 3] = ["cluster.scheduler", "cluster.metrics", "data.time_format"];
 
 /// Their values are mappings, of which a dotted key sets one entry.
-const MAP_KEYS: [&str; 4] = ["cluster.sharding", "data.holdout", "data.keep", "data.drop"];
+const MAP_KEYS: [&str; 5] =
+    ["cluster.sharding", "data.holdout", "data.keep", "data.drop", "data.features.multi"];
 
 /// Later sources replace earlier ones key by key, and `null` restores a key's default.
 #[derive(Clone, Debug)]

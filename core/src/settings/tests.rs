@@ -34,7 +34,7 @@ fn errors_name_the_line_and_the_nearest_choice() {
         ("\ntrian:\n  lr: 1", "line 2: unknown setting trian; the nearest is train"),
         ("clutser: ps", "unknown setting clutser; the nearest is cluster"),
         ("epochs: 3", "line 1: unknown setting epochs; the nearest is train.epochs"),
-        ("train:\n  optimizer: adamw", "one of adam, sgd, momentum, adagrad; the nearest is adam"),
+        ("train:\n  optimizer: adamw", "adagrad, rowwise_adagrad; the nearest is adam"),
         (
             "eval: {k: 1}\ntrain: {lr: .nan}",
             "line 2: train.lr is .nan, but it must be a number above",
@@ -78,6 +78,7 @@ fn the_kind_picks_the_family_and_its_keys() {
         }
     }
     const GRAPH: FamilySchema = FamilySchema {
+        task: Task::Ranking,
         kinds: &["graph"],
         keys: Graph::KEYS,
         defaults: |_, loss| match loss {

@@ -25,6 +25,10 @@ pub enum Optimizer {
     Adagrad {
         eps: f64,
     },
+    /// Adagrad with one float of state for a whole row, which sums the means of its squared gradients.
+    RowwiseAdagrad {
+        eps: f64,
+    },
     Adam {
         betas: [f64; 2],
         eps: f64,
@@ -37,12 +41,21 @@ pub enum Optimizer {
 }
 
 impl Optimizer {
-    /// How many floats of state each weight carries.
-    pub fn state_len(self) -> usize {
+    /// The floats of a row of `width` weights with its state.
+    pub fn stride(self, width: usize) -> usize {
         match self {
-            Self::Sgd => 0,
-            Self::Momentum { .. } | Self::Adagrad { .. } => 1,
-            Self::Adam { .. } | Self::SparseAdam { .. } => 2,
+            Self::Sgd => width,
+            Self::RowwiseAdagrad { .. } => width + 1,
+            Self::Momentum { .. } | Self::Adagrad { .. } => 2 * width,
+            Self::Adam { .. } | Self::SparseAdam { .. } => 3 * width,
+        }
+    }
+
+    /// The form that dense weights take. Their rows are arbitrary cuts, which share no state.
+    pub fn for_dense(self) -> Self {
+        match self {
+            Self::RowwiseAdagrad { eps } => Self::Adagrad { eps },
+            other => other,
         }
     }
 
@@ -139,6 +152,10 @@ impl TrainSettings {
                 *eps = train.eps;
                 ("adagrad", &["train.betas", "train.momentum"])
             }
+            Optimizer::RowwiseAdagrad { eps } => {
+                *eps = train.eps;
+                ("rowwise_adagrad", &["train.betas", "train.momentum"])
+            }
             Optimizer::Adam { betas, eps } | Optimizer::SparseAdam { betas, eps } => {
                 (*betas, *eps) = (train.betas, train.eps);
                 ("adam", &["train.momentum"])
@@ -189,11 +206,13 @@ fn threads() -> impl Check<Option<usize>> {
 /// [`TrainSettings::read`] fills in the parameters, which are keys of their own.
 fn optimizer() -> impl Check<Optimizer> {
     |value| {
-        let (name, value) = one_of(&["adam", "sgd", "momentum", "adagrad"])(value)?;
+        let (name, value) =
+            one_of(&["adam", "sgd", "momentum", "adagrad", "rowwise_adagrad"])(value)?;
         let optimizer = match name {
             "sgd" => Optimizer::Sgd,
             "momentum" => Optimizer::Momentum { momentum: 0.0 },
             "adagrad" => Optimizer::Adagrad { eps: 0.0 },
+            "rowwise_adagrad" => Optimizer::RowwiseAdagrad { eps: 0.0 },
             _ => Optimizer::Adam { betas: [0.0; 2], eps: 0.0 },
         };
         Ok((optimizer, value))

@@ -41,6 +41,8 @@ pub struct Options<'a> {
     pub expects_header: bool,
     /// Whether a first row may be a header for its form alone, as `0,1,2` or words above codes are.
     pub guesses_header: bool,
+    /// Whether a line of nothing but separators is a row of missing values.
+    pub keeps_empty_rows: bool,
     pub hints: Option<&'a dyn HeaderHints>,
     /// What to advise for lines of many lengths, which are refused if there is such advice.
     pub ragged_fix: Option<&'a str>,
@@ -276,8 +278,14 @@ impl<'a> Sample<'a> {
         let names = header.and_then(|at| self.rows.get(at)).cloned().unwrap_or_default();
         let (separator, quoting) = (self.separator.into(), options.quoting);
         let width = names.len().max(2);
-        let dialect =
-            Dialect { separator, quoting, fewest_cells: 0, most_cells: self.width, names };
+        let dialect = Dialect {
+            separator,
+            quoting,
+            fewest_cells: 0,
+            most_cells: self.width,
+            names,
+            keeps_empty_rows: options.keeps_empty_rows,
+        };
         let (title_rows, has_header) = (header.unwrap_or(0), header.is_some());
         Layout { dialect, title_rows, has_header, width, declared_rows: None }
     }

@@ -30,6 +30,7 @@ pub(crate) struct Dialect {
     pub most_cells: usize,
     /// As in a header, of which joined files have copies.
     pub names: Vec<String>,
+    pub keeps_empty_rows: bool,
 }
 
 /// A block's rows. The batch has all its text, and then the cells that were unquoted.
@@ -206,6 +207,9 @@ impl<'a> Scanner<'a> {
         let problem = if quotes == Quotes::Faulty {
             format!("text follows a closing quote in {}", shown(line))
         } else if cells().all(<[u8]>::is_empty) || line == END_MARK {
+            if self.dialect.keeps_empty_rows && found > 1 && self.fits(first) {
+                return true;
+            }
             self.batch.passed_over.empty += 1;
             return false;
         } else if !names.is_empty() && cells().eq(names.iter().map(String::as_bytes)) {

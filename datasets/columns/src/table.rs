@@ -164,7 +164,7 @@ impl Part {
         };
         let Some(mut layout) = layout else { return Ok(None) };
         let Layout { dialect, title_rows, has_header, width, .. } = &mut layout;
-        let unchecked = Dialect { names: Vec::new(), ..dialect.clone() };
+        let unchecked = Dialect { names: Vec::new(), keeps_empty_rows: false, ..dialect.clone() };
         let Split { batch, rest, .. } =
             unchecked.split(text.head.clone(), *title_rows + usize::from(*has_header));
         text.head.text.drain(..rest.start);

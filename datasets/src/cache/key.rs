@@ -26,10 +26,10 @@ pub(super) struct Key {
 }
 
 impl Key {
-    /// `checked_sum` keeps a zip that was checked apart from the same zip passed as a path.
+    /// `variant` keeps a zip that was checked apart from the same zip passed as a path.
     pub fn new(
         files: &[PathBuf],
-        checked_sum: Option<&str>,
+        variant: Option<&str>,
         settings: &DataSettings,
     ) -> Result<Self, DataError> {
         // A file that cannot be read is reported just below.
@@ -45,6 +45,7 @@ impl Key {
             seed,
             on_bad_row,
             table,
+            features,
             adds_to_history,
         } = settings;
         Ok(Self {
@@ -59,8 +60,9 @@ impl Key {
                     seed,
                     on_bad_row,
                     table,
+                    features,
                     adds_to_history,
-                    checked_sum
+                    variant
                 )
             )),
         })

@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use super::{format, key};
+use crate::clicks::ClickLog;
 use crate::lock::FileLock;
 
 const PRIVATE_FOLDER: u32 = 0o700;
@@ -23,7 +24,7 @@ impl Bounds {
 }
 
 /// Creates the folder for its owner alone, or closes the one that is there.
-pub(super) fn make_private(folder: &Path) -> io::Result<()> {
+pub(crate) fn make_private(folder: &Path) -> io::Result<()> {
     folder.parent().map_or(Ok(()), fs::create_dir_all)?;
     DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(folder)?;
     if fs::metadata(folder)?.permissions().mode() & 0o777 & !PRIVATE_FOLDER != 0 {
@@ -43,7 +44,11 @@ pub(crate) fn prune(folder: &Path, bounds: Bounds) {
         if let Some(source) = name.strip_suffix(".lock").filter(|stem| key::is_digest(stem)) {
             FileLock::clear_if_free(folder, source);
         } else if let Some(state) = key::state_in_name(&name).filter(|_| metadata.is_file()) {
-            match format::source_files(&path).and_then(|files| key::state_of(&files).ok()) {
+            let of_log = || Some(ClickLog::at(&path)?.source_files().into());
+            match format::source_files(&path)
+                .or_else(of_log)
+                .and_then(|files| key::state_of(&files).ok())
+            {
                 Some(now) if now == state => {
                     current.push((metadata.modified().ok(), metadata.len(), path));
                 }

@@ -32,7 +32,7 @@ pub(super) struct Filters {
 }
 
 #[derive(Clone)]
-pub(super) struct ValueList {
+pub(crate) struct ValueList {
     pub column: usize,
     pub values: Vec<String>,
     pub keeps: bool,
@@ -114,7 +114,7 @@ impl Filters {
 }
 
 /// Whether a cell has a listed value. `1.0` is `1` and `TRUE` is `true`, but `007` is not `7`.
-fn is_same(cell: &[u8], value: &str) -> bool {
+pub(crate) fn is_same(cell: &[u8], value: &str) -> bool {
     let is_same_number = || {
         let number = str::from_utf8(cell).ok().and_then(finite);
         number.is_some() && number == finite(value)

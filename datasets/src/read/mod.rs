@@ -8,17 +8,17 @@
 
 mod columns;
 mod events;
-mod filters;
+pub(crate) mod filters;
 mod given;
 mod id_columns;
 mod id_list;
 mod lists;
-mod locate;
+pub(crate) mod locate;
 mod movies;
-mod names;
-mod parts;
-mod profile;
-mod ratings;
+pub(crate) mod names;
+pub(crate) mod parts;
+pub(crate) mod profile;
+pub(crate) mod ratings;
 mod roles;
 mod rows;
 mod selection;

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 /// In the order of `data.columns`, and of a file with no header.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     User,
     Item,
     Rating,
@@ -27,7 +27,7 @@ impl Role {
 
 /// How surely a name stands for a role, the surest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
+pub(crate) enum Rank {
     /// `customer id`, `sku`, `timestamp`
     Exact,
     /// `customer`, `date`
@@ -41,7 +41,7 @@ pub(super) enum Rank {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Match {
+pub(crate) struct Match {
     pub rank: Rank,
     /// `product`, in `product id`.
     pub noun: Option<&'static str>,
@@ -109,12 +109,12 @@ static ID_NAMES: LazyLock<[HashMap<String, Match>; 2]> = LazyLock::new(|| {
 });
 
 /// Lower case, less punctuation and a remark such as `(UTC)` or `:token`.
-pub(super) fn plain(name: &str) -> String {
+pub(crate) fn plain(name: &str) -> String {
     let name = name.trim_start_matches(['(', '[']).split(['(', '[', ':']).next().unwrap_or(name);
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
-pub(super) fn recognize(role: Role, name: &str) -> Option<Match> {
+pub(crate) fn recognize(role: Role, name: &str) -> Option<Match> {
     let name = &plain(name);
     let ranked = |lists: &[(&str, Rank)]| {
         let (_, rank) = lists.iter().find(|(words, _)| is_among(words, name))?;
@@ -136,7 +136,7 @@ pub(super) fn recognize(role: Role, name: &str) -> Option<Match> {
 }
 
 /// The columns with exactly this name, or else with the same letters.
-pub(super) fn called(names: &[String], wanted: &str) -> Vec<usize> {
+pub(crate) fn called(names: &[String], wanted: &str) -> Vec<usize> {
     let having = |test: &dyn Fn(&str) -> bool| {
         Vec::from_iter((0..names.len()).filter(|&column| test(&names[column])))
     };
@@ -173,12 +173,12 @@ pub(super) fn is_placeholder(name: &str) -> bool {
 }
 
 /// As data frames name their index.
-pub(super) fn is_index(name: &str) -> bool {
+pub(crate) fn is_index(name: &str) -> bool {
     ["", "unnamed", "index", "indexlevel0", "rowid", "rownames"].contains(&&*plain(name))
 }
 
 /// As in `business_id` or `artistID`.
-pub(super) fn is_id(name: &str) -> bool {
+pub(crate) fn is_id(name: &str) -> bool {
     let words = words_of(name);
     let is_id_word =
         |word: &String| is_among(ID_WORDS, word) || is_among("ids guid hash mbid", word);
@@ -229,7 +229,7 @@ pub(super) fn is_signed(name: &str) -> bool {
 }
 
 /// How surely flags with this name say whether the interaction happened; less is surer.
-pub(super) fn label_rank(name: &str) -> Option<usize> {
+pub(crate) fn label_rank(name: &str) -> Option<usize> {
     let rank = |name: &str| LABELS.split_whitespace().position(|it| it == name).map(|at| at.min(3));
     // Every word must say so: `click_label` is a label, and `verified_purchase` is none.
     let by_word = || flag_words(name).iter().map(|word| rank(word)).min().flatten();
@@ -291,7 +291,7 @@ fn flag_words(name: &str) -> Vec<String> {
     words
 }
 
-fn has_word(known: &str, name: &str) -> bool {
+pub(crate) fn has_word(known: &str, name: &str) -> bool {
     words_of(name).iter().any(|word| is_among(known, word))
 }
 

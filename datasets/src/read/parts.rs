@@ -28,7 +28,7 @@ const SPLITS: [(&str, &[&str]); 3] = [
 static PIPES: Mutex<BTreeMap<PathBuf, Arc<Pipe>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
-pub(super) struct Parts {
+pub(crate) struct Parts {
     pub tables: Vec<Part>,
     pub titles: Option<Part>,
     pub passed_over: Vec<String>,

@@ -16,7 +16,7 @@ pub(super) const FEW_ROWS: usize = 12;
 
 /// That of most of the values.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Empty,
     /// A word such as `true` counts as 1 or 0.
     Number,
@@ -26,7 +26,7 @@ pub(super) enum Kind {
     Text,
 }
 
-pub(super) struct Profile {
+pub(crate) struct Profile {
     pub kind: Kind,
     /// The distinct values in order of appearance, each with its number of rows.
     pub values: Vec<(String, usize)>,

@@ -252,7 +252,7 @@ fn number(cell: &[u8]) -> Option<(f64, bool, Option<f64>)> {
     Some((value, has_comma, may_be_thousands.then(|| (value * 1000.0).round())))
 }
 
-fn flag(cell: &[u8]) -> Option<f64> {
+pub(crate) fn flag(cell: &[u8]) -> Option<f64> {
     let is = |words: &str| {
         words.split(' ').any(|w| cell.trim_ascii().eq_ignore_ascii_case(w.as_bytes()))
     };

@@ -2,6 +2,7 @@
 //! no tastes in it, so it says nothing about quality.
 
 mod assign;
+mod criteo;
 mod new_file;
 mod shape;
 
@@ -11,6 +12,7 @@ use std::path::Path;
 use sparsemill_core::random::Stream;
 
 use crate::DataError;
+pub(crate) use criteo::is_synthetic_log;
 use shape::{ML_25M, Shape};
 
 const RATINGS: [&str; 10] = ["0.5", "1.0", "1.5", "2.0", "2.5", "3.0", "3.5", "4.0", "4.5", "5.0"];
@@ -18,15 +20,24 @@ const RATINGS: [&str; 10] = ["0.5", "1.0", "1.5", "2.0", "2.5", "3.0", "3.5", "4
 /// Returns the number of rows written. The file is the same every time.
 pub fn synthesize(shape: &str, out: &Path) -> Result<u64, DataError> {
     if shape != ML_25M.name {
-        let choices = ML_25M.name.into();
+        let choices = format!("{}, criteo", ML_25M.name);
         return Err(DataError::UnknownName { kind: "shape", name: shape.into(), choices });
     }
+    create(out, || write_file(&ML_25M, out))
+}
+
+/// The same for a click log of Criteo's shape, with `scale` times its rows.
+pub fn synthesize_clicks(scale: f64, out: &Path) -> Result<u64, DataError> {
+    create(out, || new_file::create(out, |file| criteo::write_rows(scale, file)))
+}
+
+fn create(out: &Path, write: impl FnOnce() -> io::Result<u64>) -> Result<u64, DataError> {
     let taken =
         || DataError::unusable(out.display(), "exists already; delete it or pick a new name");
     if out.symlink_metadata().is_ok() {
         return Err(taken());
     }
-    write_file(&ML_25M, out).map_err(|cause| match cause.kind() {
+    write().map_err(|cause| match cause.kind() {
         ErrorKind::AlreadyExists if out.exists() => taken(),
         _ => DataError::Write { path: out.into(), cause, fix: "pick a writable folder with room" },
     })

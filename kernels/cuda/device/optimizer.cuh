@@ -32,3 +32,21 @@ DEVICE Parameter optimized(const Rule& rule, float sum, const float* cell, u64 w
     optimize(rule, sum, next.weight, next.first, next.second);
     return next;
 }
+
+// Row-wise Adagrad on a whole row, by one thread. `sum(column)` is the summed gradient. It changes
+// nothing, and returns false, if the state would not be finite.
+template <class Sum>
+DEVICE bool optimize_row(const Rule& rule, float* row, u32 width, Sum sum) {
+    const auto gradient = [&](u32 column) { return fmaf(row[column], rule.weight_decay, sum(column) * rule.gradient_scale); };
+    float squares = 0.0f;
+    for (u32 column = 0; column < width; ++column) {
+        const float value = gradient(column);
+        squares = fmaf(value, value, squares);
+    }
+    const float state = row[width] + squares / float(width);
+    if (!(state <= 3.4028234e38f)) return false;
+    row[width] = state;
+    const float rate = -rule.lr / (sqrtf(state) + rule.eps);
+    for (u32 column = 0; column < width; ++column) row[column] = fmaf(gradient(column), rate, row[column]);
+    return true;
+}

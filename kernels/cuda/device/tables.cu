@@ -47,12 +47,19 @@ extern "C" __global__ void KERNEL_BOUNDS apply_gradients(Applying args) {
         const u64 start = at / width, column = at % width;
         const u32 slot = args.terms[start].slot;
         if (start > 0 && args.terms[start - 1].slot == slot) continue;
-        float sum = 0.0f;
-        for (u64 term = start; term < args.count && args.terms[term].slot == slot; ++term) {
-            sum += row_at(args.gradients, args.terms[term].row)[column];
-        }
+        const auto sum = [&](u64 of_column) {
+            float total = 0.0f;
+            for (u64 term = start; term < args.count && args.terms[term].slot == slot; ++term) {
+                total += row_at(args.gradients, args.terms[term].row)[of_column];
+            }
+            return total;
+        };
         float* cell = row_at(args.table, slot) + column;
-        optimized(args.rule, sum, cell, width).store(args.rule, cell, width);
+        if (args.rule.method != ROWWISE_ADAGRAD) {
+            optimized(args.rule, sum(column), cell, width).store(args.rule, cell, width);
+        } else if (column == 0) {
+            optimize_row(args.rule, cell, u32(width), sum);
+        }
     }
 }
 

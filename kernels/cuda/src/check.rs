@@ -48,7 +48,7 @@ pub fn describe_differences(subject: &str, differences: &Differences) -> Option<
 pub fn shared_gradients(gpu: &Rc<Gpu>, optimizer: Optimizer) -> Result<()> {
     let gradients = DeviceRows::of_weights(gpu, 2, &[1.0, -2.0, 3.0, 4.0, 9.0, 9.0, 5.0, -6.0])?;
     let sums = [3.0, 4.0, 0.0, 0.0, 6.0, -8.0];
-    let mut rows = DeviceRows::zeros(gpu, 2, 2 * (1 + optimizer.state_len()), 3)?;
+    let mut rows = DeviceRows::zeros(gpu, 2, optimizer.stride(2), 3)?;
     let (mut expected, mut states) = ([0.0; 6], [[0.0; 2]; 6]);
     for step in 1..=2 {
         let rule = Rule::new(optimizer, 0.0, step, 1.0, 1);

@@ -9,7 +9,7 @@ use sparsemill_core::settings::{Optimizer, Settings};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::SavedModel;
-use sparsemill_family::{Host, Workload};
+use sparsemill_family::{Data, Host, Workload};
 use sparsemill_kernels::Team;
 use sparsemill_ranking::saved::{self, SavedRecommender};
 use sparsemill_store::tensors::{ReadRows, Tensor};
@@ -88,7 +88,7 @@ pub fn read_rows(model: &SavedRecommender, width: usize) -> Result<Vec<f32>> {
 }
 
 impl Workload for Job {
-    fn data(&self) -> &Dataset {
+    fn data(&self) -> &dyn Data {
         &self.data
     }
 

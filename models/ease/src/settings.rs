@@ -2,12 +2,13 @@
 
 use sparsemill_core::settings::check::{count, positive, valid};
 use sparsemill_core::settings::{
-    DataSettings, Device, FamilySchema, ModelOutline, Resolver, Section, TrainSettings,
+    DataSettings, Device, FamilySchema, ModelOutline, Resolver, Section, Task, TrainSettings,
 };
 use sparsemill_core::{Result, section};
 use sparsemill_family::SearchSpace;
 
 pub const SCHEMA: FamilySchema = FamilySchema {
+    task: Task::Ranking,
     kinds: &["ease"],
     keys: EaseSettings::KEYS,
     defaults: |_, _| {

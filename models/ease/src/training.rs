@@ -19,6 +19,8 @@ use crate::solver::Solver;
 pub struct AllData(pub u64);
 
 impl Batch for AllData {
+    type Key = u32;
+
     fn samples(&self) -> u64 {
         self.0
     }

@@ -2,14 +2,15 @@
 //! write. A family is one crate beside this one, and one line in `src/families.rs`.
 #![doc(hidden)]
 
+mod data;
 pub mod folder;
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use sparsemill_core::metrics::{MetricSet, Metrics};
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{DataSettings, Defaults, FamilySchema, Settings, Source};
@@ -19,6 +20,7 @@ use sparsemill_datasets::{Dataset, Observer, is_given_split};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::{Engine, Model, Worker};
 
+pub use crate::data::Data;
 use crate::folder::{Ids, SavedModel};
 
 pub trait Family: Sync {
@@ -49,7 +51,17 @@ pub trait Family: Sync {
     /// Reads a job's data, and lets it set the defaults that depend on it.
     fn load(&self, settings: &mut Settings, observer: &dyn Observer) -> Result<Box<dyn Workload>>;
 
-    /// Opens what [`Workload::save_snapshot`] has written.
+    /// Reads data on which a saved model is to be evaluated.
+    fn load_for(
+        &self,
+        _: &SavedModel,
+        settings: &mut Settings,
+        observer: &dyn Observer,
+    ) -> Result<Box<dyn Workload>> {
+        self.load(settings, observer)
+    }
+
+    /// Opens what [`Data::save_snapshot`] has written.
     fn load_snapshot(&self, settings: &Settings, path: &Path) -> Result<Box<dyn Workload>>;
 
     /// Loads the job's kernels on `gpu`, if the request fits there, and checks them against the CPU.
@@ -66,7 +78,15 @@ pub trait Family: Sync {
     fn data_of(&self, model: &SavedModel) -> DataIdentity;
 
     /// For use by `threads` threads.
-    fn recommender(&self, model: &SavedModel, threads: usize) -> Result<Box<dyn Recommender>>;
+    fn recommender(&self, model: &SavedModel, _threads: usize) -> Result<Box<dyn Recommender>> {
+        let folder = model.folder().display();
+        Err(Failure::input(format!("{folder} is no recommender; use `sparsemill predict`")))
+    }
+
+    fn predictor(&self, model: &SavedModel) -> Result<Box<dyn Predictor>> {
+        let folder = model.folder().display();
+        Err(Failure::input(format!("{folder} is a recommender; use `sparsemill recommend`")))
+    }
 }
 
 /// Whether the data is anything but a benchmark, which keeps its published protocol.
@@ -90,33 +110,11 @@ pub type SearchValues = &'static [(&'static str, &'static [&'static str])];
 
 /// One of a family's models with its data, ready to be trained or evaluated.
 pub trait Workload: Model {
-    fn data(&self) -> &Dataset;
+    fn data(&self) -> &dyn Data;
 
-    /// Another job of the same family.
-    fn with_data(&self, settings: &Settings, data: Dataset) -> Result<Box<dyn Workload>>;
-
-    /// What the data holds and how it was read.
-    fn describe_data(&self) -> Vec<Notice> {
-        self.data().summary().notices()
-    }
-
-    /// The same, for `data inspect --json`.
-    fn data_json(&self) -> Value {
-        json!(self.data().summary())
-    }
-
-    /// The files that the data was read from; none for generated data.
-    fn source_files(&self) -> &[PathBuf] {
-        self.data().source_files()
-    }
-
-    /// The memory that the data takes, once for all the processes of a machine.
-    fn data_bytes(&self) -> u64 {
-        (size_of_val(self.data().train_items()) + size_of_val(self.data().train_offsets())) as u64
-    }
-
-    fn save_snapshot(&self, path: &Path) -> std::io::Result<()> {
-        self.data().save_snapshot(path)
+    /// Another job of the same family, for a recommender.
+    fn with_data(&self, settings: &Settings, _: Dataset) -> Result<Box<dyn Workload>> {
+        Err(Failure::run(format!("model.kind {} takes no interactions", settings.model.kind)))
     }
 
     /// Refuses a job that cannot be trained, and otherwise returns what is worth knowing about it.
@@ -184,6 +182,18 @@ pub trait Recommender: Sync {
         level: SimdLevel,
         threads: usize,
     ) -> Vec<RankSome<'a>>;
+}
+
+/// Scores the rows of a table with a saved model.
+pub trait Predictor {
+    /// Gives `take` the probability of each row of the source, in order, for as long as it says yes.
+    /// Returns its remarks on those rows.
+    fn predict(
+        &self,
+        data: &DataSettings,
+        level: SimdLevel,
+        take: &mut dyn FnMut(&[f64]) -> Result<bool>,
+    ) -> Result<Vec<Notice>>;
 }
 
 /// Reports a finding of a check, as a line and as figures.

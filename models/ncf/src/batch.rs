@@ -67,6 +67,8 @@ impl Batch {
 }
 
 impl sparsemill_worker::Batch for Batch {
+    type Key = u32;
+
     fn samples(&self) -> u64 {
         Self::samples(self)
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use sparsemill_core::Result;
+use sparsemill_core::permutation::Permutation;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Loss;
 use sparsemill_kernels::Team;
@@ -14,7 +15,6 @@ use sparsemill_store::tensors::ReadRows;
 use sparsemill_worker::DebugSamples;
 
 use crate::job::Job;
-use crate::sample::Permutation;
 use crate::shape::{ITEMS, USERS};
 
 #[derive(Clone, Default)]
@@ -26,6 +26,8 @@ pub struct Batch {
 }
 
 impl sparsemill_worker::Batch for Batch {
+    type Key = u32;
+
     fn samples(&self) -> u64 {
         let negatives =
             if self.contrast.loss == Loss::Bce { self.contrast.listed.len() } else { 0 };

@@ -25,10 +25,10 @@ mod workload;
 use std::path::Path;
 use std::rc::Rc;
 
-use sparsemill_core::Result;
 use sparsemill_core::metrics::MetricSet;
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::{FamilySchema, Settings};
+use sparsemill_core::settings::{FamilySchema, Optimizer, Settings};
+use sparsemill_core::{Failure, Result};
 use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
 use sparsemill_datasets::{Dataset, Observer};
 use sparsemill_family::folder::SavedModel;
@@ -82,6 +82,11 @@ impl Family for Ncf {
         let items = (shape::ITEMS, shape.row_width());
         match shares_negatives {
             true => sparsemill_nn::cuda::check::at_start_up(settings, request, gpu, items),
+            false if matches!(settings.train.optimizer, Optimizer::RowwiseAdagrad { .. }) => {
+                Err(Failure::input(
+                    "NCF's GPU kernels have no rowwise_adagrad; set train.optimizer to adagrad",
+                ))
+            }
             false => gpu::check::at_start_up(settings, request, gpu),
         }
     }

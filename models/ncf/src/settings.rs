@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 use sparsemill_core::settings::check::{Check, any, count, fraction, non_negative, valid};
 use sparsemill_core::settings::{
-    DataSettings, Defaults, FamilySchema, Loss, ModelOutline, Resolver, Section, Settings,
+    DataSettings, Defaults, FamilySchema, Loss, ModelOutline, Resolver, Section, Settings, Task,
     TrainSettings,
 };
 use sparsemill_core::{Failure, Result, section};
@@ -12,8 +12,13 @@ use sparsemill_nn::NegativeSampler;
 
 use crate::shape::{ModelKind, Shape};
 
-pub const SCHEMA: FamilySchema =
-    FamilySchema { kinds: &["neumf", "gmf", "mlp", "mf"], keys: Keys::KEYS, defaults, check };
+pub const SCHEMA: FamilySchema = FamilySchema {
+    task: Task::Ranking,
+    kinds: &["neumf", "gmf", "mlp", "mf"],
+    keys: Keys::KEYS,
+    defaults,
+    check,
+};
 
 /// What each sample of a step has. Where the negatives are shared, it has only the first two.
 pub const SAMPLE_FIELDS: [&str; 4] = ["user", "item", "label", "prediction"];

@@ -25,7 +25,7 @@ pub fn table_specs(Settings { train, .. }: &Settings, model: &NcfSettings) -> [T
     let dense = TableSpec {
         name: "dense".into(),
         width: DENSE_ROW_WIDTH,
-        optimizer: train.optimizer,
+        optimizer: train.optimizer.for_dense(),
         weight_decay: train.weight_decay,
         init: RowInit::default(),
     };

@@ -6,7 +6,7 @@ use sparsemill_core::{Notice, Result};
 use sparsemill_cuda::{DeviceRows, GpuRequest};
 use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::SavedModel;
-use sparsemill_family::{Host, Workload};
+use sparsemill_family::{Data, Host, Workload};
 use sparsemill_kernels::Team;
 use sparsemill_ranking::saved::SavedRecommender;
 use sparsemill_worker::{Assignment, CpuCompute, Engine, Worker, sampled_steps};
@@ -23,7 +23,7 @@ use crate::shape::{ITEMS, USERS};
 use crate::warm_start::WarmStart;
 
 impl Workload for Job {
-    fn data(&self) -> &Dataset {
+    fn data(&self) -> &dyn Data {
         &self.data
     }
 

@@ -2,10 +2,9 @@
 
 use serde_json::json;
 use sparsemill_core::settings::Loss;
-use sparsemill_cuda::check::{Differences, OPTIMIZERS, describe_differences};
 use sparsemill_family::GpuCheck;
 use sparsemill_nn::check::Sizes;
-use sparsemill_nn::cuda::{Cuda, check};
+use sparsemill_nn::cuda::check;
 
 /// So many that a thread of the kernels on rows takes several.
 const RUNS_PER_MULTIPROCESSOR: usize = 16;
@@ -19,10 +18,6 @@ pub fn checks() -> Vec<GpuCheck> {
 
 fn operations(name: &'static str, uses_cublas: bool) -> GpuCheck {
     GpuCheck::new(name, move |gpu, send_finding| {
-        let (backend, differences) = (&mut Cuda::new(gpu)?, &mut Differences::new());
-        if uses_cublas {
-            backend.use_cublas()?;
-        }
         // A long row gets a block instead of a warp, and a long product is cut into parts.
         let steps = [
             (Loss::Softmax, 67, 3, 70),
@@ -31,14 +26,12 @@ fn operations(name: &'static str, uses_cublas: bool) -> GpuCheck {
             (Loss::Softmax, 3, 2, 2100),
             (Loss::Bpr, 2100, 1, 3),
         ];
-        let checked = steps.into_iter().try_for_each(|(loss, width, runs, negatives)| {
-            check::step(backend, Sizes { width, runs, negatives, decays: 2 }, loss, differences)
-        });
-        let update = |optimizer| check::updates(backend, 37, optimizer, differences);
-        let checked = checked.and_then(|()| OPTIMIZERS.into_iter().try_for_each(update));
-        let subject = if uses_cublas { "cuBLAS with TF32" } else { "tiled products" };
-        let line = describe_differences(subject, differences);
-        line.map_or(Ok(()), |line| send_finding(line, json!({ "differences": differences })))
-            .and(checked)
+        let (finding, verdict) = check::survey(gpu, uses_cublas, |backend, differences| {
+            steps.into_iter().try_for_each(|(loss, width, runs, negatives)| {
+                check::step(backend, Sizes { width, runs, negatives, decays: 2 }, loss, differences)
+            })
+        })?;
+        let send = |(line, found)| send_finding(line, json!({ "differences": found }));
+        finding.map_or(Ok(()), send).and(verdict)
     })
 }

@@ -44,7 +44,7 @@ impl Job {
             step_keys: most_entries(settings.groups_per_step())
                 + NegativeSampler::count(settings, data.items()),
         };
-        let (optimizer, weight_decay) = (train.optimizer, train.weight_decay);
+        let (optimizer, weight_decay) = (train.optimizer.for_dense(), train.weight_decay);
         let gates = Table {
             spec: TableSpec {
                 name: "dense".into(),

@@ -27,6 +27,8 @@ pub struct Batch {
 }
 
 impl sparsemill_worker::Batch for Batch {
+    type Key = u32;
+
     fn samples(&self) -> u64 {
         self.serials.len() as u64
     }

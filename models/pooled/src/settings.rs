@@ -2,14 +2,20 @@
 
 use sparsemill_core::settings::check::{count, fraction, non_negative, positive, valid};
 use sparsemill_core::settings::{
-    DataSettings, Defaults, FamilySchema, Loss, ModelOutline, Resolver, Section, TrainSettings,
+    DataSettings, Defaults, FamilySchema, Loss, ModelOutline, Resolver, Section, Task,
+    TrainSettings,
 };
 use sparsemill_core::{Result, section};
 use sparsemill_family::SearchSpace;
 use sparsemill_nn::NegativeSampler;
 
-pub const SCHEMA: FamilySchema =
-    FamilySchema { kinds: &["pooled"], keys: PooledSettings::KEYS, defaults, check };
+pub const SCHEMA: FamilySchema = FamilySchema {
+    task: Task::Ranking,
+    kinds: &["pooled"],
+    keys: PooledSettings::KEYS,
+    defaults,
+    check,
+};
 
 /// Of the items' rows, and of the gates.
 pub const TENSOR_NAMES: [&str; 2] = ["item.weight", "gates"];

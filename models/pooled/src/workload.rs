@@ -9,7 +9,7 @@ use sparsemill_core::settings::Settings;
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::SavedModel;
-use sparsemill_family::{Host, Workload};
+use sparsemill_family::{Data, Host, Workload};
 use sparsemill_kernels::Team;
 use sparsemill_ranking::saved::{self, SavedRecommender};
 use sparsemill_store::tensors::{ReadRows, Tensor};
@@ -24,7 +24,7 @@ use crate::saved::{BIASES, WithBiases, read_tables, tensors};
 use crate::scorer::PooledScorer;
 
 impl Workload for Job {
-    fn data(&self) -> &Dataset {
+    fn data(&self) -> &dyn Data {
         &self.data
     }
 

@@ -1,6 +1,8 @@
 //! The operations in SIMD code, on one thread.
 
 mod contrast;
+mod fields;
+mod layer_ops;
 mod pool;
 mod step;
 mod vector;
@@ -22,13 +24,15 @@ pub struct Cpu {
     widths: Vec<usize>,
     in_use: usize,
     scratch: contrast::Scratch,
+    /// Room for a product to mark its zeros in.
+    masks: Vec<u64>,
     loss: f64,
 }
 
 impl Cpu {
     pub fn new(level: SimdLevel) -> Self {
-        let (matrices, widths, scratch) = Default::default();
-        Self { level, matrices, widths, in_use: 0, scratch, loss: 0.0 }
+        let (matrices, widths, scratch, masks) = Default::default();
+        Self { level, matrices, widths, in_use: 0, scratch, masks, loss: 0.0 }
     }
 
     /// Its values are left from earlier steps, but its padding is zeros.

@@ -83,13 +83,13 @@ impl Cuda {
         Ok(gathered)
     }
 
-    fn matrices<const N: usize>(&self, tensors: [Tensor; N]) -> [program::Matrix; N] {
+    pub(super) fn matrices<const N: usize>(&self, tensors: [Tensor; N]) -> [program::Matrix; N] {
         tensors.map(|tensor| self.queue.matrix(tensor))
     }
 }
 
 /// A counting sort of the places in `rows`, by row and then by place. Returns where each row's start.
-fn group_by_row(rows: &[u32], row_count: usize) -> [Vec<u32>; 2] {
+pub(super) fn group_by_row(rows: &[u32], row_count: usize) -> [Vec<u32>; 2] {
     let (mut starts, mut places) = (vec![0; row_count + 1], vec![0; rows.len()]);
     rows.iter().for_each(|&row| starts[row as usize] += 1);
     (1..starts.len()).for_each(|row| starts[row] += starts[row - 1]);

@@ -1,12 +1,13 @@
 //! The operations on a GPU. The kernels are the CUDA C++ in `device/`.
 //!
-//! A new operation needs a kernel, its argument and its name in `program.rs`, a method in `backend.rs`
-//! that queues it, and a use in [`RandomStep`](crate::check::RandomStep).
+//! A new operation needs a kernel, its argument and its name in `program.rs`, a method that queues it,
+//! and a use in a check that holds it to the reference.
 
 mod backend;
 pub mod check;
 mod compute;
 mod contrast;
+mod layer_ops;
 mod memory;
 mod pool;
 mod product;

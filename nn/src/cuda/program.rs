@@ -35,6 +35,18 @@ cuda_kernels! {
         add_parts: Product,
         softmax_loss: Contrasting,
         pair_loss: Contrasting,
+        transpose: Mapping,
+        add_bias: Biasing,
+        rectify_backward: Mapping,
+        add_columns: AddingColumns,
+        add_products: Combining,
+        embed: Embedding,
+        embed_backward: EmbeddingBack,
+        factorize: Interacting,
+        factorize_backward: Interacting,
+        pair_products: Interacting,
+        pair_products_backward: Interacting,
+        logistic_loss: Judging,
     }
 }
 
@@ -192,6 +204,67 @@ cuda_structs! {
         scale: f32,
         is_bpr: u32,
     }
+
+    struct Mapping {
+        from: Matrix,
+        to: Matrix,
+    }
+
+    struct Biasing {
+        matrix: Matrix,
+        bias: Ptr<f32>,
+        rectifies: u64,
+    }
+
+    struct AddingColumns {
+        from: Matrix,
+        to: Matrix,
+        from_first: u32,
+        to_first: u32,
+        count: u64,
+    }
+
+    struct Combining {
+        first: Matrix,
+        second: Matrix,
+        to: Matrix,
+    }
+
+    /// `bags` has a row for each bag, as wide as the columns of `rows` that are used.
+    struct Embedding {
+        rows: Matrix,
+        bags: Matrix,
+        /// Where each bag's entries start.
+        starts: Ptr<u32>,
+        places: Ptr<u32>,
+        weights: Ptr<f32>,
+        first_column: u64,
+    }
+
+    struct EmbeddingBack {
+        of_rows: Matrix,
+        of_bags: Matrix,
+        /// As for `Scattering`, with each term's bag and weight.
+        starts: Ptr<u32>,
+        bags: Ptr<u32>,
+        weights: Ptr<f32>,
+        first_column: u64,
+    }
+
+    /// `results` has a column for each pair of vectors, or one for their sum.
+    struct Interacting {
+        vectors: Matrix,
+        results: Matrix,
+        of_vectors: Matrix,
+        width: u64,
+    }
+
+    struct Judging {
+        logits: Matrix,
+        labels: Ptr<f32>,
+        gradients: Ptr<f32>,
+        progress: Progress,
+    }
 }
 
 impl Matrix {
@@ -233,5 +306,12 @@ pub fn source() -> String {
         + &format!("constexpr float MIN_SQUARED_NORM = {MIN_SQUARED_NORM:e}f;\n")
         + &declarations()
         + &Kernels::declarations()
-        + device_files!("matrix.cuh", "rows.cu", "pool.cu", "product.cu", "contrast.cu")
+        + device_files!(
+            "matrix.cuh",
+            "rows.cu",
+            "pool.cu",
+            "product.cu",
+            "contrast.cu",
+            "layers.cu"
+        )
 }

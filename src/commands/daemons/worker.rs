@@ -70,7 +70,7 @@ fn train(
             workload
         }
     };
-    workload.describe_data().iter().for_each(|line| tracing::info!("{line}"));
+    workload.data().describe().iter().for_each(|line| tracing::info!("{line}"));
     let assignment = Assignment { model: &*workload, level, rank, workers_here };
     let Choice { engine, notes } =
         device::for_training(assignment, member.welcome.rank_on_host, ranks)?;

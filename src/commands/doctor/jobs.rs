@@ -18,12 +18,24 @@ use crate::families;
 use crate::run_folder::read_metrics;
 
 /// Adam's `eps` is large, so that rounding does not grow.
-const COMMON: [&str; 4] = [
-    "data={holdout: last, min_rating: none}",
-    "model={kind: neumf, dropout: 0.1, init_std: 0.3}",
-    "train={epochs: 3, batch_size: 150, lr: 0.005, eps: 1e-3, weight_decay: 0.01, embedding_l2: 0.01, threads: 1}",
-    "eval.negatives=20",
-];
+const TRAINING: &str = "train={epochs: 3, batch_size: 150, lr: 0.005, eps: 1e-3, weight_decay: 0.01, embedding_l2: 0.01, threads: 1}";
+const RATINGS: Subject = Subject {
+    data: ratings,
+    settings: &[
+        "data={holdout: last, min_rating: none}",
+        "model={kind: neumf, dropout: 0.1, init_std: 0.3}",
+        "eval.negatives=20",
+    ],
+    metric: ("ndcg", "NDCGs"),
+};
+const CLICKS: Subject = Subject {
+    data: clicks,
+    settings: &[
+        "data={holdout: 25%, validation: none}",
+        "model={factors: 6, layers: [12], dropout: 0.1, init_std: 0.3}",
+    ],
+    metric: ("auc", "AUCs"),
+};
 /// TF32 rounds coarsely, and plain SGD does not magnify that.
 const SGD: &str = "train={optimizer: sgd, lr: 0.05, eps: null, epochs: 2}";
 /// A restart would hide a crash.
@@ -32,7 +44,16 @@ const CUDA: &str = "train.device=cuda";
 const CPU: &str = "train.device=cpu";
 const USERS: u64 = 24;
 const ITEMS: u32 = 48;
+const CLICK_ROWS: u64 = 500;
 const LOG_LINES: usize = 10;
+
+/// What the jobs on one kind of data have in common.
+struct Subject {
+    data: fn() -> String,
+    settings: &'static [&'static str],
+    /// Its field, and its name in the findings.
+    metric: (&'static str, &'static str),
+}
 
 /// On the [`difference`] between two runs.
 #[derive(Clone, Copy)]
@@ -40,13 +61,13 @@ struct Tolerance {
     losses: f64,
     weights: f64,
     /// Rounding may reorder two items for a user, which a few users' mean shows clearly.
-    ndcg: f64,
+    metric: f64,
 }
 
-const FLOAT32: Tolerance = Tolerance { losses: 1e-5, weights: 1e-3, ndcg: 0.05 };
-const TF32: Tolerance = Tolerance { losses: 2e-3, weights: 1e-3, ndcg: 0.1 };
+const FLOAT32: Tolerance = Tolerance { losses: 1e-5, weights: 1e-3, metric: 0.05 };
+const TF32: Tolerance = Tolerance { losses: 2e-3, weights: 1e-3, metric: 0.1 };
 /// A resumed epoch adds up its loss in another order.
-const EXACT: Tolerance = Tolerance { losses: 1e-12, weights: 0.0, ndcg: 0.0 };
+const EXACT: Tolerance = Tolerance { losses: 1e-12, weights: 0.0, metric: 0.0 };
 
 pub fn checks() -> Vec<Check> {
     const WIDE: &str = "model.layers=[16,1200,4]";
@@ -57,6 +78,9 @@ pub fn checks() -> Vec<Check> {
     const PIPELINE: &str =
         "cluster={mode: pipeline, consistency: bsp, micro_batches: 2, stages: [{}, {}]}";
     const POOLED: &str = "model={kind: pooled, factors: 16}";
+    const DLRM: &str = "model={kind: dlrm, bottom_layers: [8]}";
+    const ROWWISE: &str = "train.optimizer=rowwise_adagrad";
+    const CACHED_KEYS: &str = "cluster={workers: 1, cache: {policy: lru, bound: 3, capacity: 50%}}";
     vec![
         job("jobs/local", &[CUDA], FLOAT32),
         job("jobs/auto", &["train.device=auto", "model={kind: gmf, dropout: null}"], FLOAT32),
@@ -69,15 +93,26 @@ pub fn checks() -> Vec<Check> {
         job("jobs/ps", &[CUDA, PS, NO_RESTARTS], FLOAT32),
         job("jobs/cached", &[CUDA, CACHED, NO_RESTARTS], FLOAT32),
         job("jobs/pipeline", &[CUDA, PIPELINE, NO_RESTARTS, SGD], TF32).needing(CUBLAS),
+        job_on(&CLICKS, "jobs/deepfm", &[CUDA, "model.kind=deepfm"], FLOAT32),
+        job_on(&CLICKS, "jobs/dlrm", &[CUDA, DLRM, ROWWISE, CACHED_KEYS, NO_RESTARTS], FLOAT32),
         Check::new("jobs/resume", |folder| {
-            stop_and_resume(&Job::new(folder, "jobs/resume", &[CUDA])?)
+            stop_and_resume(&Job::new(folder, "jobs/resume", (&RATINGS, &[CUDA]))?)
         }),
     ]
 }
 
 fn job(name: &'static str, settings: &'static [&str], tolerance: Tolerance) -> Check {
+    job_on(&RATINGS, name, settings, tolerance)
+}
+
+fn job_on(
+    subject: &'static Subject,
+    name: &'static str,
+    settings: &'static [&str],
+    tolerance: Tolerance,
+) -> Check {
     Check::new(name, move |folder| {
-        let job = Job::new(folder, name, settings)?;
+        let job = Job::new(folder, name, (subject, settings))?;
         let (on_gpu, on_cpu) = (job.train("gpu", &[])?, job.train("cpu", &[CPU])?);
         compare("the CPU's run", on_gpu.differences(&on_cpu), tolerance)
     })
@@ -101,22 +136,23 @@ fn stop_and_resume(job: &Job) -> Result<()> {
 
 fn compare(other: &str, differences: Differences, tolerance: Tolerance) -> Result<()> {
     send_differences(&format!("against {other}"), &differences)?;
-    let Tolerance { losses, weights, ndcg } = tolerance;
-    [("losses", losses), ("weights", weights), ("NDCGs", ndcg)].into_iter().try_for_each(
-        |(what, tolerance)| match differences.get(what) {
+    let Tolerance { losses, weights, metric } = tolerance;
+    [("losses", losses), ("weights", weights), ("NDCGs", metric), ("AUCs", metric)]
+        .into_iter()
+        .try_for_each(|(what, tolerance)| match differences.get(what) {
             Some(&found) if found > tolerance || found.is_nan() => Err(Failure::run(format!(
                 "the {what} differ from those of {other} by {found:.1e} of their size, and only \
                  {tolerance:.0e} is allowed"
             ))),
             _ => Ok(()),
-        },
-    )
+        })
 }
 
 struct Job {
     /// It holds the data, and a folder for each run.
     folder: PathBuf,
     cache: PathBuf,
+    subject: &'static Subject,
     settings: &'static [&'static str],
 }
 
@@ -124,7 +160,7 @@ struct Job {
 struct Run {
     output: String,
     losses: Vec<f64>,
-    ndcgs: Vec<f64>,
+    metrics: (&'static str, Vec<f64>),
     weights: Vec<f64>,
 }
 
@@ -133,21 +169,26 @@ impl Run {
         Differences::from([
             ("losses", difference(&self.losses, &expected.losses)),
             ("weights", difference(&self.weights, &expected.weights)),
-            ("NDCGs", difference(&self.ndcgs, &expected.ndcgs)),
+            (self.metrics.0, difference(&self.metrics.1, &expected.metrics.1)),
         ])
     }
 }
 
 impl Job {
-    fn new(scratch: &Path, name: &str, settings: &'static [&str]) -> Result<Self> {
-        let job = Self { folder: scratch.join(name), cache: cache_folder(scratch), settings };
+    fn new(
+        scratch: &Path,
+        name: &str,
+        (subject, settings): (&'static Subject, &'static [&str]),
+    ) -> Result<Self> {
+        let job =
+            Self { folder: scratch.join(name), cache: cache_folder(scratch), subject, settings };
         let written =
-            fs::create_dir_all(&job.folder).and_then(|()| fs::write(job.data(), ratings()));
+            fs::create_dir_all(&job.folder).and_then(|()| fs::write(job.data(), (subject.data)()));
         written.map_err(|cause| Failure::writing(&job.data(), cause)).map(|()| job)
     }
 
     fn data(&self) -> PathBuf {
-        self.folder.join("ratings.csv")
+        self.folder.join("data.csv")
     }
 
     fn train(&self, run: &str, changes: &[&str]) -> Result<Run> {
@@ -157,14 +198,16 @@ impl Job {
             metrics.iter().map(|line: &Value| line[field].as_f64().unwrap_or(f64::NAN)).collect()
         };
         let weights = model.all_weights()?.into_iter().map(f64::from).collect();
-        Ok(Run { output, losses: column("loss"), ndcgs: column("ndcg"), weights })
+        let (field, name) = self.subject.metric;
+        Ok(Run { output, losses: column("loss"), metrics: (name, column(field)), weights })
     }
 
     /// Starts or resumes `run`, and returns what it printed. It gets `stop` after its first epoch.
     fn run(&self, run: &str, changes: &[&str], mut stop: Option<Signal>) -> Result<String> {
         let (mut command, folder) = (own_program(), self.folder.join(run));
         command.args(["train", "--resume", "--data"]).arg(self.data()).arg("--out").arg(&folder);
-        let settings = COMMON.iter().chain(self.settings).chain(changes);
+        let settings =
+            [TRAINING].iter().chain(self.subject.settings).chain(self.settings).chain(changes);
         command.args(settings.flat_map(|setting| ["--set", setting])).stdin(Stdio::null());
         // These would make it a part of some other job, or change what it prints.
         for (name, _) in
@@ -226,4 +269,16 @@ fn ratings() -> String {
         items.into_iter().zip(0..seen).map(move |(item, time)| format!("{user},{item},{time}\n"))
     });
     "user,item,timestamp\n".to_owned() + &String::from_iter(rows)
+}
+
+/// With a number that is sometimes missing, and a list of tags.
+fn clicks() -> String {
+    let rows = (0..CLICK_ROWS).map(|row| {
+        let draw = |column, values| Stream::new(row, "doctor").below(column, values);
+        let (site, price, tags) =
+            (draw(0, 30), draw(1, 90), ["a", "a|b", "b|c|d"][draw(2, 3) as usize]);
+        let price = if price < 9 { String::new() } else { format!("{price}.5") };
+        format!("{},s{site},{price},{tags}\n", u8::from(draw(3, 30) < site))
+    });
+    "label,site,price,tags\n".to_owned() + &String::from_iter(rows)
 }

@@ -2,21 +2,20 @@
 
 mod formats;
 mod listing;
-mod output;
 mod parquet_file;
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde_json::json;
-use sparsemill_core::settings::{Holdout, Source};
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_datasets::read_id_list;
-use sparsemill_family::folder::{DESCRIPTION_FILE, Ids, SavedModel};
+use sparsemill_family::folder::Ids;
 use sparsemill_family::{Offer, Recommender, Subjects};
 
-use self::listing::Listing;
-use self::output::Output;
+use self::formats::Printer;
+use self::listing::{Answer, Listing};
+use self::parquet_file::ParquetFile;
+use super::output::Output;
 use crate::cli::{Format, ListArgs, RecommendArgs};
 use crate::shutdown::Shutdown;
 use crate::{console, families, memory};
@@ -87,10 +86,9 @@ impl<'a> Lister<'a> {
         memory::end_when_exhausted(shutdown);
         let model = families::open_model(&args.model)?;
         let settings = families::settings_of(&model)?.resolve()?;
-        let data = data_paths(&model)?;
         let lists = [input, args.allow.as_deref(), args.exclude.as_deref()].into_iter().flatten();
-        let inputs = Vec::from_iter(lists.chain(data.iter().map(PathBuf::as_path)));
-        let output = Output::new(args, usual, &model.files.paths(), &inputs)?;
+        let output =
+            Output::new((args.format, args.out.as_deref()), usual, &model, &Vec::from_iter(lists))?;
         let recommender =
             families::of(&settings).recommender(&model, machine::cores().min(most_answers))?;
         let [_, items] = recommender.ids();
@@ -112,28 +110,27 @@ impl<'a> Lister<'a> {
     /// Gives an answer for each of `ids`, and returns how many had fewer items than were asked for.
     pub fn answer(&self, subjects: Subjects, ids: &[&str], includes_seen: bool) -> Result<usize> {
         let offer = Offer { items: &self.offered, k: self.k, includes_seen };
-        self.output.write(
-            &Listing { recommender: &*self.recommender, subjects, ids, offer },
-            self.shutdown,
-        )
-    }
-}
-
-/// The files and folders that a model's job read: its source, and its validation and test rows.
-fn data_paths(model: &SavedModel) -> Result<Vec<PathBuf>> {
-    let section = model.before_refit().map_or(model.description.get("data"), |it| it.get("data"));
-    let mut raw = families::blank_settings();
-    raw.read_saved(&json!({ "data": section }), &model.files.path(DESCRIPTION_FILE))?;
-    let (data, mut paths) = (raw.data()?, Vec::new());
-    if let Source::Path(path) = data.source {
-        paths.push(path);
-    }
-    for rows in [data.holdout, data.validation] {
-        if let Holdout::File(path) = rows {
-            paths.push(path);
+        let listing = &Listing { recommender: &*self.recommender, subjects, ids, offer };
+        if self.output.format == Format::Parquet {
+            return self.output.write_file(self.shutdown, |file, path| {
+                let failure = |cause| Failure::writing(path, cause);
+                let mut table = ParquetFile::new(file, listing).map_err(failure)?;
+                let append = |answers| table.append(answers).map(|()| true).map_err(failure);
+                let short_lists = listing.stream(|answers| answers, append)?;
+                table.finish().map(|()| short_lists).map_err(failure)
+            });
         }
+        let printer = Printer::new(self.output.format, listing);
+        let to_text = |answers: Vec<Answer>| {
+            let mut text = String::new();
+            answers.iter().for_each(|answer| printer.append(answer, &mut text));
+            text
+        };
+        self.output.write_text(self.shutdown, |write| match write(&printer.header())? {
+            true => listing.stream(to_text, |text| write(&text)),
+            false => Ok(0),
+        })
     }
-    Ok(paths)
 }
 
 /// An id may hold a comma, so only the model's ids can show that a line has several columns.

@@ -54,7 +54,8 @@ pub fn run(args: &TuneArgs, shutdown: &Shutdown) -> Result<()> {
         }
         search.winner = earlier.winner;
     }
-    let remarks = [vec![job.describe()], workload.describe_data(), workload.check(false)?].concat();
+    let remarks =
+        [vec![job.describe()], workload.data().describe(), workload.check(false)?].concat();
     let run = &begin(args, &*workload, &search, shutdown)?;
     remarks.iter().for_each(console::show);
 
@@ -114,7 +115,7 @@ fn read_job(args: &TuneArgs, earlier: Option<&Search>) -> Result<Job> {
         "the `checkpoint` section does not apply to `tune`, which resumes from its finished trials; \
          add --set checkpoint=null"
     } else if !data.has_validation() {
-        "data.validation is none, but `tune` chooses on validation; add --set data.validation=last"
+        "data.validation is none, but `tune` chooses on validation; add --set data.validation=null"
     } else {
         return sparsemill_cuda::check_available("train.device", job.settings.train.device)
             .map(|()| job);
@@ -136,7 +137,11 @@ fn load_in_time(job: &mut Job, budget: Duration, shutdown: &Shutdown) -> Result<
     let spawned = std::thread::Builder::new().name("budget".into()).spawn(watch);
     spawned.map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))?;
     let workload = job.load()?;
-    let summary = workload.data().summary();
+    let Some(summary) = workload.data().interactions().map(|data| data.summary()) else {
+        let problem = "the validation rows do not have both classes, so `tune` has nothing to \
+                       choose by; give data.validation a larger share, or use `sparsemill train`";
+        return workload.data().can_validate().then_some(workload).ok_or(Failure::input(problem));
+    };
     let problem = if summary.validated_users == 0 && summary.already_trained > 0 {
         "the model of train.init_from may have been trained on every row that could be set aside \
          for validation, so `tune` has nothing to choose by; give it newer rows, or remove \
@@ -201,11 +206,10 @@ fn begin(
 }
 
 fn refit_ratio(workload: &dyn Workload) -> f64 {
-    if !workload.settings().train.refit {
-        return 0.0;
-    }
-    let data = workload.data();
-    data.summary().interactions as f64 / data.train_items().len().max(1) as f64
+    let refitted = workload.data().interactions().filter(|_| workload.settings().train.refit);
+    refitted.map_or(0.0, |data| {
+        data.summary().interactions as f64 / data.train_items().len().max(1) as f64
+    })
 }
 
 /// Removes what only the search needed, which a kill may have left, and names its results.

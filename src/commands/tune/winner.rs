@@ -36,7 +36,7 @@ pub(super) fn conclude(tuner: &Tuner, winner: &Trial, job: &Job) -> Result<()> {
     })?;
     let from = &tuning::folder_of_trial(run, winner.number);
     let spare = tuner.budget.left() - tuner.budget.for_refit(winner.costs, winner.kept_epoch);
-    if workload.data().summary().evaluated_users > 0 {
+    if workload.data().can_test() {
         // The test takes about as long as one validation, and the refit has a margin to lend.
         if spare + winner.costs.epoch > winner.costs.evaluation {
             kept.extend(eval::score(&*workload, &families::open_model(from)?, tuner.level, false)?);

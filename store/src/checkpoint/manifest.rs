@@ -35,6 +35,9 @@ pub struct Position {
     /// Each worker's part of the next epoch; empty if that has not begun.
     #[serde(rename = "tallies")]
     pub worker_stats: Vec<EpochStats>,
+    /// The parts of the workers that had that epoch before, for each time that it was divided again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_stats: Vec<Vec<EpochStats>>,
     pub train_seconds: f64,
     pub best: Option<Best>,
 }
@@ -55,6 +58,13 @@ impl Position {
     /// The optimizer's steps that every worker has taken.
     pub fn least_steps(&self) -> u64 {
         self.steps_before + self.worker_stats.iter().map(|stats| stats.steps).min().unwrap_or(0)
+    }
+
+    /// The sum of `earlier_stats`.
+    pub fn earlier_total(&self) -> EpochStats {
+        let mut total = EpochStats::default();
+        self.earlier_stats.iter().flatten().for_each(|stats| total.absorb(stats));
+        total
     }
 
     /// The steps into the epoch of the worker that is furthest.

@@ -5,6 +5,7 @@ mod cleanup;
 mod dir;
 mod manifest;
 mod piece;
+mod saved_rows;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +16,8 @@ use sparsemill_core::{Failure, Result};
 pub use self::cleanup::OwnFiles;
 pub use self::dir::{CheckpointDir, draft_name};
 pub use self::manifest::{Best, Manifest, Position};
-pub use self::piece::{PieceWriter, SavedRows};
+pub use self::piece::PieceWriter;
+pub use self::saved_rows::SavedRows;
 
 /// Within a run folder.
 pub const FOLDER: &str = "checkpoints";

@@ -11,6 +11,7 @@ use sparsemill_core::{Failure, Result};
 pub use self::output::Output;
 
 const CHUNK_FLOATS: usize = 1 << 20;
+const NO_OPEN_KEYS: &str = "open keys were asked of weights that have none";
 
 /// Reads weights, wherever they are kept.
 pub trait ReadRows {
@@ -21,6 +22,22 @@ pub trait ReadRows {
 
     fn read(&mut self, table: usize, keys: Range<u32>) -> Result<Vec<f32>> {
         self.gather(table, &Vec::from_iter(keys))
+    }
+
+    /// As `gather`, for a table with open keys. A key that has no row gives zeros, and gets none.
+    fn look_up(&mut self, _table: usize, _keys: &[u64]) -> Result<Vec<f32>> {
+        Err(Failure::run(NO_OPEN_KEYS))
+    }
+
+    /// How many rows a table with open keys has.
+    fn count_keys(&mut self, _table: usize) -> Result<u64> {
+        Err(Failure::run(NO_OPEN_KEYS))
+    }
+
+    /// One of `parts` parts of those rows' keys. Together they are in one order, whatever the
+    /// number of parts and the sharding.
+    fn list_keys(&mut self, _table: usize, _part: u64, _parts: u64) -> Result<Vec<u64>> {
+        Err(Failure::run(NO_OPEN_KEYS))
     }
 }
 
@@ -60,10 +77,7 @@ pub fn write_tensors(path: PathBuf, tensors: &[Tensor], source: &mut dyn ReadRow
     let mut file = Output::create(path)?;
     file.tensor_header(tensors.iter().map(|t| (&*t.name, Dtype::F32, t.dimensions.clone())))?;
     for tensor in tensors {
-        tensor.for_each_row(source, |row| match row.iter().all(|value| value.is_finite()) {
-            true => file.write(row),
-            false => Err(Failure::diverged(format_args!("{} holds NaN or infinity", tensor.name))),
-        })?;
+        tensor.for_each_row(source, |row| file.write_weights(&tensor.name, row))?;
     }
     file.finish()
 }

@@ -50,6 +50,14 @@ impl Output {
         self.file.write_all(bytemuck::cast_slice(values)).map_err(|cause| self.failure(cause))
     }
 
+    /// Writes a part of the tensor `name`, and refuses weights that are not finite.
+    pub fn write_weights(&mut self, name: &str, weights: &[f32]) -> Result<()> {
+        match weights.iter().all(|weight| weight.is_finite()) {
+            true => self.write(weights),
+            false => Err(Failure::diverged(format_args!("{name} holds NaN or infinity"))),
+        }
+    }
+
     pub fn finish(mut self) -> Result<()> {
         let synced = self.file.flush().and_then(|()| self.file.get_ref().sync_all());
         synced.map_err(|cause| self.failure(cause))

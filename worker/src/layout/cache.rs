@@ -1,7 +1,7 @@
 //! The rules of the cache for a table that is on the servers.
 
 use sparsemill_core::settings::{
-    CachePolicy, CacheSettings, Capacity, ClusterSettings, Consistency, Settings,
+    CachePolicy, CacheSettings, Capacity, ClusterSettings, Consistency, Optimizer, Settings,
 };
 
 use crate::model::{Model, Table, TableKind};
@@ -39,6 +39,7 @@ pub fn place_on_servers(
                 bound: 0,
                 writers: cluster.workers,
                 writers_per_update: 1.0,
+                damps: false,
                 capacity: rows,
                 holds_all: true,
                 horizon,
@@ -64,6 +65,10 @@ pub fn place_on_servers(
         bound,
         writers,
         writers_per_update: writers_per_update(settings, cluster, writers, rows),
+        // Open keys are far from equally likely: some are in every batch.
+        damps: table.kind == TableKind::Open
+            && cluster.consistency == Consistency::Bsp
+            && matches!(table.spec.optimizer, Optimizer::SparseAdam { .. }),
         capacity,
         holds_all: capacity >= rows,
         horizon,

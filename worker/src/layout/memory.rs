@@ -2,7 +2,7 @@
 
 use sparsemill_core::settings::Dense;
 use sparsemill_cuda::GpuRequest;
-use sparsemill_store::TableSpec;
+use sparsemill_store::{Table, TableSpec};
 
 use super::Layout;
 use crate::model::TableKind;
@@ -24,6 +24,7 @@ impl Layout<'_> {
                 (touched * bytes(spec.width), 4 * touched * bytes(spec.stride()));
             let rows = match placement {
                 Placement::Held(keys) => (keys.end - keys.start) * bytes(spec.stride()),
+                Placement::Keyed { rows } => (rows * Table::bytes_per_row(spec)) as u64,
                 Placement::Pulled => in_flight,
                 Placement::Mirrored { .. } | Placement::Reduced { .. } => {
                     bytes(floats_among_ranks(placement, spec, settings.workers()))
@@ -51,6 +52,7 @@ impl Layout<'_> {
             // A pulled row is in two staging buffers, and has its gradient. A cache is copied when it grows.
             let (slots, floats_each) = match placement {
                 Placement::Held(keys) => ((keys.end - keys.start) as usize, spec.stride()),
+                Placement::Keyed { rows } => (*rows, spec.stride()),
                 Placement::Pulled => (touched, 3 * spec.width),
                 Placement::Mirrored { .. } | Placement::Reduced { .. } => {
                     floats += floats_among_ranks(placement, spec, settings.workers());

@@ -59,7 +59,11 @@ fn rows_used(table: &Table, share: &Share) -> u64 {
 fn place(Assignment { model, workers_here, .. }: Assignment, share: &Share) -> Vec<Placement> {
     let (settings, tables) = (model.settings(), model.tables());
     let Some(cluster) = &settings.cluster else {
-        return tables.iter().map(|table| Placement::Held(0..table.rows)).collect();
+        let place = |table: &Table| match table.kind {
+            TableKind::Open => Placement::Keyed { rows: table.rows as usize },
+            _ => Placement::Held(0..table.rows),
+        };
+        return tables.iter().map(place).collect();
     };
     let owned = tables.iter().filter(|table| table.kind == TableKind::Owned);
     let owned_floats: usize = owned.map(|table| share.owned_keys.len() * table.spec.stride()).sum();

@@ -32,6 +32,10 @@ impl RowSlab for DeviceRows {
         })
     }
 
+    fn write(&mut self, first: usize, rows: &[f32]) -> Result<()> {
+        Self::write(self, first, rows)
+    }
+
     fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
         Self::read(self, slots, columns, values)
     }

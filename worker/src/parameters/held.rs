@@ -7,6 +7,7 @@ use sparsemill_kernels::{Rule, Team};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::{OptimizerStep, TableSpec};
 
+use super::first_rows::first_rows;
 use super::placed::{PlacedTable, WriteBack};
 use super::{RowSlab, RowSource, slab};
 use crate::remote::PushPull;
@@ -26,27 +27,6 @@ impl<S: RowSlab> Held<S> {
     ) -> Result<Self> {
         Ok(Self { slab: first_rows(&spec, &keys, place, team)?, spec, keys })
     }
-}
-
-/// First values are drawn on the host, so that they are the same on any device.
-pub fn first_rows<S: RowSlab>(
-    spec: &TableSpec,
-    keys: &Range<u64>,
-    place: &S::Place,
-    team: &mut Team,
-) -> Result<S> {
-    let (rows, stride) = ((keys.end - keys.start) as usize, spec.stride());
-    let (mut slab, initialize) = (S::zeros(place, spec.width, stride, rows)?, spec.initializer());
-    slab.fill(|first, floats| {
-        let per_thread = (floats.len() / stride).div_ceil(team.threads()).max(1);
-        let mut parts: Vec<_> = floats.chunks_mut(per_thread * stride).collect();
-        parts.resize_with(team.threads(), Default::default);
-        team.each(&mut parts, |thread, part| {
-            let keys = keys.start + (first + thread * per_thread) as u64..;
-            part.chunks_mut(stride).zip(keys).for_each(|(row, key)| initialize(key, row));
-        });
-    })?;
-    Ok(slab)
 }
 
 impl<S: RowSlab> PlacedTable<S> for Held<S> {

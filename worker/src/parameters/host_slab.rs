@@ -28,8 +28,15 @@ impl RowSlab for Slab {
         Ok(())
     }
 
+    fn write(&mut self, first: usize, rows: &[f32]) -> Result<()> {
+        let start = first * self.rows().stride();
+        self.floats_mut()[start..start + rows.len()].copy_from_slice(rows);
+        Ok(())
+    }
+
     fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
-        for &slot in slots {
+        for (at, &slot) in slots.iter().enumerate() {
+            prefetch([self], slots, at);
             values.extend_from_slice(&self.rows().with_state(slot)[columns.clone()]);
         }
         Ok(())
@@ -118,7 +125,7 @@ impl RowSlab for Slab {
 }
 
 #[inline]
-fn prefetch(slabs: [&Slab; 2], slots: &[u32], at: usize) {
+fn prefetch<const N: usize>(slabs: [&Slab; N], slots: &[u32], at: usize) {
     if let Some(&slot) = slots.get(at + PREFETCH_ROWS_AHEAD) {
         slabs.iter().for_each(|slab| slab.rows().prefetch(slot));
     }

@@ -7,9 +7,11 @@
 
 mod cache;
 mod collective;
+mod first_rows;
 mod gpu_slab;
 mod held;
 mod host_slab;
+mod keyed;
 mod mirrored;
 mod placed;
 mod placement;
@@ -29,6 +31,7 @@ use sparsemill_store::{OptimizerStep, Slab, TableSpec};
 
 pub use self::cache::{CacheRules, cached_row_bytes};
 pub use self::collective::{Collective, GpuRanks};
+use self::keyed::Keyed;
 pub use self::placed::WriteBack;
 use self::placed::{PlacedTable, Planning, Step};
 pub use self::placement::Placement;
@@ -165,7 +168,7 @@ impl<S: RowSlab> ParameterStore<S> {
             step.number = self.steps_done + window.len() as u64 + 1;
             step.keys.clear();
             step.slots.clear();
-            if self.placements[table].held_from().is_none() {
+            if !matches!(self.placements[table], Placement::Held(_) | Placement::Keyed { .. }) {
                 list_keys(table, &mut step.keys);
             }
             window.push_back(step);
@@ -188,6 +191,11 @@ impl<S: RowSlab> ParameterStore<S> {
     /// The slab of each table that has resident keys.
     pub fn whole(&mut self) -> Vec<Option<&mut S>> {
         self.tables.iter_mut().map(|table| table.whole()).collect()
+    }
+
+    /// The table, if it has open keys and is in this worker. Its keys are not announced.
+    pub(crate) fn keyed(&mut self, table: usize) -> Option<&mut Keyed<S>> {
+        self.tables[table].keyed()
     }
 
     /// The slot of each key that was announced for the current step.

@@ -7,6 +7,7 @@ use sparsemill_core::traffic::Traffic;
 use sparsemill_kernels::Rule;
 use sparsemill_store::OptimizerStep;
 
+use super::keyed::Keyed;
 use super::{RowSlab, RowSource};
 use crate::remote::PushPull;
 
@@ -40,6 +41,10 @@ pub trait PlacedTable<S: RowSlab> {
 
     /// The keys that it is for this worker to save, and their rows in order from slot 0.
     fn kept(&self) -> Option<(Range<u64>, &S)> {
+        None
+    }
+
+    fn keyed(&mut self) -> Option<&mut Keyed<S>> {
         None
     }
 
@@ -89,4 +94,18 @@ pub trait PlacedTable<S: RowSlab> {
     }
 
     fn take_cache_figures(&mut self, _traffic: &mut Traffic) {}
+}
+
+impl<S: RowSlab> PlacedTable<S> for Keyed<S> {
+    fn keyed(&mut self) -> Option<&mut Self> {
+        Some(self)
+    }
+
+    fn rows(&self) -> S::Source<'_> {
+        self.slab.source()
+    }
+
+    fn update_target(&mut self, optimizer_step: OptimizerStep) -> (S::Target<'_>, Rule) {
+        (self.slab.target(), self.spec.rule(optimizer_step))
+    }
 }

@@ -10,7 +10,9 @@ use sparsemill_kernels::{SimdLevel, Team, Updater};
 use sparsemill_store::TableSpec;
 
 use super::cache::Cache;
-use super::held::{Held, first_rows};
+use super::first_rows::first_rows;
+use super::held::Held;
+use super::keyed::Keyed;
 use super::mirrored::Mirrored;
 use super::placed::PlacedTable;
 use super::pulled::Pulled;
@@ -21,6 +23,8 @@ use super::{CacheRules, Collective, NOT_PLACED, RowSlab};
 pub enum Placement {
     /// In this worker, which is the only one to use these keys and uses no others.
     Held(Range<u64>),
+    /// In this worker, for open keys, of which about `rows` will come.
+    Keyed { rows: usize },
     /// On the servers, and pulled for each step.
     Pulled,
     /// On the servers, behind a write-back cache.
@@ -42,7 +46,7 @@ impl Placement {
         match *self {
             Self::Held(ref keys) => Some(keys.clone()),
             Self::Mirrored { rows, .. } | Self::Reduced { rows, .. } => Some(0..rows as u64),
-            Self::Pulled | Self::Cached(_) => None,
+            Self::Keyed { .. } | Self::Pulled | Self::Cached(_) => None,
         }
     }
 
@@ -65,6 +69,7 @@ impl Placement {
         let among = || group.map(|group| (Rc::clone(group), place)).ok_or(Failure::run(NOT_PLACED));
         Ok(match *self {
             Self::Held(ref keys) => Box::new(Held::new(spec, keys.clone(), place, team)?),
+            Self::Keyed { rows } => Box::new(Keyed::new(spec, rows, place)?),
             Self::Pulled => Box::new(Pulled::new(spec, level)),
             Self::Cached(rules) => Box::new(Cache::new(spec, rules, place)?),
             Self::Mirrored { rows, step_rows } => {
@@ -87,6 +92,7 @@ impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Held(keys) => write!(f, "held ({})", keys.end - keys.start),
+            Self::Keyed { rows } => write!(f, "held by key (about {rows})"),
             Self::Pulled => f.write_str("pulled each step"),
             Self::Cached(rules) if rules.bound == 0 => {
                 write!(f, "cached (steps in a round: {})", rules.round_steps)

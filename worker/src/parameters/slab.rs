@@ -21,6 +21,9 @@ pub trait RowSlab: Sized + 'static {
     /// the run, and rows that are zeros unless they have been set before.
     fn fill(&mut self, write: impl FnMut(usize, &mut [f32])) -> Result<()>;
 
+    /// Sets whole rows, from slot `first` on.
+    fn write(&mut self, first: usize, rows: &[f32]) -> Result<()>;
+
     /// Appends these columns of each row to `values`.
     fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()>;
 

@@ -8,12 +8,13 @@ use sparsemill_core::node::NodeId;
 use sparsemill_core::orders::Piece;
 use sparsemill_core::{Failure, Result};
 use sparsemill_proto::wire::push::Kind;
+use sparsemill_store::KeyIndex;
 use sparsemill_store::checkpoint::PieceWriter;
 use sparsemill_store::tensors::ReadRows;
 
 use super::placed::WriteBack;
 use super::{CHUNK_FLOATS, NOT_PLACED, ParameterStore, Placement, RowSlab, RowSource};
-use crate::remote::ExchangeKind;
+use crate::remote::{ExchangeKind, ServerClient};
 
 /// Cuts a run of keys or slots, for rows of `stride` floats.
 fn chunks(all: Range<u64>, stride: usize) -> impl Iterator<Item = Range<u64>> {
@@ -33,6 +34,29 @@ impl<S: RowSlab> ReadRows for ParameterStore<S> {
     fn gather(&mut self, table: usize, keys: &[u32]) -> Result<Vec<f32>> {
         self.weights(table, keys.iter().map(|&key| key.into()))
     }
+
+    fn look_up(&mut self, table: usize, keys: &[u64]) -> Result<Vec<f32>> {
+        match self.keyed(table) {
+            Some(keyed) => keyed.look_up(keys),
+            None => self.pull(table, keys.iter().copied(), true),
+        }
+    }
+
+    fn count_keys(&mut self, table: usize) -> Result<u64> {
+        match self.keyed(table) {
+            Some(keyed) => Ok(keyed.index.count() as u64),
+            None => Ok(self.servers()?.list_keys(table, 0, 0)?.rows),
+        }
+    }
+
+    fn list_keys(&mut self, table: usize, part: u64, parts: u64) -> Result<Vec<u64>> {
+        let mut keys = match self.keyed(table) {
+            Some(keyed) => keyed.index.part(part, parts).collect(),
+            None => self.servers()?.list_keys(table, part, parts)?.keys,
+        };
+        keys.sort_by_cached_key(|&key| KeyIndex::hash_of(key));
+        Ok(keys)
+    }
 }
 
 impl<S: RowSlab> ParameterStore<S> {
@@ -51,6 +75,22 @@ impl<S: RowSlab> ParameterStore<S> {
             source(keys.start, &mut rows.values)?;
             remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)
         })
+    }
+
+    /// Before the first step, gives an open table some whole rows.
+    pub fn assign(&mut self, table: usize, keys: &[u64], rows: &[f32]) -> Result<()> {
+        if let Some(keyed) = self.keyed(table) {
+            return keyed.append(keys, rows);
+        }
+        let push = self.push_pull[table].pushes_mut(Kind::Assign);
+        push.keys.extend(keys);
+        push.values.extend(rows);
+        let remote = self.remote.as_mut().ok_or(Failure::run(NOT_PLACED))?;
+        remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)
+    }
+
+    fn servers(&mut self) -> Result<&mut ServerClient> {
+        self.remote.as_mut().ok_or(Failure::run(NOT_PLACED))
     }
 
     /// If the table is held, takes its rows from the servers.
@@ -96,9 +136,14 @@ impl<S: RowSlab> ParameterStore<S> {
     }
 
     /// Writes the rows that no server has into a checkpoint's folder.
-    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>> {
+    pub fn save(&mut self, folder: &Path, node: NodeId) -> Result<Vec<Piece>> {
         let (mut pieces, mut floats) = (Vec::new(), Vec::new());
-        for (placed, spec) in self.tables.iter().zip(&self.specs) {
+        for (placed, spec) in self.tables.iter_mut().zip(&self.specs) {
+            if let Some(keyed) = placed.keyed() {
+                let mut piece = PieceWriter::create(folder, node, spec)?;
+                pieces.push(keyed.save(&mut piece).and_then(|()| piece.finish())?);
+                continue;
+            }
             let Some((keys, slab)) = placed.kept().filter(|(keys, _)| !keys.is_empty()) else {
                 continue;
             };
@@ -119,31 +164,40 @@ impl<S: RowSlab> ParameterStore<S> {
     pub fn weights(
         &mut self,
         table: usize,
-        mut keys: impl Iterator<Item = u64> + Clone,
+        keys: impl Iterator<Item = u64> + Clone,
     ) -> Result<Vec<f32>> {
+        let held = self.placements[table].resident_keys();
+        let held = held.filter(|held| keys.clone().all(|key| held.contains(&key)));
+        let Some((held, slab)) = held.zip(self.tables[table].whole()) else {
+            return self.pull(table, keys, false);
+        };
+        let slots = Vec::from_iter(keys.map(|key| (key - held.start) as u32));
         let width = self.specs[table].width;
-        let mut weights = Vec::with_capacity(keys.size_hint().0 * width);
-        match (self.placements[table].resident_keys(), self.tables[table].whole(), &mut self.remote)
-        {
-            (Some(held), Some(slab), _) if keys.clone().all(|key| held.contains(&key)) => {
-                let slots = Vec::from_iter(keys.map(|key| (key - held.start) as u32));
-                for slots in slots.chunks(CHUNK_FLOATS.div_ceil(width)) {
-                    slab.read(slots, 0..width, &mut weights)?;
-                }
-            }
-            (.., Some(remote)) => loop {
-                self.push_pull[table]
-                    .weights
-                    .keys
-                    .extend(keys.by_ref().take(CHUNK_FLOATS.div_ceil(width)));
-                if self.push_pull[table].weights.keys.is_empty() {
-                    break;
-                }
-                remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)?;
-                weights.extend_from_slice(&self.push_pull[table].weights.values);
-            },
-            (.., None) => return Err(Failure::run(NOT_PLACED)),
+        let mut weights = Vec::with_capacity(slots.len() * width);
+        for slots in slots.chunks(CHUNK_FLOATS.div_ceil(width)) {
+            slab.read(slots, 0..width, &mut weights)?;
         }
         Ok(weights)
+    }
+
+    fn pull(
+        &mut self,
+        table: usize,
+        mut keys: impl Iterator<Item = u64>,
+        without_creating: bool,
+    ) -> Result<Vec<f32>> {
+        let (remote, width) =
+            (self.remote.as_mut().ok_or(Failure::run(NOT_PLACED))?, self.specs[table].width);
+        let mut weights = Vec::with_capacity(keys.size_hint().0 * width);
+        loop {
+            let push_pull = &mut self.push_pull[table];
+            push_pull.weights.keys.extend(keys.by_ref().take(CHUNK_FLOATS.div_ceil(width)));
+            if push_pull.weights.keys.is_empty() {
+                return Ok(weights);
+            }
+            push_pull.without_creating = without_creating;
+            remote.exchange(&mut self.push_pull, ExchangeKind::Transfer)?;
+            weights.extend_from_slice(&self.push_pull[table].weights.values);
+        }
     }
 }

@@ -12,14 +12,17 @@ use sparsemill_core::settings::ClusterSettings;
 use sparsemill_core::{Failure, Result};
 use sparsemill_proto::transport::{self, AuthChannel, Backoff, CallError};
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
-use sparsemill_proto::wire::{CreateTableRequest, ExchangeReply, ExchangeRequest, Header, Push};
+use sparsemill_proto::wire::{
+    CreateTableRequest, ExchangeReply, ExchangeRequest, Header, ListKeysReply, ListKeysRequest,
+    Push,
+};
 use sparsemill_proto::{Access, Member, PROTOCOL_VERSION};
 use sparsemill_store::TableSpec;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::{Response, Streaming};
 
 use crate::waiter::Waiter;
 
@@ -86,6 +89,17 @@ impl Links {
             created.map(drop).map_err(|status| CallError::of_call(&name, &status))
         };
         self.waiter.wait(&name, link.persist(create))
+    }
+
+    pub fn list_keys(&mut self, server: usize, request: ListKeysRequest) -> Result<ListKeysReply> {
+        let request = ListKeysRequest { header: Some(self.header), ..request };
+        let link = &mut self.links[server];
+        let name = Arc::clone(&link.route.name);
+        let list = async |stream: &mut Stream| {
+            let listed = stream.client.list_keys(request.clone()).await;
+            listed.map(Response::into_inner).map_err(|status| CallError::of_call(&name, &status))
+        };
+        self.waiter.wait(&name, link.persist(list))
     }
 
     /// Does not wait; the server's last reply must have been received. Returns the bytes sent.

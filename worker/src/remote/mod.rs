@@ -148,6 +148,25 @@ impl ServerClient {
         self.receive(push_pull).map(drop)
     }
 
+    /// What the servers say together, for one of `parts` parts of a table's keys.
+    pub(crate) fn list_keys(
+        &mut self,
+        table: usize,
+        part: u64,
+        parts: u64,
+    ) -> Result<wire::ListKeysReply> {
+        let ((name, mut servers), mut all) =
+            (self.router.holders_of_keys(table), wire::ListKeysReply::default());
+        let request = wire::ListKeysRequest { header: None, table: name.into(), part, parts };
+        servers.try_for_each(|server| {
+            let reply = self.links.list_keys(server, request.clone())?;
+            all.keys.extend(reply.keys);
+            all.rows += reply.rows;
+            Result::<()>::Ok(())
+        })?;
+        Ok(all)
+    }
+
     pub(crate) fn wait_seconds(&self) -> f64 {
         self.traffic.wait_seconds
     }

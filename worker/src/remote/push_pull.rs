@@ -31,6 +31,8 @@ pub struct PushPull {
     pub with_state: PullList,
     /// Has the servers count the pushed updates, and give the pulled rows' counts. Sending takes it.
     pub staleness: Option<Staleness>,
+    /// Has a pulled key that lacks a row give zeros. Sending takes it.
+    pub without_creating: bool,
     /// Asks which rows have become stale since the last time. Sending takes it.
     pub watches: bool,
     /// The answer to that: some keys, or any row at all.

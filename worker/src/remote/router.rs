@@ -20,6 +20,7 @@ struct Table {
     /// Whether it also asks for their counts of updates, and for the table's notices.
     with_updates: bool,
     is_watched: bool,
+    without_creating: bool,
     /// By server, how many of the table's notices have been read.
     notices_read: Vec<u64>,
 }
@@ -43,10 +44,11 @@ impl Router {
     pub fn new(specs: &[TableSpec], sharding: Sharding, servers: usize) -> Self {
         let table = |(index, spec): (usize, &TableSpec)| Table {
             spec: spec.clone(),
-            plan: sharding.plan(servers, index, spec.width),
+            plan: spec.plan(sharding, servers, index),
             pulled: [0; 2],
             with_updates: false,
             is_watched: false,
+            without_creating: false,
             notices_read: vec![0; servers],
         };
         Self {
@@ -62,6 +64,13 @@ impl Router {
         })
     }
 
+    /// The table's name, and servers that between them have each of its keys once.
+    pub fn holders_of_keys(&self, table: usize) -> (&str, impl Iterator<Item = usize>) {
+        let Table { spec, plan, .. } = &self.tables[table];
+        let first_columns = plan.shards.iter().filter(|shard| shard.columns.start == 0);
+        (&spec.name, first_columns.map(|shard| shard.server))
+    }
+
     /// Empties `push_pull` into one request for each server.
     pub fn route(&mut self, push_pull: &mut [PushPull]) -> Vec<ExchangeRequest> {
         let mut requests = vec![ExchangeRequest::default(); self.expected.len()];
@@ -73,6 +82,7 @@ impl Router {
                 .for_each(|kind| table.route_push(kind, push_pull, &mut requests));
             table.with_updates = push_pull.staleness.take().is_some();
             table.is_watched = std::mem::take(&mut push_pull.watches);
+            table.without_creating = std::mem::take(&mut push_pull.without_creating);
             for server in
                 table.plan.shards.iter().map(|shard| shard.server).filter(|_| table.is_watched)
             {
@@ -103,7 +113,8 @@ impl Router {
         table.pulled[usize::from(with_state)] = keys.len();
         for (server, columns, places) in table.cut(keys) {
             let (keys, with_updates) = (pick(keys, &places), table.with_updates);
-            let pull = Pull { table: table.spec.name.clone(), keys, with_state, with_updates };
+            let (table, without_creating) = (table.spec.name.clone(), table.without_creating);
+            let pull = Pull { table, keys, with_state, with_updates, without_creating };
             requests[server].pulls.push(pull);
             self.expected[server].push(Expected { table: index, with_state, columns, places });
         }

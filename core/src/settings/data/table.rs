@@ -207,7 +207,7 @@ fn column_values() -> impl Check<ColumnValues> {
     })
 }
 
-fn scalar(value: &Value) -> Option<String> {
+pub(super) fn scalar(value: &Value) -> Option<String> {
     (value.is_string() || value.is_number() || value.is_bool()).then(|| show(value))
 }
 

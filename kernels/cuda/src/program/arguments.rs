@@ -69,7 +69,7 @@ cuda_structs! {
 }
 
 /// In the order of the numbers in [`Rule::method`].
-pub const METHODS: [&str; 4] = ["SGD", "MOMENTUM", "ADAGRAD", "ADAM"];
+pub const METHODS: [&str; 5] = ["SGD", "MOMENTUM", "ADAGRAD", "ADAM", "ROWWISE_ADAGRAD"];
 
 impl From<sparsemill_kernels::Rule> for Rule {
     fn from(rule: sparsemill_kernels::Rule) -> Self {
@@ -78,6 +78,7 @@ impl From<sparsemill_kernels::Rule> for Rule {
             Method::Momentum(momentum) => (1, momentum.lr, [momentum.momentum, 0.0], 0.0),
             Method::Adagrad(adagrad) => (2, adagrad.lr, [0.0; 2], adagrad.eps),
             Method::Adam(adam) => (3, adam.step_size, adam.new_share, adam.eps),
+            Method::RowwiseAdagrad(adagrad) => (4, adagrad.lr, [0.0; 2], adagrad.eps),
         };
         let (gradient_scale, weight_decay) = (rule.gradient_scale, rule.weight_decay);
         Self { method, gradient_scale, weight_decay, lr, shares, eps, padding: 0 }

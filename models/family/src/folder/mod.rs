@@ -1,11 +1,13 @@
 //! The model folder: plain files that other tools read, and may edit. `model.json` and
 //! `model.safetensors` are every family's, and each adds its own.
 
+mod description;
 mod files;
 mod read;
 mod replace;
 mod tensor_file;
 
+pub use self::description::describe;
 pub use self::files::ModelFiles;
 pub use self::read::{Ids, SavedModel};
 pub use self::replace::{discard_partial, write_whole};

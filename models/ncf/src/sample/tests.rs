@@ -3,13 +3,13 @@ use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use sparsemill_core::permutation::Permutation;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Holdout;
 use sparsemill_datasets::Dataset;
 use sparsemill_kernels::Team;
 use sparsemill_ranking::share_of;
 
-use super::permutation::Permutation;
 use super::*;
 use crate::batch::Batch;
 

@@ -8,12 +8,12 @@
 use std::ops::Range;
 
 use sparsemill_core::Result;
+use sparsemill_core::permutation::Permutation;
 use sparsemill_core::random::Stream;
 use sparsemill_datasets::Dataset;
 use sparsemill_kernels::{Pages, Team, prefetch_for_later};
 use sparsemill_ranking::{ItemSet, interactions_of, share_of};
 
-use super::permutation::Permutation;
 use crate::batch::{Batch, EpochDraws};
 
 /// After this many retries a negative is counted out among the unseen items instead.

@@ -181,7 +181,7 @@ proptest! {
             only.sort_unstable();
             only.dedup();
         }
-        let stride = width * (1 + optimizer.state_len());
+        let stride = optimizer.stride(width);
         let floats = |label: usize, len: usize| -> Vec<f32> {
             (0..len as u64).map(|n| Stream::new(seed, "update").fork(label as u64).unit(n) as f32).collect()
         };

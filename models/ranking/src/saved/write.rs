@@ -5,12 +5,10 @@ use std::path::Path;
 use indexmap::IndexMap;
 use safetensors::Dtype;
 use serde_json::{Value, json};
+use sparsemill_core::Result;
 use sparsemill_core::settings::Settings;
-use sparsemill_core::{Failure, Result};
 use sparsemill_datasets::Dataset;
-use sparsemill_family::folder::{
-    DESCRIPTION_FILE, FORMAT_VERSION, SAVED_SECTIONS, WEIGHTS_FILE, write_whole,
-};
+use sparsemill_family::folder::{self, DESCRIPTION_FILE, WEIGHTS_FILE, write_whole};
 use sparsemill_store::tensors::{Output, ReadRows, Tensor, write_tensors};
 
 use super::ancestry::{UNRECORDED_FIELD, is_unrecorded};
@@ -51,9 +49,7 @@ fn write_files(
 }
 
 fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Value> {
-    let all = serde_json::to_value(settings.to_mapping()).map_err(Failure::run)?;
     let mut description = json!({
-        "format_version": FORMAT_VERSION,
         "users": data.users(),
         "items": data.items(),
         "synthetic_data": data.summary().synthetic,
@@ -61,23 +57,14 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
         "split_fingerprint": data.identity().fingerprint,
         "source_fingerprint": format!("{:016x}", data.source_fingerprint()),
         "has_order": data.has_order(),
-        "epochs": settings.train.epochs,
-        "kept_epoch": kept_epoch,
     });
-    for section in SAVED_SECTIONS {
-        description[section] = all[section].clone();
-    }
     if data.summary().rating_rule.is_some() {
         description["min_rating"] = data.summary().min_rating.map_or(json!("none"), Value::from);
     }
     if is_unrecorded(settings, data) {
         description[UNRECORDED_FIELD] = true.into();
     }
-    // A warm start takes these up again, but for those that belong to one machine or one night.
-    let mut train = all["train"].as_object().cloned().unwrap_or_default();
-    train.retain(|key, _| !["init_from", "threads", "device"].contains(&key.as_str()));
-    description["train"] = train.into();
-    Ok(description)
+    folder::describe(settings, kept_epoch, description)
 }
 
 /// Signed integers, since those are what PyTorch indexes with.

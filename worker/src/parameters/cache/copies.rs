@@ -20,6 +20,8 @@ pub struct Copies<S> {
     /// The slots whose floats the next `post` is to read.
     changes_due: Vec<u32>,
     states_due: Vec<u32>,
+    /// What each of those changes is multiplied by.
+    factors: Vec<f32>,
 }
 
 impl<S: RowSlab> Copies<S> {
@@ -36,6 +38,7 @@ impl<S: RowSlab> Copies<S> {
             awaiting_weights: Vec::new(),
             changes_due: Vec::new(),
             states_due: Vec::new(),
+            factors: Vec::new(),
         })
     }
 
@@ -53,11 +56,18 @@ impl<S: RowSlab> Copies<S> {
         self.awaiting_weights.push(slot);
     }
 
-    pub fn send_change(&mut self, key: u64, slot: u32, updates: u32, push_pull: &mut PushPull) {
+    pub fn send_change(
+        &mut self,
+        key: u64,
+        slot: u32,
+        (updates, factor): (u32, f32),
+        push_pull: &mut PushPull,
+    ) {
         let changes = push_pull.pushes_mut(Kind::Add);
         changes.keys.push(key);
         changes.updates.push(updates);
         self.changes_due.push(slot);
+        self.factors.push(factor);
     }
 
     /// The share `keep` of the server's state stays. It is the same for all states of one message.
@@ -75,6 +85,11 @@ impl<S: RowSlab> Copies<S> {
     pub fn fill_pushes(&mut self, push_pull: &mut PushPull) -> Result<()> {
         let changes = &mut push_pull.pushes_mut(Kind::Add).values;
         self.rows.take_changes(&mut self.synced, &self.changes_due, changes)?;
+        for (change, factor) in changes.rchunks_mut(self.width).zip(self.factors.drain(..).rev()) {
+            if factor != 1.0 {
+                change.iter_mut().for_each(|float| *float *= factor);
+            }
+        }
         self.changes_due.clear();
         let states = &mut push_pull.pushes_mut(Kind::AssignState).values;
         self.rows.read(&self.states_due, self.width..self.stride, states)?;

@@ -192,7 +192,9 @@ impl<S: RowSlab> Cache<S> {
         let entry = &mut self.entries[slot as usize];
         let unsent = std::mem::take(&mut entry.unsent);
         if unsent > 0 {
-            self.copies.send_change(entry.key, slot, unsent, push_pull);
+            let steps = (self.steps_done + 1).saturating_sub(self.first_step.unwrap_or(0));
+            let factor = self.rules.damping(entry.updates, steps);
+            self.copies.send_change(entry.key, slot, (unsent, factor), push_pull);
         }
     }
 

@@ -12,6 +12,8 @@ pub struct CacheRules {
     pub writers: u32,
     /// With no cache, how many workers' gradients one update of a row would sum, on average.
     pub writers_per_update: f64,
+    /// Whether rows that more workers than that use at once have their changes scaled down.
+    pub damps: bool,
     /// In rows, beside those of the steps under way. If those counted, a cache smaller than two
     /// batches would leave the policy nothing to decide.
     pub capacity: usize,
@@ -45,6 +47,17 @@ impl CacheRules {
     pub(super) fn must_send(&self, unsent: u32, updates: u32) -> bool {
         let limit = self.staleness().map_or(self.bound, |staleness| staleness.limit(updates));
         u64::from(unsent) * u64::from(self.writers) >= limit.into()
+    }
+
+    /// What a copy's change is multiplied by, if the job has made `updates` to its row in `steps`.
+    /// Each copy takes a whole step of Adam, where a shared row would take one for all its writers.
+    pub(super) fn damping(&self, updates: u32, steps: u64) -> f32 {
+        if !self.damps {
+            return 1.0;
+        }
+        let writers = self.writers as f32;
+        let chance_of_use = (updates as f32 / steps.max(1) as f32 / writers).min(1.0);
+        (self.writers_per_update as f32 / (1.0 + (writers - 1.0) * chance_of_use)).min(1.0)
     }
 
     /// The most steps of a round that begins with step `first`, after `taken` steps of this

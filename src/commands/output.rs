@@ -5,53 +5,54 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use serde_json::json;
 use sparsemill_core::files::AtomicWrite;
+use sparsemill_core::settings::{Holdout, Source};
 use sparsemill_core::{Failure, Result};
+use sparsemill_family::folder::{DESCRIPTION_FILE, SavedModel};
 
-use super::formats::Printer;
-use super::listing::{Answer, Listing};
-use super::parquet_file::ParquetFile;
-use crate::cli::{Format, ListArgs};
+use crate::cli::Format;
 use crate::shutdown::Shutdown;
-use crate::{console, run_folder};
+use crate::{console, families, run_folder};
 
 const READ_BY_OTHERS: u32 = 0o004;
+const NEEDS_FILE: &str = "--format parquet needs --out FILE";
 
 pub struct Output {
-    format: Format,
+    pub format: Format,
     /// With links followed, so that a link stays one.
     path: Option<PathBuf>,
     is_private: bool,
 }
 
 impl Output {
-    /// `usual` is the format if neither the flag nor the file's name gives one. The file may be
-    /// no run's own, and may replace none of `inputs` nor a file within them. Only its owner may
-    /// read it unless everyone can read all of `model`.
+    /// `usual` is the format if neither the flag nor the file's name gives one. The file may be no
+    /// run's own, and may replace neither the model's data, nor one of `inputs`, nor a file within
+    /// them. Only its owner may read it unless everyone can read all of the model.
     pub fn new(
-        args: &ListArgs,
+        (format, out): (Option<Format>, Option<&Path>),
         usual: Format,
-        model: &[PathBuf],
+        model: &SavedModel,
         inputs: &[&Path],
     ) -> Result<Self> {
-        let by_name = args.out.as_deref().and_then(|out| {
-            match &*out.extension()?.to_ascii_lowercase().to_string_lossy() {
+        let by_name =
+            out.and_then(|out| match &*out.extension()?.to_ascii_lowercase().to_string_lossy() {
                 "csv" => Some(Format::Csv),
                 "json" | "jsonl" => Some(Format::Json),
                 "parquet" => Some(Format::Parquet),
                 _ => None,
-            }
-        });
-        let format = args.format.or(by_name).unwrap_or(usual);
-        let Some(out) = &args.out else {
+            });
+        let format = format.or(by_name).unwrap_or(usual);
+        let Some(out) = out else {
             return match format {
-                Format::Parquet => Err(Failure::input("--format parquet needs --out FILE")),
+                Format::Parquet => Err(Failure::input(NEEDS_FILE)),
                 _ => Ok(Self { format, path: None, is_private: false }),
             };
         };
         let refuse = |problem: &str| Failure::input(format!("--out {} {problem}", out.display()));
-        let model = model.iter().map(PathBuf::as_path);
-        let is_private = (model.clone().chain([&**out]).flat_map(fs::metadata))
+        let (data, model) = (data_paths(model)?, model.files.paths());
+        let (data, model) = (data.iter().map(PathBuf::as_path), model.iter().map(PathBuf::as_path));
+        let is_private = (model.clone().chain([out]).flat_map(fs::metadata))
             .any(|found| found.mode() & READ_BY_OTHERS == 0);
         let path = match fs::metadata(out) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
@@ -71,7 +72,8 @@ impl Output {
                 let path = fs::canonicalize(out).map_err(|cause| Failure::writing(out, cause))?;
                 let identity = |found: Metadata| (found.dev(), found.ino());
                 let places = Vec::from_iter(path.ancestors().flat_map(fs::metadata).map(identity));
-                let mut inputs = model.chain(inputs.iter().copied()).flat_map(fs::metadata);
+                let mut inputs =
+                    model.chain(data).chain(inputs.iter().copied()).flat_map(fs::metadata);
                 if inputs.any(|input| places.contains(&identity(input))) {
                     return Err(refuse(
                         "is the model's data or one of the inputs; name another file",
@@ -87,45 +89,53 @@ impl Output {
         Ok(Self { format, path: Some(path), is_private })
     }
 
-    /// Returns how many answers had fewer items than were asked for.
-    pub fn write(&self, listing: &Listing, shutdown: &Shutdown) -> Result<usize> {
-        let Some(path) = &self.path else { return self.write_text(listing, console::print) };
+    /// For a format of text. `fill` is given a function that writes some, and that returns whether
+    /// anyone is still reading.
+    pub fn write_text<T>(
+        &self,
+        shutdown: &Shutdown,
+        fill: impl FnOnce(&mut dyn FnMut(&str) -> Result<bool>) -> Result<T>,
+    ) -> Result<T> {
+        if self.path.is_none() {
+            return fill(&mut console::print);
+        }
+        self.write_file(shutdown, |file, path| {
+            fill(&mut |text| {
+                file.write_all(text.as_bytes()).map_err(|cause| Failure::writing(path, cause))?;
+                Ok(true)
+            })
+        })
+    }
+
+    /// `fill` is given the file, and the name that it will have.
+    pub fn write_file<T>(
+        &self,
+        shutdown: &Shutdown,
+        fill: impl FnOnce(&mut File, &Path) -> Result<T>,
+    ) -> Result<T> {
+        let path = self.path.as_ref().ok_or(Failure::input(NEEDS_FILE))?;
         let partial = path.with_file_name(format!(".sparsemill-{}.partial", std::process::id()));
         let file = AtomicWrite::to(path).via(partial.clone()).synced();
         shutdown.before_exit(|| _ = fs::remove_file(partial));
         let file = if self.is_private { file.private() } else { file };
-        let written =
-            file.write_with(|file| self.fill(file, path, listing).map_err(io::Error::other));
-        written
+        file.write_with(|file| fill(file, path).map_err(io::Error::other))
             .map_err(|cause| cause.downcast().unwrap_or_else(|cause| Failure::writing(path, cause)))
     }
+}
 
-    fn fill(&self, file: &mut File, path: &Path, listing: &Listing) -> Result<usize> {
-        if self.format != Format::Parquet {
-            return self.write_text(listing, |text| {
-                file.write_all(text.as_bytes()).map_err(|cause| Failure::writing(path, cause))?;
-                Ok(true)
-            });
+/// The files and folders that a model's job read: its source, and its validation and test rows.
+fn data_paths(model: &SavedModel) -> Result<Vec<PathBuf>> {
+    let section = model.before_refit().map_or(model.description.get("data"), |it| it.get("data"));
+    let mut raw = families::blank_settings();
+    raw.read_saved(&json!({ "data": section }), &model.files.path(DESCRIPTION_FILE))?;
+    let (data, mut paths) = (raw.data()?, Vec::new());
+    if let Source::Path(path) = data.source {
+        paths.push(path);
+    }
+    for rows in [data.holdout, data.validation] {
+        if let Holdout::File(path) = rows {
+            paths.push(path);
         }
-        let failure = |cause| Failure::writing(path, cause);
-        let mut table = ParquetFile::new(file, listing).map_err(failure)?;
-        let append = |answers| table.append(answers).map(|()| true).map_err(failure);
-        let short_lists = listing.stream(|answers| answers, append)?;
-        table.finish().map(|()| short_lists).map_err(failure)
     }
-
-    /// `write` returns whether anyone is still reading.
-    fn write_text(
-        &self,
-        listing: &Listing,
-        mut write: impl FnMut(&str) -> Result<bool>,
-    ) -> Result<usize> {
-        let printer = Printer::new(self.format, listing);
-        let to_text = |answers: Vec<Answer>| {
-            let mut text = String::new();
-            answers.iter().for_each(|answer| printer.append(answer, &mut text));
-            text
-        };
-        if write(&printer.header())? { listing.stream(to_text, |text| write(&text)) } else { Ok(0) }
-    }
+    Ok(paths)
 }

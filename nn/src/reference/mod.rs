@@ -1,5 +1,7 @@
 //! Every operation as its formula reads, in float64.
 
+mod layer_ops;
+
 use ndarray::{Array1, Array2, ArrayView1, Axis};
 use sparsemill_core::settings::Loss;
 use sparsemill_core::{Failure, Result};

@@ -1,7 +1,7 @@
 //! A shuffle that needs no memory: a Feistel network over the next power of two, applied again
 //! until the result is in range.
 
-use sparsemill_core::random::Stream;
+use crate::random::Stream;
 
 const ROUND_PAIRS: usize = 3;
 

@@ -1,0 +1,33 @@
+//! Columns to labelled rows of features, for click models.
+//!
+//! - What the columns are: `label_column` and `detect` make a [`Schema`] from a sample.
+//! - Rows: `source` streams the batches, `parse` turns each into rows of 64-bit words, and
+//!   `splitter` gives those their classes and splits.
+//! - The log: `build` shuffles the rows into one file of `blocks`, which a [`ClickLog`]
+//!   reads. Nothing here holds more than a fixed number of rows.
+
+mod blocks;
+mod build;
+mod classes;
+mod detect;
+mod distinct;
+mod key;
+mod label_column;
+mod leaks;
+mod log;
+mod numbers;
+mod open;
+mod parse;
+mod scaling;
+mod schema;
+mod source;
+mod splitter;
+mod summary;
+
+pub use self::blocks::{BLOCK_ROWS, Row};
+pub use self::key::key_of;
+pub use self::log::{ClickLog, Split};
+pub use self::open::for_each_unlabelled;
+pub use self::scaling::Scaling;
+pub use self::schema::{Label, Multi, Numeric, Schema};
+pub use self::summary::LogSummary;

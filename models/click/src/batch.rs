@@ -1,0 +1,105 @@
+//! Rows of a log, as a network's input.
+
+use sparsemill_core::Failure;
+use sparsemill_datasets::clicks::{Numeric, Row, Schema, key_of};
+use sparsemill_kernels::Dropout;
+
+use crate::architecture::Architecture;
+
+/// What a numeric column's two keys are hashed from: the one for a number, and the one for a gap.
+const NUMERIC_VALUES: [&[u8]; 2] = [b"\0number", b"\0missing"];
+
+/// Each field of each sample is a bag of weighted keys.
+#[derive(Clone, Default)]
+pub struct Batch {
+    pub keys: Vec<u64>,
+    pub weights: Vec<f32>,
+    /// Where each bag's keys start, and then where the last one's end.
+    pub starts: Vec<u32>,
+    /// The same for each sample's.
+    pub sample_starts: Vec<u32>,
+    /// The input of `dlrm`'s bottom layers.
+    pub numbers: Vec<f32>,
+    pub labels: Vec<f32>,
+    /// Each sample's position in the epoch, which fixes its dropout.
+    pub serials: Vec<u64>,
+    pub dropout: Option<Dropout>,
+    /// Why the rows could not be read. The step reports it, since sampling cannot fail.
+    pub fault: Option<Failure>,
+    /// Room for a block of the log.
+    pub buffer: Vec<u64>,
+}
+
+impl sparsemill_worker::Batch for Batch {
+    type Key = u64;
+
+    fn samples(&self) -> u64 {
+        self.labels.len().max(self.fault.iter().len()) as u64
+    }
+
+    fn keys(&self, _: usize) -> &[u64] {
+        &self.keys
+    }
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        let Self { keys, weights, starts, sample_starts, numbers, labels, serials, .. } = self;
+        [keys, serials].into_iter().for_each(Vec::clear);
+        [weights, numbers, labels].into_iter().for_each(Vec::clear);
+        for list in [starts, sample_starts] {
+            list.clear();
+            list.push(0);
+        }
+        self.fault = None;
+    }
+
+    /// Adds a field with these keys, each of which has this weight.
+    pub fn add_bag(&mut self, keys: &[u64], weight: f32) {
+        self.keys.extend_from_slice(keys);
+        self.weights.resize(self.keys.len(), weight);
+        self.starts.push(self.keys.len() as u32);
+    }
+
+    pub fn end_sample(&mut self, is_positive: bool) {
+        self.sample_starts.push(self.keys.len() as u32);
+        self.labels.push(u8::from(is_positive).into());
+    }
+}
+
+pub struct Encoder {
+    numeric: Vec<(Numeric, [u64; 2])>,
+    /// Whether a number weighs its column's row, or else goes to the bottom layers.
+    numbers_are_fields: bool,
+}
+
+impl Encoder {
+    pub fn new(schema: &Schema, architecture: &Architecture) -> Self {
+        let keyed =
+            |it: &Numeric| (it.clone(), NUMERIC_VALUES.map(|value| key_of(&it.column, value)));
+        Self {
+            numeric: schema.numeric.iter().map(keyed).collect(),
+            numbers_are_fields: architecture.numbers == 0,
+        }
+    }
+
+    /// The fields are the numeric columns, the categorical ones, and then the multi-valued ones.
+    pub fn append(&self, row: Row, batch: &mut Batch) {
+        let first = batch.keys.len() as u32;
+        for (number, (Numeric { scaling, .. }, keys)) in row.numbers().zip(&self.numeric) {
+            let scaled = (!number.is_nan()).then(|| scaling.apply(number) as f32);
+            if self.numbers_are_fields {
+                batch.keys.push(keys[usize::from(scaled.is_none())]);
+                batch.weights.push(scaled.unwrap_or(1.0));
+            } else {
+                batch.numbers.push(scaled.unwrap_or(0.0));
+                batch.numbers.extend(scaling.has_gaps.then_some(f32::from(scaled.is_none())));
+            }
+        }
+        batch.keys.extend_from_slice(row.keys);
+        batch.weights.resize(batch.keys.len(), 1.0);
+        batch.starts.extend(first + 1..=batch.keys.len() as u32);
+        row.lists().for_each(|keys| batch.add_bag(keys, 1.0 / keys.len() as f32));
+        batch.end_sample(row.is_positive);
+    }
+}
