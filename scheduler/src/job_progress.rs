@@ -35,6 +35,7 @@ enum Phase {
     FlushingState,
     Saving { draft: String },
     Committing,
+    Stopping(Signal),
     LoadingBest,
     PushingHeldRows,
     WritingModel,
@@ -172,11 +173,7 @@ impl<'a> JobProgress<'a> {
                     pieces: reports::pieces(reports)?,
                 };
                 let (draft, manifest) = (draft.clone(), Box::new(manifest));
-                let is_stopping = self.signal.is_some();
-                (
-                    Phase::Committing,
-                    Next::FolderTask(FolderTask::Commit { draft, manifest, is_stopping }),
-                )
+                (Phase::Committing, Next::FolderTask(FolderTask::Commit { draft, manifest }))
             }
             &Phase::Loading { has_checkpoint } => {
                 self.save_timer.restart(&self.position, has_checkpoint, now);
@@ -251,6 +248,15 @@ impl<'a> JobProgress<'a> {
                 self.save_timer.restart(&self.position, true, now);
                 self.go_on(now)
             }
+            (Phase::Stopping(signal), TaskResult::Done) => {
+                Err(match self.position.steps_before + self.position.most_steps() {
+                    0 => signal.stopped(" before the first step"),
+                    _ => signal.stopped(format_args!(
+                        "; a checkpoint at {} is saved, and --resume goes on from there",
+                        self.position
+                    )),
+                })
+            }
             (Phase::Closing, TaskResult::Done) => Ok(Next::Finished),
             _ => Err(reports::out_of_step()),
         }
@@ -270,13 +276,7 @@ impl<'a> JobProgress<'a> {
         {
             (Phase::FlushingState, self.to_all(Order::FlushState))
         } else if let Some(signal) = self.signal {
-            return Err(match self.position.steps_before + self.position.most_steps() {
-                0 => signal.stopped(" before the first step"),
-                _ => signal.stopped(format_args!(
-                    "; a checkpoint at {} is saved, and --resume goes on from there",
-                    self.position
-                )),
-            });
+            (Phase::Stopping(signal), Next::FolderTask(FolderTask::Stop))
         } else if self.is_trained() {
             self.conclude()
         } else if self.step_to_inspect() == self.position.least_steps() + 1 {

@@ -15,9 +15,9 @@ pub enum FolderTask {
     Commit {
         draft: String,
         manifest: Box<Manifest>,
-        /// Whether a signal ends the job with this checkpoint.
-        is_stopping: bool,
     },
+    /// A signal ends the job, and all is saved.
+    Stop,
     /// The model is written.
     Close,
 }

@@ -7,7 +7,7 @@ use sparsemill_core::node::Role;
 use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report};
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{Settings, for_tests};
-use sparsemill_core::{Failure, FailureKind};
+use sparsemill_core::{Failure, FailureKind, Signal};
 use sparsemill_proto::wire::{self, member_message, scheduler_message};
 use sparsemill_proto::{JOB_PROTOCOL_VERSION, Wakeup};
 
@@ -226,6 +226,28 @@ fn an_epoch_is_recorded_once_for_the_whole_job() {
     }
     bench.handle(Input::TaskResult(Ok(TaskResult::Done))).unwrap();
     assert_eq!(bench.job.end, Some(Ok(())));
+}
+
+#[test]
+fn a_signal_during_a_commit_still_has_the_run_folder_brought_up_to_date() {
+    let settings = settings(&["train.epochs=2"]);
+    let mut bench = Bench::assembled(&settings);
+    let both = |bench: &mut Bench, report: Report| {
+        [1, 0].map(|worker| bench.report(worker, report.clone()).unwrap())
+    };
+    let finish = |bench: &mut Bench, result| bench.handle(Input::TaskResult(Ok(result)));
+    both(&mut bench, ready("a"));
+    finish(&mut bench, TaskResult::Opened { checkpoint: None, notes: vec![] }).unwrap();
+    both(&mut bench, Report::Done);
+    both(&mut bench, Report::Trained(EpochStats { steps: 4, samples: 10, ..Default::default() }));
+    finish(&mut bench, TaskResult::Done).unwrap();
+    both(&mut bench, Report::Done);
+    both(&mut bench, Report::Saved(vec![]));
+    bench.report(2, Report::Saved(vec![])).unwrap();
+    bench.handle(Input::Signal(Signal::Terminate)).unwrap();
+    let actions = finish(&mut bench, TaskResult::Committed("000001".into())).unwrap();
+    assert_eq!(actions, [Action::Do(FolderTask::Stop)]);
+    assert!(finish(&mut bench, TaskResult::Done).unwrap_err().message.contains("--resume"));
 }
 
 #[test]

@@ -46,16 +46,15 @@ impl RunWriter {
         match task {
             FolderTask::Open(data) => self.open(&data),
             FolderTask::Record(summary) => self.record(&summary).map(|()| TaskResult::Done),
-            FolderTask::Commit { draft, manifest, is_stopping } => {
+            FolderTask::Commit { draft, manifest } => {
                 // The epochs before a checkpoint are never recorded again.
                 self.metrics.sync()?;
                 let name =
                     self.checkpoints.commit(&draft, &manifest, self.settings.checkpoint.keep)?;
-                if is_stopping && self.events.is_some() {
-                    self.write_report(None)?;
-                }
                 Ok(TaskResult::Committed(name))
             }
+            FolderTask::Stop if self.events.is_none() => Ok(TaskResult::Done),
+            FolderTask::Stop => self.write_report(None).map(|()| TaskResult::Done),
             FolderTask::Close if self.settings.train.refit => {
                 self.metrics.sync()?;
                 self.write_report(None).map(|()| TaskResult::Done)

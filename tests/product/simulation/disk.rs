@@ -31,11 +31,11 @@ impl Disk {
                 return TaskResult::Opened { checkpoint, notes: Vec::new() };
             }
             FolderTask::Record(summary) => self.metrics.push((summary.epoch, summary.samples())),
-            FolderTask::Commit { draft, manifest, .. } => {
+            FolderTask::Commit { draft, manifest } => {
                 self.checkpoint = Some((*manifest, self.drafts.remove(&draft).unwrap()));
                 return TaskResult::Committed("newest".into());
             }
-            FolderTask::Close => {}
+            FolderTask::Stop | FolderTask::Close => {}
         }
         TaskResult::Done
     }
