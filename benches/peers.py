@@ -7,6 +7,7 @@ import torch
 from histories import Histories, K, ndcg
 from implicit.cpu.als import AlternatingLeastSquares
 from scipy.sparse import csr_matrix
+from threadpoolctl import threadpool_limits
 from torch.nn import functional
 
 FACTORS, NEGATIVES, BATCH = 128, 256, 2048
@@ -48,11 +49,13 @@ def tuned_ease(train: Histories) -> Histories:
 
 def als(matrix: Matrix, **settings: int) -> tuple[Histories, float]:
     """With the seconds that recommending for every user took."""
-    model = AlternatingLeastSquares(random_state=0, **settings)
-    model.fit(matrix.ones, show_progress=False)
-    start = time.perf_counter()
-    best, _ = model.recommend(np.arange(len(matrix.users)), matrix.ones, N=K)
-    seconds = time.perf_counter() - start
+    # implicit has threads of its own, and asks for a BLAS without any.
+    with threadpool_limits(1, "blas"):
+        model = AlternatingLeastSquares(random_state=0, **settings)
+        model.fit(matrix.ones, show_progress=False)
+        start = time.perf_counter()
+        best, _ = model.recommend(np.arange(len(matrix.users)), matrix.ones, N=K)
+        seconds = time.perf_counter() - start
     return matrix.named(best.tolist()), seconds
 
 
