@@ -140,9 +140,11 @@ fn a_single_pass_trains_each_row_once_whatever_workers_resume_it() {
             std::fs::read_dir(sandbox.path("run/checkpoints")).into_iter().flatten().flatten();
         names.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()).max().unwrap_or(0)
     };
-    for cluster in
-        ["cluster={workers: 3, servers: 2}", "cluster={workers: 2, cache: {policy: lru}}"]
-    {
+    // Under `bsp` the amount would depend on the number of workers.
+    for cluster in [
+        "cluster={workers: 3, consistency: asp, servers: 2}",
+        "cluster={workers: 2, consistency: asp, cache: {policy: lru}}",
+    ] {
         let (before, running) =
             (checkpoints(), sandbox.start(&args, &[&job[..], &[cluster]].concat()));
         wait_for("a checkpoint", || (checkpoints() > before).then_some(()));
