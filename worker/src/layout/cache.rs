@@ -39,7 +39,7 @@ pub fn place_on_servers(
                 bound: 0,
                 writers: cluster.workers,
                 writers_per_update: 1.0,
-                damps: false,
+                damping_power: damping_power(model, cluster, table),
                 capacity: rows,
                 holds_all: true,
                 horizon,
@@ -65,16 +65,28 @@ pub fn place_on_servers(
         bound,
         writers,
         writers_per_update: writers_per_update(settings, cluster, writers, rows),
-        // Open keys are far from equally likely: some are in every batch.
-        damps: table.kind == TableKind::Open
-            && cluster.consistency == Consistency::Bsp
-            && matches!(table.spec.optimizer, Optimizer::SparseAdam { .. }),
+        damping_power: damping_power(model, cluster, table),
         capacity,
         holds_all: capacity >= rows,
         horizon,
         round_steps: if fetches_ahead { round_steps } else { 1 },
         is_measured: true,
     })
+}
+
+/// Open keys are far from equally likely. Some are in every batch, like the dense weights, and each
+/// copy of such a row takes a whole step of Adam from the same stale weights.
+fn damping_power(model: &dyn Model, cluster: &ClusterSettings, table: &Table) -> f32 {
+    let has_open_keys = model.tables().iter().any(|table| table.kind == TableKind::Open);
+    let is_adam =
+        matches!(table.spec.optimizer, Optimizer::Adam { .. } | Optimizer::SparseAdam { .. });
+    match cluster.consistency {
+        _ if !(has_open_keys && is_adam) => 0.0,
+        // A shared row would take one step for all its writers.
+        Consistency::Bsp => 1.0,
+        // It would take a step for each, but its momentum would average out their noise.
+        Consistency::Asp | Consistency::Ssp { .. } => 0.5,
+    }
 }
 
 /// Only `bsp` sums workers' gradients. The estimate takes all rows to be equally likely, as they

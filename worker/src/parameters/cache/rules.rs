@@ -12,8 +12,9 @@ pub struct CacheRules {
     pub writers: u32,
     /// With no cache, how many workers' gradients one update of a row would sum, on average.
     pub writers_per_update: f64,
-    /// Whether rows that more workers than that use at once have their changes scaled down.
-    pub damps: bool,
+    /// If more workers than that use a row at once, its changes are divided by this power of the
+    /// ratio.
+    pub damping_power: f32,
     /// In rows, beside those of the steps under way. If those counted, a cache smaller than two
     /// batches would leave the policy nothing to decide.
     pub capacity: usize,
@@ -52,12 +53,13 @@ impl CacheRules {
     /// What a copy's change is multiplied by, if the job has made `updates` to its row in `steps`.
     /// Each copy takes a whole step of Adam, where a shared row would take one for all its writers.
     pub(super) fn damping(&self, updates: u32, steps: u64) -> f32 {
-        if !self.damps {
+        if self.damping_power == 0.0 {
             return 1.0;
         }
         let writers = self.writers as f32;
         let chance_of_use = (updates as f32 / steps.max(1) as f32 / writers).min(1.0);
-        (self.writers_per_update as f32 / (1.0 + (writers - 1.0) * chance_of_use)).min(1.0)
+        let share = self.writers_per_update as f32 / (1.0 + (writers - 1.0) * chance_of_use);
+        libm::powf(share.min(1.0), self.damping_power)
     }
 
     /// The most steps of a round that begins with step `first`, after `taken` steps of this
