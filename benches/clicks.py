@@ -35,8 +35,7 @@ def log(args: argparse.Namespace, millions: float) -> Path:
 
 
 def peer_rate(kind: str, threads: int) -> float:
-    command = [sys.executable, str(Path(__file__).with_name("torchrec_clicks.py")), kind, str(threads)]
-    return float(subprocess.check_output(command, timeout=common.DEADLINE_SECONDS))
+    return common.peer_rate([sys.executable, Path(__file__).with_name("torchrec_clicks.py"), kind, threads])
 
 
 def speed(args: argparse.Namespace) -> None:

@@ -43,6 +43,11 @@ def pytorch(script: str, *arguments: object) -> Round:
     return figures
 
 
+def peer_rate(command: Sequence[object]) -> float:
+    """The last number that another trainer prints."""
+    return float(subprocess.check_output(list(map(str, command)), timeout=DEADLINE_SECONDS).split()[-1])
+
+
 def spread(values: Sequence[float], digits: int = 2, middle: Callable[[Sequence[float]], float] = median) -> str:
     extremes = f" ({min(values):.{digits}f}–{max(values):.{digits}f})" if len(values) > 1 else ""
     return f"{middle(values):.{digits}f}{extremes}"

@@ -2,7 +2,8 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=sparsemill");
-    let files = ["scheduler", "server", "stage"].map(|name| format!("sparsemill/v1/{name}.proto"));
+    let files =
+        ["graph", "scheduler", "server", "stage"].map(|name| format!("sparsemill/v1/{name}.proto"));
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.include_source_info(true).open_files(files)?;
     let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);

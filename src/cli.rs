@@ -10,6 +10,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use sparsemill_core::settings::{HetuFlags, RawSettings, check_address, shapes_the_data};
 use sparsemill_core::{Failure, Result};
+use sparsemill_datasets::graphs::MAX_PARTS;
 
 use crate::families;
 use crate::run_folder::{self, CONFIG_FILE};
@@ -361,8 +362,9 @@ pub struct PredictArgs {
     /// A run folder or a model folder
     pub model: PathBuf,
     /// The rows to score: a file, folder or archive, or - for standard input. They need no label.
+    /// For a graph model, the graph [default: the one that it was trained on]
     #[arg(long, value_name = "SOURCE")]
-    pub data: String,
+    pub data: Option<String>,
     #[command(flatten)]
     pub overrides: Overrides,
     /// [default: as the name of --out ends, or else csv]
@@ -386,7 +388,7 @@ pub struct StatusArgs {
 pub enum DataCommand {
     /// Say what a source holds and how it is read
     Inspect {
-        /// demo, a MovieLens name such as ml-25m, or a file, folder or archive with a table
+        /// demo, a name such as ml-25m, or a file, folder or archive with a table or a graph
         source: String,
         #[command(flatten)]
         overrides: Overrides,
@@ -394,19 +396,35 @@ pub enum DataCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Download a MovieLens archive, and print where it is
+    /// Download a MovieLens archive or a graph, and print where it is
     Fetch {
-        /// ml-100k, ml-latest-small, ml-1m, ml-10m, ml-20m, ml-25m or ml-32m
+        /// ml-100k, ml-latest-small, ml-1m, ml-10m, ml-20m, ml-25m, ml-32m or ogbn-products
         name: String,
+    },
+    /// Cut a graph into parts of equal size with few edges between them, one for each server
+    Partition {
+        /// ogbn-products, a folder or zip in OGB's layout, or a table of edges with --set data.nodes=FILE
+        source: String,
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_PARTS as i64))]
+        parts: u32,
+        /// The folder to create
+        #[arg(long, value_name = "FOLDER")]
+        out: PathBuf,
+        #[command(flatten)]
+        overrides: Overrides,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
     },
     /// Write synthetic data in the shape of a real dataset
     Synth {
-        /// ml-25m for ratings, or criteo for a click log
+        /// ml-25m for ratings, criteo for a click log, or products for a graph
         shape: String,
-        /// The file to create
-        #[arg(long, value_name = "FILE")]
+        /// The file to create, or for a graph the folder
+        #[arg(long, value_name = "PATH")]
         out: PathBuf,
-        /// For criteo, the share of its 45.8 million rows, which take 11 GB [default: 1]
+        /// The share of criteo's 45.8 million rows, which take 11 GB, or of products' 2.4 million nodes,
+        /// which take 1 GB [default: 1]
         #[arg(long, value_parser = parse_scale)]
         scale: Option<f64>,
     },

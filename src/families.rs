@@ -12,14 +12,18 @@ use sparsemill_family::folder::SavedModel;
 pub const ALL: &[&dyn Family] = &[
     &sparsemill_ncf::Ncf,
     &sparsemill_pooled::Pooled,
+    &sparsemill_sequence::Sequence,
     &sparsemill_ease::Ease,
     &sparsemill_click::Click,
+    &sparsemill_sage::Sage,
 ];
 
 /// The best general recommender, which `model.kind: auto` means for one's own table.
 pub const GENERAL_KIND: &str = "pooled";
 /// Takes its place where no user has two items to train on.
 pub const KIND_WITHOUT_HISTORIES: &str = "mf";
+/// What `auto` means for a graph.
+pub const GRAPH_KIND: &str = "sage";
 
 static SCHEMAS: LazyLock<Vec<FamilySchema>> =
     LazyLock::new(|| ALL.iter().map(|family| family.schema()).collect());

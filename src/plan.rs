@@ -5,7 +5,7 @@ use std::fmt;
 
 use indicatif::{HumanBytes, HumanCount};
 use sparsemill_core::node::{NodeId, Role};
-use sparsemill_core::settings::{Mode, Settings};
+use sparsemill_core::settings::{Mode, Settings, Task};
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_family::Workload;
 use sparsemill_kernels::SimdLevel;
@@ -104,7 +104,12 @@ impl Plan {
         plan.memory.push((
             "data".into(),
             model.data().memory_bytes(),
-            "mapped once for all workers".into(),
+            if settings.task == Task::Nodes && settings.cluster.is_some() {
+                "shared out among the servers"
+            } else {
+                "mapped once for all workers"
+            }
+            .into(),
         ));
         Ok(plan)
     }

@@ -34,9 +34,13 @@ impl Stream {
         Self(mix(seed.wrapping_add(GOLDEN_GAMMA))).fork_text(purpose)
     }
 
-    /// For a copy of the stream on a GPU.
+    /// For a copy of the stream on a GPU or a server.
     pub fn state(self) -> u64 {
         self.0
+    }
+
+    pub fn from_state(state: u64) -> Self {
+        Self(state)
     }
 
     /// An independent stream for one epoch, user, row or the like.

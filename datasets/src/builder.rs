@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use foldhash::HashMap;
 use sparsemill_columns::map_in_order;
 
 use crate::column::Lists;
@@ -43,6 +44,10 @@ impl GrowingLists {
         &mut self.items[start..]
     }
 
+    fn last(&self) -> &[u32] {
+        &self.items[self.offsets[self.offsets.len() - 2] as usize..]
+    }
+
     fn finish(self) -> Lists {
         Lists { offsets: self.offsets.into(), items: self.items.into() }
     }
@@ -50,6 +55,7 @@ impl GrowingLists {
 
 pub(crate) struct Builder {
     positives: GrowingLists,
+    sequences: GrowingLists,
     negatives: GrowingLists,
     dislikes: GrowingLists,
     weights: Vec<f32>,
@@ -64,6 +70,7 @@ impl Builder {
     pub fn new(summary: Summary, pairs: usize) -> Self {
         Self {
             positives: GrowingLists::with_capacity(pairs),
+            sequences: GrowingLists::with_capacity(0),
             negatives: GrowingLists::with_capacity(0),
             dislikes: GrowingLists::with_capacity(0),
             weights: Vec::new(),
@@ -102,6 +109,31 @@ impl Builder {
         self.train_counts.push(train_count);
         self.validation_counts.push(validation_count as u32);
         self.negatives.push(negatives);
+        self.sequences.push(std::iter::empty());
+    }
+
+    /// Gives the latest user's items their repeats. `events` are oldest first, and those that are not
+    /// the user's positives are passed over. Each item first occurs where the positives have it.
+    pub fn add_repeats(&mut self, events: impl IntoIterator<Item = u32>) {
+        let mut events = events.into_iter().peekable();
+        if events.peek().is_none() {
+            return;
+        }
+        let positives = self.positives.last();
+        let mut places =
+            HashMap::from_iter(positives.iter().zip(0..).map(|(&item, at)| (item, (at, false))));
+        let (mut repeats, mut latest) = (Vec::new(), 0);
+        for item in events {
+            let Some((place, has_occurred)) = places.get_mut(&item) else { continue };
+            latest = latest.max(*place);
+            repeats.extend(std::mem::replace(has_occurred, true).then_some((latest, item)));
+        }
+        if !repeats.is_empty() {
+            let mut all = Vec::from_iter((0..).zip(positives.iter().copied()).chain(repeats));
+            all.sort_by_key(|&(place, _)| place);
+            self.sequences.offsets.pop();
+            self.sequences.push(all.into_iter().map(|(_, item)| item));
+        }
     }
 
     pub fn finish(mut self, user_ids: IdList, item_ids: IdList, titles: IdList) -> Dataset {
@@ -119,6 +151,7 @@ impl Builder {
             titles,
             train,
             positives,
+            sequences: self.sequences.finish(),
             weights: self.weights.into(),
             validation_counts: self.validation_counts.into(),
             negatives: self.negatives.finish(),

@@ -1,5 +1,7 @@
 //! An array that is either owned or a view of a mapped cache file.
 
+use std::fs::File;
+use std::io;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
@@ -13,6 +15,14 @@ pub(crate) struct Column<T>(Storage<T>);
 enum Storage<T> {
     Owned(Vec<T>),
     Mapped(Arc<Mmap>, Range<usize>),
+}
+
+#[allow(unsafe_code)]
+pub(crate) fn map_file(file: &File) -> io::Result<Mmap> {
+    // SAFETY: the file must not change while it is mapped. Only this program's own files are mapped.
+    // Each is complete before anyone opens it; after that it is only ever replaced or unlinked, and
+    // neither touches the pages of an existing map.
+    unsafe { Mmap::map(file) }
 }
 
 impl<T: Pod> Column<T> {

@@ -24,6 +24,8 @@ pub struct Dataset {
     pub(crate) train: Lists,
     /// Each user's training, validation and test items, in that order, and each oldest first.
     pub(crate) positives: Lists,
+    /// The same with each repeat of an item in its place. It is empty for a user who has no repeats.
+    pub(crate) sequences: Lists,
     /// Parallel to the items of `positives`; empty with no weight column.
     pub(crate) weights: Column<f32>,
     pub(crate) validation_counts: Column<u32>,
@@ -104,6 +106,22 @@ impl Dataset {
     #[inline]
     pub fn positives_of(&self, user: u32) -> &[u32] {
         self.positives.get(user)
+    }
+
+    /// The first `count` of [`Self::positives_of`] with their repeats, up to where the next one first
+    /// occurs.
+    pub fn sequence_of(&self, user: u32, count: usize) -> &[u32] {
+        let (positives, sequence) = (self.positives_of(user), self.repeats_of(user));
+        if sequence.is_empty() {
+            return &positives[..count];
+        }
+        let end = sequence.iter().position(|item| Some(item) == positives.get(count));
+        &sequence[..end.unwrap_or(sequence.len())]
+    }
+
+    /// The whole of [`Self::sequence_of`], or nothing if the user has no item twice.
+    pub fn repeats_of(&self, user: u32) -> &[u32] {
+        self.sequences.get(user)
     }
 
     /// Parallel to [`Self::positives_of`], if there is a weight column.

@@ -36,6 +36,8 @@ impl Default for Limits {
 
 pub(crate) struct Download<'a> {
     pub url: &'a str,
+    /// The environment variable that names another site.
+    pub mirror_variable: &'static str,
     /// Where the file belongs, for messages.
     pub path: &'a Path,
     pub limits: Limits,
@@ -84,9 +86,10 @@ impl Download<'_> {
             _ => return self.failed(cause),
         }
         self.failed(format!(
-            "{cause}. If the site's certificate has lapsed, set SPARSEMILL_MOVIELENS_URL to a mirror. \
+            "{cause}. If the site's certificate has lapsed, set {} to a mirror. \
              If its authority is unknown here, install ca-certificates, or name the authority's file \
-             in SSL_CERT_FILE"
+             in SSL_CERT_FILE",
+            self.mirror_variable
         ))
     }
 

@@ -21,6 +21,8 @@ pub struct History {
     pub titles: Vec<String>,
     /// By user, oldest first.
     pub positives: Vec<Vec<Positive>>,
+    /// As [`Dataset::repeats_of`]. A user past the end has none.
+    pub repeats: Vec<Vec<u32>>,
     /// By user. A user past the end has none.
     pub dislikes: Vec<Vec<u32>>,
     /// As [`Dataset::unlisted_dislikes`].
@@ -70,6 +72,7 @@ impl Dataset {
                 .clone()
                 .map(|user| self.pairs_of(user).map(positive).collect())
                 .collect(),
+            repeats: users.clone().map(|user| self.repeats_of(user).to_vec()).collect(),
             dislikes: users.map(|user| self.disliked(user).to_vec()).collect(),
             unlisted_dislikes: self.unlisted_dislikes.clone(),
             has_order: self.has_order(),
@@ -126,10 +129,24 @@ impl Dataset {
                     builder.summary.already_trained += 1;
                 }
             }
+            let repeats =
+                [new.map(|new| self.repeats_of(new)), old.map(|old| earlier.repeats_of(old))];
+            let mut events = Vec::new();
+            if repeats.iter().flatten().any(|repeats| !repeats.is_empty()) {
+                let kept = HashSet::<u32>::from_iter(pairs.iter().map(|pair| pair.item));
+                let old_events = old.into_iter().flat_map(|old| earlier.events_of(old));
+                events.extend(
+                    old_events.map(|it| items.of_old[it as usize]).filter(|it| kept.contains(it)),
+                );
+                let new_events = new.map(|new| self.sequence_of(new, self.positives_of(new).len()));
+                events
+                    .extend(new_events.into_iter().flatten().map(|&it| items.of_new[it as usize]));
+            }
             pairs.append(&mut new_pairs);
             let tested = new.filter(|_| pairs.iter().any(|pair| pair.split == Split::Test));
             let negatives = tested.map_or(&[][..], |new| self.given_negatives(new));
             builder.add_user(&pairs, negatives.iter().map(|&item| items.of_new[item as usize]));
+            builder.add_repeats(events);
         }
         let title = |&(new, old): &Origin| {
             new.and_then(|item| self.item_title(item))
@@ -153,6 +170,7 @@ impl Dataset {
             let pairs = kept.map(|pair| Pair { split: Split::Train, ..pair });
             let pairs = Vec::from_iter(pairs.chain(self.disliked(user).iter().map(disliked)));
             builder.add_user(&pairs, std::iter::empty());
+            builder.add_repeats(self.repeats_of(user).iter().copied());
         }
         let data =
             builder.finish(self.user_ids.clone(), self.item_ids.clone(), self.titles.clone());
@@ -229,6 +247,7 @@ impl History {
                 }
             }
             builder.add_user(&pairs, std::iter::empty());
+            builder.add_repeats(self.repeats_of(user).iter().copied());
         }
         let [user_ids, item_ids] =
             [&self.user_ids, &self.item_ids].map(|ids| ids.iter().map(String::as_str).collect());
@@ -242,6 +261,18 @@ impl History {
         let pair = |p: &Positive| Pair { item: p.item, weight: p.weight, split: Split::Train };
         let dislikes = self.dislikes.get(user as usize).into_iter().flatten().map(disliked);
         self.positives[user as usize].iter().map(pair).chain(dislikes)
+    }
+
+    fn repeats_of(&self, user: u32) -> &[u32] {
+        self.repeats.get(user as usize).map_or(&[], Vec::as_slice)
+    }
+
+    /// A user's positives, with their repeats.
+    fn events_of(&self, user: u32) -> Vec<u32> {
+        match self.repeats_of(user) {
+            [] => self.positives[user as usize].iter().map(|positive| positive.item).collect(),
+            events => events.into(),
+        }
     }
 
     fn title(&self, item: u32) -> &str {

@@ -1,4 +1,4 @@
-//! Fetches, parses, splits and caches interactions and click logs. Knows no models.
+//! Fetches, parses, splits and caches interactions, click logs and graphs. Knows no models.
 #![doc(hidden)]
 
 mod advice;
@@ -11,6 +11,7 @@ mod dataset;
 mod demo;
 mod download;
 mod error;
+pub mod graphs;
 mod history;
 mod ids;
 mod interactions;
@@ -35,4 +36,4 @@ pub use loader::DatasetLoader;
 pub use observer::Observer;
 pub use read::{is_given_split, read_id_list};
 pub use summary::Summary;
-pub use synth::{synthesize, synthesize_clicks};
+pub use synth::{synthesize, synthesize_clicks, synthesize_graph};

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use sparsemill_core::settings::{DataSettings, Source};
+use sparsemill_core::settings::{DataSettings, OGB_PRODUCTS, Source};
 
 use crate::archive::{Archive, CREDIT};
 use crate::cache::{self, Bounds, Request};
@@ -15,12 +15,16 @@ use crate::read::{self, HeldOutFiles, Input};
 use crate::{DataError, Dataset, Observer, demo};
 
 const GROUPLENS_URL: &str = "https://files.grouplens.org/datasets/movielens";
+const OGB_URL: &str = "https://snap.stanford.edu/ogb/data/nodeproppred";
+pub(crate) const MOVIELENS_VARIABLE: &str = "SPARSEMILL_MOVIELENS_URL";
+pub(crate) const OGB_VARIABLE: &str = "SPARSEMILL_OGB_URL";
 const PARSED_FOLDER: &str = "parsed";
 
 #[derive(Clone, Debug)]
 pub struct DatasetLoader {
     pub(crate) folder: Option<PathBuf>,
     pub(crate) base_url: String,
+    pub(crate) ogb_url: String,
     pub(crate) limits: Limits,
 }
 
@@ -47,9 +51,12 @@ impl DatasetLoader {
         let folder = (variable("SPARSEMILL_CACHE").map(PathBuf::from))
             .or_else(|| Some(Path::new(&variable("XDG_CACHE_HOME")?).join("sparsemill")))
             .or_else(|| Some(home?.join(".cache/sparsemill")));
-        let base_url = variable("SPARSEMILL_MOVIELENS_URL").unwrap_or(GROUPLENS_URL.into());
-        let base_url = base_url.to_string_lossy().trim_end_matches('/').into();
-        Self { folder, base_url, limits: Limits::default() }
+        let [base_url, ogb_url] = [(MOVIELENS_VARIABLE, GROUPLENS_URL), (OGB_VARIABLE, OGB_URL)]
+            .map(|(name, usual)| {
+                let url = variable(name).unwrap_or(usual.into());
+                url.to_string_lossy().trim_end_matches('/').into()
+            });
+        Self { folder, base_url, ogb_url, limits: Limits::default() }
     }
 
     pub fn open(
@@ -77,7 +84,10 @@ impl DatasetLoader {
 
     /// Downloads an archive unless it is there already, checks it, and returns the zip's path.
     pub fn fetch(&self, name: &str, observer: &dyn Observer) -> Result<PathBuf, DataError> {
-        self.fetch_archive(Archive::named(name)?, observer)
+        match name {
+            OGB_PRODUCTS => self.fetch_products(observer),
+            _ => self.fetch_archive(Archive::named(name)?, observer),
+        }
     }
 
     pub(crate) fn fetch_archive(
@@ -142,41 +152,48 @@ impl DatasetLoader {
         archive: Archive,
         observer: &dyn Observer,
     ) -> Result<PathBuf, DataError> {
-        let folder = self.folder.as_ref().ok_or(DataError::NoCacheFolder)?;
         let name = format!("{}.zip", archive.name);
-        let (path, url) = (folder.join(&name), format!("{}/{name}", self.base_url));
+        let url = &format!("{}/{name}", self.base_url);
+        self.download_once(&name, (url, MOVIELENS_VARIABLE), self.limits, observer, |_, found| {
+            let (url, expected) = (url.into(), archive.sha256);
+            (found == expected).then_some(()).ok_or(DataError::WrongDownload {
+                url,
+                expected,
+                found,
+            })
+        })
+    }
+
+    /// The file `name` in the cache folder. `check` gets a new download's path and sha256, and it
+    /// is kept only if that passes.
+    pub(crate) fn download_once(
+        &self,
+        name: &str,
+        (url, mirror_variable): (&str, &'static str),
+        limits: Limits,
+        observer: &dyn Observer,
+        check: impl FnOnce(&Path, String) -> Result<(), DataError>,
+    ) -> Result<PathBuf, DataError> {
+        let folder = self.folder.as_ref().ok_or(DataError::NoCacheFolder)?;
+        let path = folder.join(name);
         if path.exists() {
             return Ok(path);
         }
-        let download = Download { url: &url, path: &path, limits: self.limits };
+        let download = Download { url, mirror_variable, path: &path, limits };
         let explain = |cause: io::Error| match cause.kind() {
             ErrorKind::TimedOut => download.failed(cause),
             _ => download.unwritable(cause),
         };
-        let lock =
-            FileLock::acquire(folder, &name, self.limits.total, observer).map_err(explain)?;
+        let lock = FileLock::acquire(folder, name, limits.total, observer).map_err(explain)?;
         // Another process may have finished it while this one waited.
         if !path.exists() {
             observer.note(&format!("Downloading {url}"));
-            save(&download, archive, &lock, observer)?;
+            let saved = lock.write_to(&path).synced().write_with(|file| {
+                let found = download.run(file, observer);
+                found.and_then(|found| check(&lock.partial, found)).map_err(io::Error::other)
+            });
+            saved.map_err(|cause| cause.downcast().unwrap_or_else(|it| download.unwritable(it)))?;
         }
         Ok(path)
     }
-}
-
-fn save(
-    download: &Download<'_>,
-    archive: Archive,
-    lock: &FileLock,
-    observer: &dyn Observer,
-) -> Result<(), DataError> {
-    let saved = lock.write_to(download.path).synced().write_with(|file| {
-        let found = download.run(file, observer).map_err(io::Error::other)?;
-        if found != archive.sha256 {
-            let (url, expected) = (download.url.into(), archive.sha256);
-            return Err(io::Error::other(DataError::WrongDownload { url, expected, found }));
-        }
-        Ok(())
-    });
-    saved.map_err(|cause| cause.downcast().unwrap_or_else(|cause| download.unwritable(cause)))
 }

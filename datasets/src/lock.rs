@@ -17,7 +17,8 @@ const QUIET_WAIT: Duration = Duration::from_secs(2);
 /// Held until it is dropped or its process dies.
 pub(crate) struct FileLock {
     _file: File,
-    partial: PathBuf,
+    /// Where a file is while it is being written.
+    pub partial: PathBuf,
 }
 
 impl FileLock {

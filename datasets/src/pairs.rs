@@ -18,6 +18,8 @@ pub(crate) struct Pairs {
     pub items: Vec<u32>,
     /// Parallel to `items`; empty with no weight column.
     pub weights: Vec<f32>,
+    /// For the users who have an item at several times, all their rows' items, oldest first.
+    pub events: Vec<u32>,
     has_order: bool,
     rows_merged: u64,
     rows_overruled: u64,
@@ -31,10 +33,11 @@ pub(crate) struct User {
     /// Where the user's items start, and how many there are in each split.
     start: usize,
     counts: [u32; 4],
+    pub events: Range<usize>,
 }
 
 impl User {
-    pub const NONE: Self = Self { code: 0, rows: 0, start: 0, counts: [0; 4] };
+    pub const NONE: Self = Self { code: 0, rows: 0, start: 0, counts: [0; 4], events: 0..0 };
 
     pub fn dislikes(&self) -> Range<usize> {
         self.start..self.start + self.counts[Split::Disliked as usize] as usize
@@ -113,7 +116,10 @@ impl Pairs {
             history.pairs.iter_mut().for_each(|pair| pairs.settle(pair));
             let draws = ties.fork_text(all.users.name(code));
             // Ties go by a hash of the original id, so that other users or items never change them.
-            history.sort(|item| draws.fork_text(all.items.name(item)).bits(0));
+            let tie_of = |item| draws.fork_text(all.items.name(item)).bits(0);
+            history.sort(tie_of);
+            let first_event = pairs.events.len();
+            pairs.events.extend(history.events(rows, all.min_level, tie_of));
             pairs.has_order = pairs.has_order || history.has_order();
             history.hold_out(all, settings, draws);
 
@@ -131,7 +137,8 @@ impl Pairs {
                 }
                 *at += 1;
             }
-            pairs.users.push(User { code, rows: rows.len() as u64, start, counts });
+            let events = first_event..pairs.events.len();
+            pairs.users.push(User { code, rows: rows.len() as u64, start, counts, events });
         }
         pairs
     }
@@ -156,10 +163,15 @@ impl Pairs {
     }
 
     pub fn append(&mut self, more: Self) {
-        let moved = |user: User| User { start: self.items.len() + user.start, ..user };
+        let moved = |user: User| User {
+            start: self.items.len() + user.start,
+            events: self.events.len() + user.events.start..self.events.len() + user.events.end,
+            ..user
+        };
         self.users.extend(more.users.into_iter().map(moved));
         self.items.extend(more.items);
         self.weights.extend(more.weights);
+        self.events.extend(more.events);
         self.has_order |= more.has_order;
         self.rows_merged += more.rows_merged;
         self.rows_overruled += more.rows_overruled;
@@ -235,6 +247,27 @@ impl History {
             });
         }
         self.order.iter_mut().for_each(|key| *key &= place_mask);
+    }
+
+    /// The items of the rows that count as positives, if some item is there at two times.
+    fn events(&self, rows: &[Row], min_level: u8, tie_of: impl Fn(u32) -> u64) -> Vec<u32> {
+        if rows.len() == self.pairs.len() {
+            return Vec::new();
+        }
+        let pair_of = |item| &self.pairs[self.slots[self.slot_of(item)] as usize];
+        let events = rows.iter().map(|&row| Repeats::of(row, min_level));
+        let events =
+            events.filter(|it| it.split != Split::Disliked && it.split == pair_of(it.item).split);
+        if events.clone().all(|event| event.time == pair_of(event.item).time) {
+            return Vec::new();
+        }
+        let mut events = Vec::from_iter(events.map(|it| (it.split, it.time, it.item)));
+        events.sort_unstable();
+        events.dedup();
+        for tied in events.chunk_by_mut(|a, b| (a.0, a.1) == (b.0, b.1)).filter(|it| it.len() > 1) {
+            tied.sort_by_cached_key(|&(.., item)| tie_of(item));
+        }
+        events.into_iter().map(|(.., item)| item).collect()
     }
 
     /// Whether the source has two different times for this user.

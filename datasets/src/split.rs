@@ -29,7 +29,8 @@ impl Interactions {
 
         let (users, items) = self.numberings(&pairs);
         let mut builder = Builder::new(summary, pairs.items.len());
-        let mut by_code = vec![&User::NONE; self.users.count()];
+        let absent = User::NONE;
+        let mut by_code = vec![&absent; self.users.count()];
         for user in &pairs.users {
             by_code[user.code as usize] = user;
             let is_unlisted = |item: &&u32| users.of(user.code).and(items.of(**item)).is_none();
@@ -46,6 +47,7 @@ impl Interactions {
                 pairs.items[user.dislikes()].iter().filter_map(|&item| items.of(item)),
                 items.of_all(negatives.map_or(&[], Vec::as_slice)),
             );
+            builder.add_repeats(items.of_all(&pairs.events[user.events.clone()]));
         }
         drop(by_code);
         drop(pairs);

@@ -120,3 +120,19 @@ extern "C" __global__ void KERNEL_BOUNDS logistic_loss(Judging args) {
         if (team.lane == 0) args.gradients[sample] = (logit < 0.0f ? small : 1.0f) / (1.0f + small) - label;
     });
 }
+
+extern "C" __global__ void KERNEL_BOUNDS class_loss(Classifying args) {
+    for_each_row(args.logits, [&](u32 sample, Team team) {
+        const float* logits = row_at(args.logits, sample);
+        const u32 count = args.logits.columns, own = args.classes[sample];
+        float top = logits[own], sum = 0.0f;
+        team.for_each(count, [&](u32 column) { top = larger(top, logits[column]); });
+        top = team.reduce(top, [](float first, float second) { return larger(first, second); });
+        team.for_each(count, [&](u32 column) { sum += expf(logits[column] - top); });
+        sum = team.sum(sum);
+        add_to_loss(args.progress, team, logf(sum) + top - logits[own]);
+        team.for_each(count, [&](u32 column) {
+            row_at(args.gradients, sample)[column] = expf(logits[column] - top) / sum - float(column == own);
+        });
+    });
+}

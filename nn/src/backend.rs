@@ -6,6 +6,7 @@ use sparsemill_core::Result;
 use sparsemill_core::settings::Loss;
 use sparsemill_kernels::Dropout;
 
+use crate::attention_ops::AttentionOps;
 use crate::layer_ops::LayerOps;
 pub use crate::tensor::Tensor;
 
@@ -13,7 +14,7 @@ pub use crate::tensor::Tensor;
 pub(crate) const MIN_SQUARED_NORM: f32 = 1e-12;
 
 /// A backend may only queue its work. `download` and `take_loss` wait for it.
-pub trait Backend: LayerOps {
+pub trait Backend: LayerOps + AttentionOps {
     /// Frees the tensors of the step before.
     fn begin_step(&mut self);
 
@@ -134,6 +135,20 @@ impl Default for Contrast {
 }
 
 impl Contrast {
+    /// The same for only some of the queries.
+    pub fn part(&self, queries: Range<usize>) -> Self {
+        let lists = &self.lists[queries.clone()];
+        let first = lists.iter().map(|list| list.start).min().unwrap_or(0);
+        let end = lists.iter().map(|list| list.end).max().unwrap_or(0);
+        Self {
+            weights: self.weights[queries.clone()].into(),
+            offsets: [self.offsets[0][queries].into(), self.offsets[1].clone()],
+            lists: lists.iter().map(|list| list.start - first..list.end - first).collect(),
+            listed: self.listed[first as usize..end as usize].into(),
+            ..*self
+        }
+    }
+
     pub(crate) fn list_of(&self, query: usize) -> impl Iterator<Item = usize> + Clone {
         let Range { start, end } = self.lists[query];
         self.listed[start as usize..end as usize].iter().map(|&negative| negative as usize)

@@ -90,6 +90,9 @@ pub trait LayerOps {
 
     /// Adds the binary cross-entropy of each logit to the loss, and returns the logits' gradients.
     fn logistic_loss(&mut self, logits: Tensor, labels: &[f32]) -> Result<Tensor>;
+
+    /// The same for the cross-entropy of a softmax over each row, whose class is one of its columns.
+    fn class_loss(&mut self, logits: Tensor, classes: &[u32]) -> Result<Tensor>;
 }
 
 /// For each sample, `fields` bags of rows.

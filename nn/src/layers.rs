@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use sparsemill_core::Result;
+use sparsemill_core::random::Stream;
 use sparsemill_kernels::Dropout;
+use sparsemill_store::tensors;
 
 use crate::backend::{Backend, Tensor};
 
@@ -16,6 +18,35 @@ pub struct LayerShape {
 }
 
 impl LayerShape {
+    /// Layers of these inputs and outputs, one after the other from the table's start.
+    pub fn stack(sizes: impl IntoIterator<Item = [usize; 2]>) -> impl Iterator<Item = Self> {
+        sizes.into_iter().scan(0, |offset, [inputs, outputs]| {
+            let shape = Self { offset: *offset, inputs, outputs };
+            *offset = shape.bias().end;
+            Some(shape)
+        })
+    }
+
+    /// `name.weight` and `name.bias`, as parts of the table `table`.
+    pub fn tensors(&self, name: &str, table: usize) -> [tensors::Tensor; 2] {
+        let parts = [
+            ("weight", vec![self.outputs, self.inputs], self.weight()),
+            ("bias", vec![self.outputs], self.bias()),
+        ];
+        parts.map(|(part, dimensions, columns)| tensors::Tensor {
+            name: format!("{name}.{part}"),
+            dimensions,
+            table,
+            rows: None,
+            columns,
+        })
+    }
+
+    /// Sets its weight, among a table's, to normal values of this deviation.
+    pub fn randomize(&self, std: f32, stream: Stream, table: &mut [f32]) {
+        self.weight().for_each(|at| table[at] = std * stream.normal_pair(at as u64)[0]);
+    }
+
     pub fn weight(&self) -> Range<usize> {
         self.offset..self.offset + self.outputs * self.inputs
     }
@@ -52,6 +83,27 @@ impl Layer {
         nn.linear(input, self.forward, false)
     }
 
+    /// Through a ReLU.
+    pub fn forward_rectified(&self, nn: &mut dyn Backend, input: Tensor) -> Result<Tensor> {
+        nn.linear(input, self.forward, true)
+    }
+
+    /// Adds to its own gradients, for an input that needs none.
+    pub fn accumulate(&self, nn: &mut dyn Backend, input: Tensor, gradient: Tensor) -> Result<()> {
+        nn.accumulate(gradient, input, self.gradients)
+    }
+
+    /// As `backward`, for an input that came from a ReLU. Returns the gradient before that.
+    pub fn backward_rectified(
+        &self,
+        nn: &mut dyn Backend,
+        input: Tensor,
+        gradient: Tensor,
+    ) -> Result<Tensor> {
+        self.accumulate(nn, input, gradient)?;
+        nn.multiply([gradient, self.weight], Some(input))
+    }
+
     /// Returns the input's gradient.
     pub fn backward(
         &self,
@@ -75,10 +127,10 @@ impl Layer {
 pub struct Masks<'a>(pub Option<Dropout>, pub &'a [u64]);
 
 impl Masks<'_> {
-    /// Each layer has masks of its own.
-    fn apply(self, nn: &mut dyn Backend, layer: &Layer, tensor: Tensor) -> Result<()> {
+    /// Each `site` in a network has masks of its own.
+    pub fn apply(self, nn: &mut dyn Backend, site: usize, tensor: Tensor) -> Result<()> {
         let Self(Some(dropout), serials) = self else { return Ok(()) };
-        let stream = dropout.stream.fork(layer.shape.offset as u64);
+        let stream = dropout.stream.fork(site as u64);
         nn.dropout(tensor, Dropout { stream, ..dropout }, serials)
     }
 }
@@ -97,7 +149,7 @@ impl Mlp {
         let mut activations = vec![input];
         for (at, layer) in self.0.iter().enumerate() {
             activations.push(nn.linear(activations[at], layer.forward, true)?);
-            masks.apply(nn, layer, activations[at + 1])?;
+            masks.apply(nn, layer.shape.offset, activations[at + 1])?;
         }
         Ok(activations)
     }
@@ -115,7 +167,7 @@ impl Mlp {
             nn.rectify_backward(activations[self.0.len()], gradient)?;
         }
         for (at, layer) in self.0.iter().enumerate().rev() {
-            masks.apply(nn, layer, gradient)?;
+            masks.apply(nn, layer.shape.offset, gradient)?;
             nn.accumulate(gradient, activations[at], layer.gradients)?;
             if at > 0 || wanted {
                 gradient =

@@ -13,6 +13,14 @@ pub struct Inputs<'a, B> {
     pub places: &'a [&'a [u32]],
 }
 
+impl<B> Clone for Inputs<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B> Copy for Inputs<'_, B> {}
+
 pub trait Network: Sync {
     type Batch: Batch;
 
@@ -22,6 +30,50 @@ pub trait Network: Sync {
         &self,
         backend: &mut dyn Backend,
         inputs: Inputs<Self::Batch>,
+        gradients: &[Tensor],
+    ) -> Result<()>;
+}
+
+/// A network whose activations pass through blocks, each with a dense table of its own. With these
+/// parts of [`Network::backward`], a step needs only one block's weights at a time. Those tables
+/// have no rows in the inputs.
+pub trait BlockNetwork: Network {
+    /// The first block's input.
+    fn embed(&self, backend: &mut dyn Backend, inputs: Inputs<Self::Batch>) -> Result<Tensor>;
+
+    /// Turns a block's input into its output, in place.
+    fn block_forward(
+        &self,
+        backend: &mut dyn Backend,
+        batch_and_table: (&Self::Batch, usize),
+        weights: Tensor,
+        activations: Tensor,
+    ) -> Result<()>;
+
+    /// Uses up the last block's output, and returns its gradient.
+    fn loss(
+        &self,
+        backend: &mut dyn Backend,
+        inputs: Inputs<Self::Batch>,
+        activations: Tensor,
+        gradients: &[Tensor],
+    ) -> Result<Tensor>;
+
+    /// Computes the block again from its input, which it uses up. It turns the output's gradient into
+    /// the input's in place, and sets the weights' gradient.
+    fn block_backward(
+        &self,
+        backend: &mut dyn Backend,
+        batch_and_table: (&Self::Batch, usize),
+        weights_and_gradient: [Tensor; 2],
+        input_and_gradient: [Tensor; 2],
+    ) -> Result<()>;
+
+    fn embed_backward(
+        &self,
+        backend: &mut dyn Backend,
+        inputs: Inputs<Self::Batch>,
+        gradient: Tensor,
         gradients: &[Tensor],
     ) -> Result<()>;
 }

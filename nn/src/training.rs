@@ -9,9 +9,9 @@ use sparsemill_worker::{
 };
 
 use crate::backend::Backend;
-use crate::cpu::{Cpu, CpuKernels};
-use crate::cuda::GpuCompute;
-use crate::network::{Inputs, Network};
+use crate::cpu::{Cpu, CpuKernels, ShardedCpu};
+use crate::cuda::{GpuCompute, ShardedGpu};
+use crate::network::{BlockNetwork, Inputs, Network};
 
 /// For `Workload::train`.
 pub fn train<N: Network>(
@@ -31,6 +31,31 @@ pub fn train<N: Network>(
     let threads = model.settings().training_threads(workers_here);
     let compute = CpuCompute::new(level, threads, || CpuKernels::new(network, level));
     worker.run(sampler, (compute, ranks), sampled_steps)
+}
+
+/// The same for a network whose blocks may be sharded.
+pub fn train_blocks<N: BlockNetwork>(
+    worker: Worker,
+    engine: Engine,
+    sampler: impl Sampler<Batch = N::Batch>,
+    network: &N,
+) -> Result<()> {
+    let Assignment { model, level, workers_here, .. } = worker.assignment;
+    if !model.settings().shards_dense_weights() {
+        return train(worker, engine, sampler, network);
+    }
+    let blocks = (model.blocks(), model.tables()[model.blocks().start].rows as u32);
+    match engine {
+        Engine::Cpu(ranks) => {
+            let threads = model.settings().training_threads(workers_here);
+            let compute = ShardedCpu::new(network, blocks, level, threads);
+            worker.run(sampler, (compute, ranks), sampled_steps)
+        }
+        Engine::Gpu(gpu, ranks) => {
+            let compute = ShardedGpu::new(GpuCompute::new(network, gpu.into_kernels()?), blocks);
+            worker.run(sampler, (compute, ranks), sampled_steps)
+        }
+    }
 }
 
 /// About what the tensors of a step take, on all of `threads`.

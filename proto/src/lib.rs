@@ -26,6 +26,10 @@ pub mod wire {
     tonic::include_proto!("sparsemill.v1");
 }
 
+/// The most nodes in a request to the graph service, and the most bytes of numbers in its reply.
+pub const MAX_GRAPH_NODES: usize = 1 << 20;
+pub const MAX_GRAPH_REPLY_BYTES: usize = 64 << 20;
+
 /// The version of the server's calls, which other programs make too.
 pub const PROTOCOL_VERSION: u32 = 1;
 /// The version of the protocol among a job's own processes, which must all have the same.

@@ -1,6 +1,7 @@
 //! The limits on a server's requests, replies and tables. `docs/server.md` states these.
 
 use sparsemill_proto::wire::ExchangeRequest;
+use sparsemill_proto::{MAX_GRAPH_NODES, MAX_GRAPH_REPLY_BYTES};
 use tonic::Status;
 
 /// A larger request comes in parts.
@@ -8,6 +9,8 @@ pub const MESSAGE_BYTES: usize = 64 << 20;
 pub const TABLES: Limit = Limit { most: 4096, of: "tables on a server" };
 pub const REPLY_BYTES: Limit = Limit { most: 2 << 30, of: "bytes in a reply" };
 pub const LISTED_KEYS: Limit = Limit { most: 1 << 18, of: "keys in a part of a listing" };
+pub const GRAPH_NODES: Limit = Limit { most: MAX_GRAPH_NODES, of: "nodes in a request" };
+pub const GRAPH_REPLY_BYTES: Limit = Limit { most: MAX_GRAPH_REPLY_BYTES, of: "bytes in a reply" };
 const REQUEST_BYTES: Limit = Limit { most: 2 << 30, of: "bytes in a request" };
 const KEYS: Limit = Limit { most: 1 << 24, of: "keys in a request" };
 const LISTS: Limit = Limit { most: 1 << 16, of: "parts, pushes, pulls and watches in a request" };

@@ -18,13 +18,30 @@ use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Server;
+use crate::graph::{self, GraphLoader};
 use crate::limits::{self, RequestSize};
 
 /// Serves until it is dropped.
 pub async fn serve(listener: TcpListener, server: Arc<Server>, access: Access) -> Result<()> {
-    let service = ParameterServerServer::new(Service(server))
-        .max_decoding_message_size(limits::MESSAGE_BYTES);
-    transport::serve(listener, SERVICE_NAME, Routes::new(service), access).await
+    transport::serve(listener, SERVICE_NAME, table_routes(server), access).await
+}
+
+/// The same with the graph service, whose calls wait until the loader has been given the parts.
+pub fn serve_with_graph(
+    listener: TcpListener,
+    server: Arc<Server>,
+    access: Access,
+) -> (impl Future<Output = Result<()>>, GraphLoader) {
+    let (graph, loader) = graph::service();
+    (
+        transport::serve(listener, SERVICE_NAME, table_routes(server).add_service(graph), access),
+        loader,
+    )
+}
+
+fn table_routes(server: Arc<Server>) -> Routes {
+    let service = ParameterServerServer::new(Service(server));
+    Routes::new(service.max_decoding_message_size(limits::MESSAGE_BYTES))
 }
 
 struct Service(Arc<Server>);
@@ -44,8 +61,7 @@ impl ParameterServer for Service {
         &self,
         request: Request<ListKeysRequest>,
     ) -> Result<Response<ListKeysReply>, Status> {
-        let call = request.extensions().get::<Arc<Call>>().cloned();
-        let call = call.ok_or_else(|| Status::internal("the call has no budget"))?;
+        let call = Call::of(&request)?;
         call.end_request();
         call.reserve_reply(limits::LISTED_KEYS.most * size_of::<u64>()).await?;
         self.0.list_keys(request.get_ref()).map(Response::new)
@@ -55,8 +71,7 @@ impl ParameterServer for Service {
         &self,
         request: Request<Streaming<ExchangeRequest>>,
     ) -> Result<Response<Self::ExchangeStream>, Status> {
-        let call = request.extensions().get::<Arc<Call>>().cloned();
-        let call = call.ok_or_else(|| Status::internal("the call has no budget"))?;
+        let call = Call::of(&request)?;
         let start = (Arc::clone(&self.0), call, request.into_inner(), 0);
         let replies = stream::try_unfold(start, |(server, call, mut incoming, count)| async move {
             call.begin_request();

@@ -10,11 +10,13 @@ use sparsemill_core::settings::{
 };
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::Dataset;
+use sparsemill_datasets::graphs::is_graph;
 use sparsemill_family::folder::{DESCRIPTION_FILE, SavedModel};
 use sparsemill_family::{Data, Workload, is_own_table};
 
 use super::load_for_run;
-use crate::families::{self, GENERAL_KIND, KIND_WITHOUT_HISTORIES};
+use crate::cli::Overrides;
+use crate::families::{self, GENERAL_KIND, GRAPH_KIND, KIND_WITHOUT_HISTORIES};
 
 const MAX_EPOCHS: u32 = 100;
 const PATIENCE: u32 = 3;
@@ -30,8 +32,10 @@ const SHOWN_KEYS: [&str; 6] = [
     "train.refit",
 ];
 /// These belong to one run, so a warm start does not take them from the saved model.
-const KEYS_OF_ONE_RUN: [&str; 10] = [
+const KEYS_OF_ONE_RUN: [&str; 12] = [
     "data.source",
+    "data.edges",
+    "data.nodes",
     "data.holdout",
     "data.validation",
     "data.test",
@@ -153,6 +157,8 @@ impl Job {
         let Self { settings, given, purpose, .. } = self;
         let whose = match (is_own_table(&settings.data), settings.train.init_from.is_empty()) {
             _ if given.is_settled => "those that the run was started with",
+            (_, true) if settings.task == Task::Nodes => "for a graph",
+            (_, false) if settings.task == Task::Nodes => "for a graph, and from the saved model",
             (true, true) => "for your own table",
             (true, false) => "for your own table, and from the saved model",
             (false, true) => "for a benchmark",
@@ -219,8 +225,11 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
     if !given.is_settled {
         follow_saved_models(&mut raw, &data, purpose)?;
     }
-    if raw.task() == Task::Clicks {
-        return for_clicks(raw, purpose);
+    if !given.is_settled && raw.is_default("model.kind") && is_graph(&data) {
+        raw.set_default("model.kind", GRAPH_KIND)?;
+    }
+    if raw.task() != Task::Ranking {
+        return for_labels(raw, purpose);
     }
     raw.set_default("data.min_rating", if is_own { "auto" } else { "none" })?;
     let has = |key: &str, text: &str| given.value(key).is_some_and(|value| value == text);
@@ -266,8 +275,8 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
     Ok(raw)
 }
 
-/// A click model is never refitted, so it sets rows aside only if it is going to be measured.
-fn for_clicks(mut raw: RawSettings, purpose: Purpose) -> Result<RawSettings> {
+/// A click or graph model is never refitted, so it sets rows aside only if it is going to be measured.
+fn for_labels(mut raw: RawSettings, purpose: Purpose) -> Result<RawSettings> {
     if raw.is_settled {
         return Ok(raw);
     }
@@ -281,7 +290,8 @@ fn for_clicks(mut raw: RawSettings, purpose: Purpose) -> Result<RawSettings> {
         raw.set_default("data.validation", "10%")?;
     }
     let validates = raw.is_set("data.validation") && !is_none(&raw, "data.validation");
-    if validates && !skips_evaluation(&raw) && raw.is_default("train.epochs") {
+    let is_click = raw.task() == Task::Clicks;
+    if is_click && validates && !skips_evaluation(&raw) && raw.is_default("train.epochs") {
         raw.set_default("train.epochs", MAX_EPOCHS)?;
         raw.set_default("eval.patience", PATIENCE)?;
     }
@@ -345,6 +355,37 @@ pub fn forget_other_format(raw: &mut RawSettings, source: &str) -> Result<()> {
         return Ok(());
     }
     FORMAT_KEYS.iter().try_for_each(|key| raw.set(&format!("{key}=null")))
+}
+
+/// The settings of a saved graph model, for the graph that the flags name, or else for its own.
+/// `--data` is a whole graph, or else the table of edges for the model's own table of nodes.
+pub fn for_graph(
+    stored: &RawSettings,
+    source: Option<&str>,
+    flags: &Overrides,
+) -> Result<RawSettings> {
+    let (mut raw, mut changes) = (stored.clone(), families::blank_settings());
+    flags.apply(&mut changes)?;
+    let own = stored.data()?;
+    if let Some(source) = source {
+        let mut alone = families::blank_settings();
+        alone.set_source(source);
+        let named = alone.data()?;
+        if own.nodes.clone().map(Source::Path).as_ref() == Some(&named.source) {
+            return flags.apply(&mut raw).map(|()| raw);
+        }
+        if named.source != own.source {
+            raw.set("data.edges=null")?;
+            if is_graph(&named) {
+                raw.set("data.nodes=null")?;
+            }
+            forget_other_format(&mut raw, source)?;
+        }
+    }
+    if changes.is_set("data.edges") && source.is_none() {
+        raw.set("data.source=null")?;
+    }
+    flags.apply_with(source, &mut raw).map(|()| raw)
 }
 
 /// Whether the settings of one source's format are likely to suit the other.

@@ -9,7 +9,7 @@ use sparsemill_family::{Host, Workload, is_own_table};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::Engine;
 
-use super::defaults::forget_other_format;
+use super::defaults::{for_graph, forget_other_format};
 use crate::cli::EvalArgs;
 use crate::commands::device;
 use crate::console::LoadingView;
@@ -46,6 +46,7 @@ pub fn run(args: &EvalArgs, shutdown: &Shutdown) -> Result<()> {
     let workload = match stored.task() {
         Task::Ranking => load_interactions(args, &changes, (&model, &stored))?,
         Task::Clicks => load_rows(args, &changes, (&model, &stored))?,
+        Task::Nodes => load_graph(args, &changes, (&model, &stored))?,
     };
     let level = SimdLevel::from_env()?;
     let settings = workload.settings();
@@ -120,11 +121,7 @@ fn load_rows(
         args.overrides.apply_with(source, &mut raw)?;
         load_for(model, &mut raw.resolve()?, is_own_data)
     };
-    if let Some(key) = SPLIT_KEYS.iter().find(|key| changes.is_set(key)) {
-        return Err(Failure::input(format!(
-            "{key} does not apply to `eval` of a click model; give the rows to score with --data"
-        )));
-    }
+    refuse_split_keys(changes, "a click model; give the rows")?;
     if args.data.is_none() && !changes.is_set("data.source") {
         return load(None, &[], true);
     }
@@ -133,6 +130,25 @@ fn load_rows(
         true => load(args.data.as_deref(), &[], false),
         false => Ok(unsplit),
     }
+}
+
+fn load_graph(
+    args: &EvalArgs,
+    changes: &RawSettings,
+    (model, stored): (&SavedModel, &RawSettings),
+) -> Result<Box<dyn Workload>> {
+    refuse_split_keys(changes, "a graph model; give the graph")?;
+    let raw = for_graph(stored, args.data.as_deref(), &args.overrides)?;
+    let is_own_data = args.data.is_none() && !changes.is_set("data.edges");
+    load_for(model, &mut raw.resolve()?, is_own_data)
+}
+
+fn refuse_split_keys(changes: &RawSettings, model_and_advice: &str) -> Result<()> {
+    SPLIT_KEYS.iter().find(|key| changes.is_set(key)).map_or(Ok(()), |key| {
+        Err(Failure::input(format!(
+            "{key} does not apply to `eval` of {model_and_advice} to score with --data"
+        )))
+    })
 }
 
 /// The description ends with the split and the warnings, which are left out for a warm start's own

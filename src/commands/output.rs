@@ -132,6 +132,7 @@ fn data_paths(model: &SavedModel) -> Result<Vec<PathBuf>> {
     if let Source::Path(path) = data.source {
         paths.push(path);
     }
+    paths.extend(data.nodes);
     for rows in [data.holdout, data.validation] {
         if let Holdout::File(path) = rows {
             paths.push(path);

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use sparsemill_core::settings::{ClusterSettings, Settings};
+use sparsemill_core::settings::{ClusterSettings, Settings, Task};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_family::{Workload, folder};
 use sparsemill_kernels::SimdLevel;
@@ -226,7 +226,8 @@ impl Training<'_> {
             return workload
                 .train(Worker { assignment, run_folder: run, scheduler, member: None }, engine);
         };
-        if cluster.launch.workers > 0 {
+        let serves_graph = settings.task == Task::Nodes && cluster.launch.servers > 0;
+        if cluster.launch.workers > 0 || serves_graph {
             run_folder::save_snapshot(config, &*workload, shutdown)?;
         }
         drop(workload);

@@ -154,7 +154,7 @@ fn large_products_go_to_cublas_only_if_it_is_there() {
 fn doctor_notices_each_kernel_that_is_missing() {
     let (mut sandbox, source) = (Sandbox::with_gpu(), sparsemill_nn::cuda::source());
     let doctor = |sandbox: &Sandbox, only| sandbox.run(&["doctor", "--gpu", "--only", only], &[]);
-    for family in ["kernels/pooled", "kernels/click"] {
+    for family in ["kernels/pooled", "kernels/click", "kernels/sage", "kernels/sasrec"] {
         assert!(doctor(&sandbox, family).succeeded().stdout.contains("2 passed, 0 failed"));
     }
     doctor(&sandbox, "jobs/pooled").succeeded();
@@ -163,8 +163,10 @@ fn doctor_notices_each_kernel_that_is_missing() {
     assert_eq!(2 * kernels.len(), source.matches("__global__").count());
     for kernel in kernels {
         sandbox.set_variable("STAND_IN_SKIP", kernel);
-        let mut checks = ["kernels/pooled-tiles", "kernels/click-tiles"].into_iter();
-        assert!(checks.any(|check| doctor(&sandbox, check).status == Some(1)), "{kernel}");
+        // The family that is most likely to use the kernel comes first.
+        let mut checks = ["kernels/pooled-tiles", "kernels/click-tiles", "kernels/sage-tiles", "kernels/sasrec-tiles"];
+        checks.rotate_right(usize::from(kernel.starts_with("attend") || kernel.starts_with("rms")));
+        assert!(checks.iter().any(|check| doctor(&sandbox, check).status == Some(1)), "{kernel}");
     }
 }
 

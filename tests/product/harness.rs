@@ -40,6 +40,7 @@ impl Sandbox {
         // No test may reach the real download site, or a real GPU.
         sandbox
             .set_variable("SPARSEMILL_MOVIELENS_URL", format!("http://127.0.0.1:{}", free_port()));
+        sandbox.set_variable("SPARSEMILL_OGB_URL", format!("http://127.0.0.1:{}", free_port()));
         sandbox.set_variable("CUDA_VISIBLE_DEVICES", "");
         // Open MPI stays on this machine, and apart from the other tests' sessions.
         sandbox.set_variable("OMPI_MCA_pml", "ob1");

@@ -69,8 +69,8 @@ fn every_example_job_runs() {
             eprintln!("skipped {job:?}, which needs the feature mpi");
             continue;
         }
-        // The click models' own tests run these.
-        if ["criteo.yaml", "frappe.yaml"].iter().any(|name| job.ends_with(name)) {
+        // The tests of click and graph models run these.
+        if ["criteo.yaml", "frappe.yaml", "cora.yaml", "pubmed.yaml", "ogbn-products.yaml"].iter().any(|name| job.ends_with(name)) {
             continue;
         }
         let args = ["train", "-c", job.to_str().unwrap(), "--data", "ratings.csv", "--out", &run];

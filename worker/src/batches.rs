@@ -3,18 +3,22 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::thread::Scope;
 
 use sparsemill_core::Result;
 use sparsemill_core::settings::Mode;
 use sparsemill_kernels::{Distinct, Team};
 
-use crate::model::{Batch, Sampler, Table, TableKind};
+use crate::model::{Batch, Sampler, SamplingCost, Table, TableKind};
 use crate::parameters::{ParameterStore, Placement, Resident, RowSlab};
+use crate::prefetch::Prefetcher;
 use crate::schedule::StepSchedule;
 
 /// Small steps are sampled several at once, since waking the threads costs as much as sampling one.
 const SAMPLES_AT_ONCE: usize = 8192;
 const MOST_STEPS_AT_ONCE: usize = 8;
+/// Remote sampling has two steps in flight, and at least this many slices.
+const MIN_SLICES_IN_FLIGHT: usize = 3;
 
 /// One thread's samples of a step, or one micro-batch's. Aligned, like its keys, so that two
 /// threads never write to one cache line.
@@ -38,6 +42,7 @@ pub struct SliceKeys<K> {
 }
 
 /// How a slice's keys in one table are found, and where their rows are.
+#[derive(Clone)]
 struct Indexing {
     /// For a dense table, how many rows every step uses.
     dense_rows: Option<u32>,
@@ -57,6 +62,7 @@ pub struct BatchQueue<'a, S: Sampler> {
     sampled: Vec<Vec<Slice<S::Batch>>>,
     unused: Range<usize>,
     scratch: Vec<Distinct<<S::Batch as Batch>::Key>>,
+    prefetcher: Option<Prefetcher<Slice<S::Batch>>>,
 }
 
 impl<'a, S: Sampler> BatchQueue<'a, S> {
@@ -71,11 +77,11 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
         let is_pipeline =
             settings.cluster.as_ref().is_some_and(|cluster| cluster.mode == Mode::Pipeline);
         let indexing = |(table, placement): (&Table, &Placement)| Indexing {
-            // A pipeline's dense weights are with its later stages.
-            dense_rows: (table.kind == TableKind::Dense).then_some(if is_pipeline {
-                0
-            } else {
-                table.rows as u32
+            dense_rows: (table.kind == TableKind::Dense).then_some(match placement {
+                // A sharded table is gathered apart, and a pipeline's is with its later stages.
+                Placement::Sharded { .. } => 0,
+                _ if is_pipeline => 0,
+                _ => table.rows as u32,
             }),
             held_from: placement.held_from().map(|key| key as u32),
         };
@@ -83,16 +89,42 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
             Slice { batch: S::Batch::default(), keys: vec![SliceKeys::default(); tables.len()] };
         let step = vec![slice; slices];
         let step_samples = settings.groups_per_step() * settings.group_len();
+        let steps_at_once = match sampler.cost() {
+            SamplingCost::Light => (SAMPLES_AT_ONCE / step_samples).clamp(1, MOST_STEPS_AT_ONCE),
+            SamplingCost::Heavy | SamplingCost::Remote => 1,
+        };
         Self {
             sampler,
             schedule,
             tables: tables.iter().zip(store.placements()).map(indexing).collect(),
             steps: vec![step.clone(); 1 + store.steps_ahead()].into(),
             queued: steps_done,
-            sampled: vec![step; (SAMPLES_AT_ONCE / step_samples).clamp(1, MOST_STEPS_AT_ONCE)],
+            sampled: vec![step; steps_at_once],
             unused: 0..0,
             scratch: vec![Distinct::default(); threads],
+            prefetcher: None,
         }
+    }
+
+    /// If sampling is remote, starts on the steps up to `until`, which must not rise afterwards.
+    pub fn prefetch<'scope>(&mut self, scope: &'scope Scope<'scope, '_>, until: u64) -> Result<()>
+    where
+        'a: 'scope,
+    {
+        let Self { sampler, schedule, queued: first, .. } = *self;
+        if sampler.cost() != SamplingCost::Remote {
+            return Ok(());
+        }
+        let (tables, step) = (self.tables.clone(), &self.sampled[0]);
+        let slices = step.len() as u64;
+        let fill = move |number: u64, slice: &mut Slice<S::Batch>, scratch: &mut _| {
+            let positions = schedule.positions(first + number / slices);
+            sampler.fill(part_of(&positions, number % slices, slices), &mut slice.batch);
+            slice.index(&tables, scratch);
+        };
+        let sizes =
+            (MIN_SLICES_IN_FLIGHT.max(2 * step.len()), until.saturating_sub(first) * slices);
+        Prefetcher::start(scope, sizes, &step[0], fill).map(|it| self.prefetcher = Some(it))
     }
 
     /// Moves on to the next step, and queues one more. Steps are empty past the end of the data,
@@ -149,15 +181,19 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
 
     /// Each thread samples the slices that it is going to compute.
     fn sample(&mut self, until: u64, team: &mut Team) {
+        self.unused = 0..self.sampled.len();
+        if let Some(prefetcher) = self.prefetcher.as_mut().filter(|_| self.queued < until) {
+            return self.sampled[0].iter_mut().for_each(|slice| prefetcher.swap_next(slice));
+        }
         let mut parts =
             Vec::from_iter(self.scratch.iter_mut().map(|scratch| (scratch, Vec::new())));
         for (slices, step) in self.sampled.iter_mut().zip(self.queued..) {
-            let (Range { start, end }, count) =
-                (self.schedule.positions(step), slices.len() as u64);
-            let groups = if step < until { end - start } else { 0 };
-            let boundary = |slice: usize| start + groups * slice as u64 / count;
+            let (mut positions, count) = (self.schedule.positions(step), slices.len() as u64);
+            if step >= until {
+                positions.end = positions.start;
+            }
             for (at, slice) in slices.iter_mut().enumerate() {
-                parts[at % team.threads()].1.push((slice, boundary(at)..boundary(at + 1)));
+                parts[at % team.threads()].1.push((slice, part_of(&positions, at as u64, count)));
             }
         }
         let (sampler, tables) = (self.sampler, &self.tables);
@@ -167,8 +203,13 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
                 slice.index(tables, scratch);
             }
         });
-        self.unused = 0..self.sampled.len();
     }
+}
+
+/// One of `count` even parts of a step's positions.
+fn part_of(&Range { start, end }: &Range<u64>, part: u64, count: u64) -> Range<u64> {
+    let boundary = |part| start + (end - start) * part / count;
+    boundary(part)..boundary(part + 1)
 }
 
 impl<B: Batch> Slice<B> {

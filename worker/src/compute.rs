@@ -118,8 +118,9 @@ impl<K: ThreadKernels> Compute for CpuCompute<K> {
         step: &TrainStep,
         slices: &[Slice<K::Batch>],
         resident: &Resident,
-        Resources { store, team, profiler }: &mut Resources,
+        resources: &mut Resources,
     ) -> Result<f64> {
+        let Resources { store, team, profiler } = resources;
         let rows = &store.rows(resident);
         team.each_share(&mut self.kernels, &mut self.outputs, |share, kernels, outputs| {
             let slices = &slices[share];
@@ -142,16 +143,27 @@ impl<K: ThreadKernels> Compute for CpuCompute<K> {
             self.outputs.iter().map(|output| output.loss.clone()).sum::<Result<_>>()?,
         )?;
         profiler.lap(Phase::Compute);
-        let mut sources = Vec::with_capacity(rows.len() * slices.len());
-        for table in 0..rows.len() {
-            sources.extend(self.outputs.iter().zip(slices).map(|(output, slice)| Gradients {
-                slots: &slice.keys[table].slots,
-                values: bytemuck::cast_slice(&output.gradients[table]),
-            }));
-        }
-        let targets = &mut store.update_targets(resident, step.applied);
-        Updater::apply_together(team, &mut self.updaters, targets, &sources);
-        profiler.lap(Phase::Push);
+        let gradients = self.outputs.iter().map(|output| &output.gradients[..]);
+        apply_gradients((step, resident), (slices, gradients), &mut self.updaters, resources);
         Ok(loss)
     }
+}
+
+/// Each slice has, for each table, a row of `gradients` for each of its slots.
+pub fn apply_gradients<'a, B: Batch>(
+    (step, resident): (&TrainStep, &Resident),
+    (slices, gradients): (&[Slice<B>], impl Iterator<Item = &'a [Floats]> + Clone),
+    updaters: &mut [Updater],
+    Resources { store, team, profiler }: &mut Resources,
+) {
+    let targets = &mut store.update_targets(resident, step.applied);
+    let mut sources = Vec::with_capacity(targets.len() * slices.len());
+    for table in 0..targets.len() {
+        sources.extend(gradients.clone().zip(slices).map(|(gradients, slice)| Gradients {
+            slots: &slice.keys[table].slots,
+            values: bytemuck::cast_slice(&gradients[table]),
+        }));
+    }
+    Updater::apply_together(team, updaters, targets, &sources);
+    profiler.lap(Phase::Push);
 }

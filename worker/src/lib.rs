@@ -10,6 +10,7 @@ mod gpu_ranks;
 mod layout;
 mod model;
 mod parameters;
+mod prefetch;
 mod remote;
 mod replicas;
 mod schedule;
@@ -18,19 +19,20 @@ mod trainer;
 mod waiter;
 
 pub use crate::batches::{Slice, SliceKeys};
-pub use crate::compute::{Compute, CpuCompute, Resources, ThreadKernels};
+pub use crate::compute::{Compute, CpuCompute, Resources, ThreadKernels, apply_gradients};
 pub use crate::debug::DUMP_FOLDER;
 pub use crate::debug::save_profile;
 pub use crate::gpu_ranks::{Engine, connect as connect_gpus};
 pub use crate::layout::Layout;
 pub use crate::model::{
-    Assignment, Batch, DebugSamples, LoadOpenRows, MayGoOn, Model, Sampler, Share, Table, TableKind,
+    Assignment, Batch, DebugSamples, LoadOpenRows, MayGoOn, Model, Sampler, SamplingCost, Share,
+    Table, TableKind,
 };
 pub use crate::parameters::{
-    BetweenSteps, CacheRules, Collective, NOT_PLACED, ParameterStore, Partners, Placement,
-    Resident, RowSource, WriteBack,
+    BetweenSteps, CacheRules, CachedRows, Collective, NOT_PLACED, ParameterStore, Partners,
+    Placement, ReadOnlyCache, Resident, RowSource, WriteBack,
 };
-pub use crate::remote::{Contact, FRAMING_BYTES, ServerClient};
+pub use crate::remote::{Contact, FRAMING_BYTES, GraphClient, ServerClient};
 pub use crate::schedule::TrainStep;
 pub use crate::steps::{ActiveRange, SchedulerLink, sampled_steps};
 pub use crate::trainer::Worker;

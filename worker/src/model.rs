@@ -7,6 +7,7 @@ use sparsemill_core::Result;
 use sparsemill_core::metrics::Counts;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Settings;
+use sparsemill_core::traffic::Traffic;
 use sparsemill_kernels::{SimdLevel, Team};
 use sparsemill_store::TableSpec;
 use sparsemill_store::tensors::{ReadRows, Tensor};
@@ -54,6 +55,12 @@ pub trait Model {
     fn settings(&self) -> &Settings;
 
     fn tables(&self) -> &[Table];
+
+    /// The dense tables of which a step needs only one at a time. They are all of one size, and under
+    /// `cluster.dense: sharded` each is gathered only while it is computed.
+    fn blocks(&self) -> Range<usize> {
+        0..0
+    }
 
     fn data_identity(&self) -> DataIdentity;
 
@@ -111,6 +118,17 @@ pub trait Batch: Clone + Default + Send + Sync {
     fn keys(&self, table: usize) -> &[Self::Key];
 }
 
+/// Decides how far a worker samples ahead, and on which threads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SamplingCost {
+    /// The training threads sample several small steps at once.
+    Light,
+    /// They sample one step at a time, since its batch is large in memory.
+    Heavy,
+    /// It waits for other processes, so threads of its own keep several batches in flight.
+    Remote,
+}
+
 /// A worker's samples. Each epoch has an order of its groups, so a position in that order is all
 /// that a checkpoint has to store.
 pub trait Sampler: Sync {
@@ -122,6 +140,15 @@ pub trait Sampler: Sync {
     /// From now on its share is these positions of the whole job's order. It is called only if the
     /// job's task [has one order](sparsemill_core::settings::Task::has_one_order).
     fn set_share(&mut self, _positions: Vec<Range<u64>>) {}
+
+    fn cost(&self) -> SamplingCost {
+        SamplingCost::Light
+    }
+
+    /// What it has sent and received since it was last asked.
+    fn take_traffic(&self) -> Traffic {
+        Traffic::default()
+    }
 
     /// It is called again when an epoch goes on after a pause.
     fn begin_epoch(&mut self, epoch: u32, team: &mut Team);

@@ -71,18 +71,34 @@ pub fn sampled_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
     resources: &mut Resources<C::Slab>,
 ) -> Result<()> {
     let Resources { store, team, profiler } = resources;
-    // A step is sampled, and its rows are asked for, this many steps before it is taken.
-    let ahead = store.steps_ahead();
-    let mut has_step = range.claim(1 + ahead as u64)?;
+    let has_step = range.claim(1 + store.steps_ahead() as u64)?;
     sampler.begin_epoch(range.steps.epoch, team);
     profiler.lap(Phase::Read);
-    let (source, first) = ((&*sampler, range.schedule), range.steps.from.steps);
+    // What evaluation moved is not training's.
+    sampler.take_traffic();
     let mut batches = BatchQueue::new(
-        source,
+        (&*sampler, range.schedule),
         (range.tables, store),
         (team.threads(), compute.slices(team.threads())),
-        first,
+        range.steps.from.steps,
     );
+    std::thread::scope(|scope| {
+        batches.prefetch(scope, range.steps.until)?;
+        take_steps((range, has_step), batches, compute, resources)
+    })?;
+    range.steps.from.traffic.absorb(&sampler.take_traffic());
+    Ok(())
+}
+
+fn take_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
+    (range, mut has_step): (&mut ActiveRange, bool),
+    mut batches: BatchQueue<S>,
+    compute: &mut C,
+    resources: &mut Resources<C::Slab>,
+) -> Result<()> {
+    let Resources { store, team, profiler } = resources;
+    // A step is sampled, and its rows are asked for, this many steps before it is taken.
+    let ahead = store.steps_ahead();
     (0..ahead).for_each(|_| batches.advance(range.steps.until, team));
     profiler.lap(Phase::Sample);
     let mut between = store.timed(profiler, Phase::Pull, |store| {

@@ -74,6 +74,8 @@ impl Worker<'_> {
                 _ => {}
             }
             let schedule = &schedule;
+            let reads_weights =
+                matches!(order, Order::Inspect { .. } | Order::Evaluate | Order::WriteModel { .. });
             report = match order {
                 Order::Load { checkpoint, steps } => {
                     let folder = checkpoint.map(|name| checkpoint::folder_of(run, &name));
@@ -130,6 +132,9 @@ impl Worker<'_> {
                 Order::WriteModel { .. } | Order::Divide { .. } => Ok(Report::Done),
                 Order::Exit => return Ok(()),
             }?;
+            if reads_weights {
+                resources.store.finish_reading()?;
+            }
         }
     }
 

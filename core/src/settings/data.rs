@@ -1,6 +1,7 @@
 //! The `data` section.
 
 mod features;
+mod graph;
 mod split;
 mod table;
 
@@ -20,8 +21,9 @@ use super::section::defaults;
 use super::{Key, Resolver, Section};
 use crate::{Result, section};
 
-pub(super) const SECTIONS: [&[Key]; 5] = [
+pub(super) const SECTIONS: [&[Key]; 6] = [
     DataSettings::KEYS,
+    graph::Tables::KEYS,
     split::TestFile::KEYS,
     table::Columns::KEYS,
     TableSettings::KEYS,
@@ -39,11 +41,14 @@ pub const STANDARD_INPUT: &str = "/dev/stdin";
 pub const ARCHIVE_NAMES: [&str; 7] =
     ["ml-100k", "ml-latest-small", "ml-1m", "ml-10m", "ml-20m", "ml-25m", "ml-32m"];
 
+/// The graph that can be fetched by name.
+pub const OGB_PRODUCTS: &str = "ogbn-products";
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     /// The built-in synthetic data.
     Demo,
-    /// One of [`ARCHIVE_NAMES`].
+    /// One of [`ARCHIVE_NAMES`], or [`OGB_PRODUCTS`].
     Archive(&'static str),
     /// An absolute path to a file or a folder.
     Path(PathBuf),
@@ -71,6 +76,8 @@ section! {
     } derived {
         pub table: TableSettings,
         pub features: FeatureSettings,
+        /// The table of a graph's nodes. The source is then the table of its edges.
+        pub nodes: Option<PathBuf>,
         /// Whether the rows are added to a saved model's history, so that all may be dislikes.
         pub adds_to_history: bool,
     }
@@ -112,6 +119,7 @@ impl DataSettings {
             *path = job.locate("data.source", path)?;
         }
         job.record("data.source", data.source.to_string());
+        graph::read_tables(job, &mut data)?;
         if data.source == Source::Demo {
             let of_files = SECTIONS[1..].iter().copied().flatten();
             let keys = of_files.map(|key| key.name).filter(|key| *key != table::LABEL_KEY);
@@ -157,9 +165,9 @@ fn negatives() -> impl Check<u32> {
 }
 
 fn source() -> impl Check<Source> {
-    parsed(format!("demo, {}, or a path", ARCHIVE_NAMES.join(", ")), |value| {
+    parsed(format!("demo, {}, {OGB_PRODUCTS}, or a path", ARCHIVE_NAMES.join(", ")), |value| {
         let text = (value.is_string() || value.is_number()).then(|| show(value))?;
-        match ARCHIVE_NAMES.iter().find(|name| **name == text) {
+        match ARCHIVE_NAMES.iter().chain([&OGB_PRODUCTS]).find(|name| **name == text) {
             Some(name) => Some(Source::Archive(name)),
             None if text == "demo" => Some(Source::Demo),
             None if text == "-" => Some(Source::Path(STANDARD_INPUT.into())),

@@ -26,7 +26,7 @@ mod train;
 mod yaml;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_yaml::Mapping;
 
@@ -40,8 +40,8 @@ pub use self::checkpoint::{CheckpointSettings, Interval};
 pub use self::cluster::{ClusterSettings, Consistency, Dense, Mode, OwnedRows};
 pub use self::data::{
     ALL_NEGATIVES, ARCHIVE_NAMES, ColumnChoice, ColumnValues, DataLayout, DataSettings,
-    FeatureSettings, Holdout, MinRating, OnBadRow, Order, Quoting, STANDARD_INPUT, Source,
-    TableSettings, TimeFormat,
+    FeatureSettings, Holdout, MinRating, OGB_PRODUCTS, OnBadRow, Order, Quoting, STANDARD_INPUT,
+    Source, TableSettings, TimeFormat,
 };
 pub use self::debug::{DebugSettings, Watch};
 pub use self::eval::EvalSettings;
@@ -51,7 +51,7 @@ pub use self::model::{Defaults, FamilySchema, ModelOutline};
 pub use self::pipeline::{FIRST_LATER_STAGE, Stage};
 pub use self::raw::RawSettings;
 pub use self::section::{Key, Resolver, Section};
-pub use self::task::Task;
+pub use self::task::{MAX_FANOUT, Task};
 pub use self::train::{Device, Loss, Optimizer, TrainSettings};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -129,8 +129,10 @@ const MIN_SAMPLES_PER_THREAD: u32 = 64;
 const FITTED_KEY: &str = "train.fitted";
 
 /// How the keys begin that may differ between the processes of one job.
-const PER_PROCESS_KEYS: [&str; 15] = [
+const PER_PROCESS_KEYS: [&str; 17] = [
     "data.source",
+    "data.edges",
+    "data.nodes",
     "data.test",
     "train.init_from",
     "train.refit",
@@ -150,6 +152,15 @@ const PER_PROCESS_KEYS: [&str; 15] = [
 impl Settings {
     pub fn workers(&self) -> u32 {
         self.cluster.as_ref().map_or(1, |cluster| cluster.workers)
+    }
+
+    /// Into how many parts a whole graph is cut: one for each server.
+    pub fn graph_parts(&self) -> usize {
+        self.cluster.as_ref().map_or(1, |cluster| cluster.servers.max(1) as usize)
+    }
+
+    pub fn shards_dense_weights(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|it| it.mode.among_ranks() == Some(Dense::Sharded))
     }
 
     /// A pipeline's stages after the first; none in the other modes.
@@ -212,6 +223,16 @@ impl Settings {
     /// `None` for a key that does not apply to the job.
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.values().find(|(known, _)| *known == key).map(|(_, value)| value)
+    }
+
+    /// Refuses a warm start from the model at `path`, which has `theirs`, if one of `keys` differs.
+    pub fn check_same_shape(&self, (theirs, path): (&Self, &Path), keys: &[&str]) -> Result<()> {
+        keys.iter().find(|key| self.value(key) != theirs.value(key)).map_or(Ok(()), |key| {
+            Err(Failure::input(format!(
+                "{key} is not that of {}, which train.init_from names; leave {key} out, or start anew",
+                path.display()
+            )))
+        })
     }
 
     /// Settings of the same families, with no key set.

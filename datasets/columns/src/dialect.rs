@@ -43,6 +43,8 @@ pub struct Options<'a> {
     pub guesses_header: bool,
     /// Whether a line of nothing but separators is a row of missing values.
     pub keeps_empty_rows: bool,
+    /// Whether lines that no separator splits are a table of one column.
+    pub allows_one_column: bool,
     pub hints: Option<&'a dyn HeaderHints>,
     /// What to advise for lines of many lengths, which are refused if there is such advice.
     pub ragged_fix: Option<&'a str>,
@@ -104,6 +106,7 @@ pub(crate) fn detect(head: &mut Block, options: &Options<'_>) -> Result<Option<L
     match samples.first() {
         // Reading it reports the fault, with its line.
         _ if best.agreeing == 0 && best.has_fault => Ok(Some(best.plain_layout(options, None))),
+        _ if best.agreeing == 0 && options.allows_one_column => Ok(Some(best.one_column(options))),
         _ if best.agreeing == 0 => {
             let fix = match holds_separator(std::slice::from_ref(&first))
                 && options.separator.is_none()
@@ -288,6 +291,11 @@ impl<'a> Sample<'a> {
         };
         let (title_rows, has_header) = (header.unwrap_or(0), header.is_some());
         Layout { dialect, title_rows, has_header, width, declared_rows: None }
+    }
+
+    fn one_column(self, options: &Options<'_>) -> Layout {
+        let header = options.header.unwrap_or(options.expects_header).then_some(0);
+        Layout { width: 1, ..Self { width: 1, ..self }.plain_layout(options, header) }
     }
 
     fn layout(&self, options: &Options<'_>) -> Result<Layout, String> {

@@ -1,7 +1,6 @@
 //! The cache file: a header, then each array on an 8-byte boundary, in this machine's byte order.
 
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -12,13 +11,13 @@ use bytemuck::{Pod, Zeroable};
 use memmap2::Mmap;
 
 use crate::Dataset;
-use crate::column::{Column, Lists};
+use crate::column::{Column, Lists, map_file};
 use crate::ids::IdList;
 
 /// Raise this when the layout changes, or when the same file would parse or split differently.
-pub(super) const VERSION: u64 = 6;
+pub(super) const VERSION: u64 = 7;
 const MAGIC: [u8; 8] = *b"SPMLDATA";
-const SECTIONS: usize = 20;
+const SECTIONS: usize = 22;
 const ALIGNMENT: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -63,6 +62,8 @@ pub(super) fn write(data: &Dataset, name: &str, out: &mut impl Write) -> io::Res
         data.dislikes.items.as_bytes(),
         &unlisted_dislikes,
         data.item_counts.as_bytes(),
+        data.sequences.offsets.as_bytes(),
+        data.sequences.items.as_bytes(),
     ];
     let mut header = Header {
         checksum: 0,
@@ -116,19 +117,11 @@ pub(super) fn load(path: &Path, name: Option<&str>) -> Option<Dataset> {
         dislikes: sections.lists()?,
         unlisted_dislikes: serde_json::from_slice(&sections.column::<u8>()?).ok()?,
         item_counts: sections.column()?,
+        sequences: sections.lists()?,
         fingerprint: header.fingerprint,
         source_fingerprint: header.source_fingerprint,
         cache_entry: Some(path.into()),
     })
-}
-
-#[allow(unsafe_code)]
-fn map_file(path: &Path) -> Option<Mmap> {
-    let file = path.is_file().then(|| File::open(path))?.ok()?;
-    // SAFETY: the file must not change while it is mapped. An entry or a snapshot is complete
-    // before anyone opens it; after that it is only ever replaced or unlinked, and neither touches
-    // the pages of an existing map.
-    unsafe { Mmap::map(&file) }.ok()
 }
 
 struct Sections {
@@ -139,7 +132,8 @@ struct Sections {
 
 impl Sections {
     fn of(path: &Path) -> Option<(Header, Self)> {
-        let map = Arc::new(map_file(path)?);
+        let map =
+            Arc::new(map_file(&path.is_file().then(|| std::fs::File::open(path))?.ok()?).ok()?);
         let header: Header = bytemuck::pod_read_unaligned(map.get(..size_of::<Header>())?);
         let lengths = header.section_bytes.into_iter();
         ((header.magic, header.version) == (MAGIC, VERSION))

@@ -46,6 +46,7 @@ impl Key {
             on_bad_row,
             table,
             features,
+            nodes: _,
             adds_to_history,
         } = settings;
         Ok(Self {

@@ -12,11 +12,11 @@ use std::time::{Duration, SystemTime};
 
 use sparsemill_core::settings::DataSettings;
 
-use crate::clicks::ClickLog;
 use crate::lock::FileLock;
 use crate::{DataError, Dataset, Observer};
 use key::Key;
 pub(crate) use prune::{Bounds, make_private, prune};
+pub(crate) use snapshot::{lost as lost_snapshot, save as save_snapshot};
 
 /// How long another process's parse is waited for, before parsing here as well.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
@@ -74,17 +74,24 @@ impl Request<'_> {
         Ok(load().unwrap_or(parsed))
     }
 
-    /// The same for a click log, which `build` writes straight into the entry. `None` if the folder
-    /// cannot be locked.
-    pub fn load_or_build(
+    /// The entry, if it is there already.
+    pub fn load<T>(&self, folder: &Path, open: impl Fn(&Path) -> Option<T>) -> Option<T> {
+        let path = folder.join(self.key().ok()?.entry_name());
+        open(&path).inspect(|_| mark_used(&path))
+    }
+
+    /// For data that `build` writes straight into the entry, and that `open` reads from there.
+    /// `None` if the folder cannot be locked.
+    pub fn load_or_build<T>(
         &self,
         folder: &Path,
         observer: &dyn Observer,
+        open: impl Fn(&Path) -> Option<T>,
         build: impl FnOnce(&File) -> Result<(), DataError>,
-    ) -> Result<Option<ClickLog>, DataError> {
+    ) -> Result<Option<T>, DataError> {
         let key = self.key()?;
         let path = folder.join(key.entry_name());
-        let load = || ClickLog::at(&path).inspect(|_| mark_used(&path));
+        let load = || open(&path).inspect(|_| mark_used(&path));
         if let Some(cached) = load() {
             return Ok(Some(cached));
         }

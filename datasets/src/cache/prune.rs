@@ -8,6 +8,7 @@ use std::path::Path;
 
 use super::{format, key};
 use crate::clicks::ClickLog;
+use crate::graphs::Graph;
 use crate::lock::FileLock;
 
 const PRIVATE_FOLDER: u32 = 0o700;
@@ -45,8 +46,10 @@ pub(crate) fn prune(folder: &Path, bounds: Bounds) {
             FileLock::clear_if_free(folder, source);
         } else if let Some(state) = key::state_in_name(&name).filter(|_| metadata.is_file()) {
             let of_log = || Some(ClickLog::at(&path)?.source_files().into());
+            let of_graph = || Some(Graph::at(&path).ok()?.source_files().into());
             match format::source_files(&path)
                 .or_else(of_log)
+                .or_else(of_graph)
                 .and_then(|files| key::state_of(&files).ok())
             {
                 Some(now) if now == state => {

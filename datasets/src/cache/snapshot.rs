@@ -36,7 +36,7 @@ impl ClickLog {
 }
 
 /// Creates the file `path`. It takes no room if it can be a second name of the cache's `entry`.
-fn save(
+pub(crate) fn save(
     entry: Option<&Path>,
     path: &Path,
     write: impl FnOnce(&mut File) -> io::Result<()>,
@@ -49,7 +49,7 @@ fn save(
     write(&mut file).and_then(|()| file.sync_data())
 }
 
-fn lost(path: &Path) -> DataError {
+pub(crate) fn lost(path: &Path) -> DataError {
     let problem = "is the job's copy of its data, and is missing or damaged; start the job again \
                    with --resume";
     DataError::unusable(path.display(), problem)

@@ -19,12 +19,13 @@ use super::distinct::DistinctCount;
 use super::log::{ClickLog, Description, Split};
 use super::scaling::Scaling;
 use super::schema::Schema;
-use super::source::{Files, Reader};
+use super::source::Reader;
 use super::splitter::{Splitter, shares_of, unwritable};
 use super::summary::LogSummary;
 use super::{detect, leaks};
 use crate::DataError;
 use crate::read::filters::is_same;
+use crate::read::sample::Files;
 use crate::summary::counted;
 use crate::synth::is_synthetic_log;
 

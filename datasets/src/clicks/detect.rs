@@ -4,12 +4,13 @@ use sparsemill_columns::shown;
 use sparsemill_core::settings::DataSettings;
 
 use super::label_column::{self, CRITEO_COLUMNS};
-use super::numbers;
 use super::schema::{Label, Multi, Numeric, Schema};
-use super::source::{AMPLE_ROWS, Sample};
+use super::source::AMPLE_ROWS;
 use crate::DataError;
 use crate::read::names::{Role, has_word, is_id, is_index, plain, recognize};
+use crate::read::numbers;
 use crate::read::profile::{Kind, Profile};
+use crate::read::sample::Sample;
 
 /// A window of the shuffle holds this many words for each of its rows, at most.
 const MAX_COLUMNS: usize = 1024;

@@ -4,8 +4,9 @@ use sparsemill_columns::{listed, shown};
 use sparsemill_core::settings::{ColumnChoice, TableSettings};
 
 use super::classes::{self, are_two};
-use super::source::{Sample, find_listed};
+use super::source::find_listed;
 use crate::read::names::{label_rank, plain};
+use crate::read::sample::Sample;
 use crate::{DataError, advice};
 
 const KEY: &str = "data.columns.label";

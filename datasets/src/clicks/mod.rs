@@ -15,7 +15,6 @@ mod key;
 mod label_column;
 mod leaks;
 mod log;
-mod numbers;
 mod open;
 mod parse;
 mod scaling;

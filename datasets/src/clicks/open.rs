@@ -12,10 +12,11 @@ use super::build::Sources;
 use super::log::{ClickLog, Split};
 use super::parse::Parser;
 use super::schema::Schema;
-use super::source::{Files, Reader};
+use super::source::Reader;
 use super::splitter::unwritable;
 use crate::cache::{self, Request};
 use crate::read::is_pipe;
+use crate::read::sample::Files;
 use crate::summary::counted;
 use crate::{DataError, DatasetLoader, Observer};
 
@@ -32,7 +33,9 @@ impl DatasetLoader {
             [(Split::Validation, &settings.validation), (Split::Test, &settings.holdout)]
         {
             if let Holdout::File(path) = rows {
-                if matches!(&settings.source, Source::Path(source) if source == path) {
+                let real =
+                    |path: &Path| std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
+                if matches!(&settings.source, Source::Path(source) if real(source) == real(path)) {
                     let problem =
                         "is both trained on and held out; hold out another file, or a share";
                     return Err(DataError::unusable(path.display(), problem));
@@ -50,7 +53,8 @@ impl DatasetLoader {
         let mut opened = Ok(None);
         if let Some(folder) = folder.as_ref().filter(|_| !files.iter().any(|file| is_pipe(file))) {
             let request = Request { files: &files, variant: Some(&variant), settings };
-            opened = request.load_or_build(folder, observer, |out| build(out, folder));
+            opened =
+                request.load_or_build(folder, observer, ClickLog::at, |out| build(out, folder));
         }
         self.prune();
         let mut log = match opened? {

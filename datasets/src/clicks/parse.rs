@@ -7,12 +7,13 @@ use sparsemill_core::settings::{ColumnChoice, TableSettings};
 
 use super::blocks::{self, Row};
 use super::key::{absorb, seed_of};
-use super::numbers;
 use super::schema::{Schema, column_names};
-use super::source::{find, find_listed};
+use super::source::find_listed;
 use crate::DataError;
 use crate::ids::is_missing;
 use crate::read::filters::{ValueList, is_same};
+use crate::read::numbers;
+use crate::read::sample::find;
 
 const MAX_VALUES_IN_CELL: usize = 1024;
 

@@ -1,49 +1,17 @@
-//! The files of a click log, and the sample by which its columns are judged.
+//! Reads the parts of a click log, and samples them.
 
-use std::path::{Path, PathBuf};
-
-use sparsemill_columns::{Batch, HeaderHints, Options, Part, Table, listed, numbers::is_value};
+use sparsemill_columns::{Batch, HeaderHints, Options, Part, Table, numbers::is_value};
 use sparsemill_core::settings::{ColumnChoice, DataSettings};
 
 use super::schema::{Schema, column_names};
 use crate::DataError;
 use crate::ids::is_missing;
-use crate::read::locate::{Input, TableFiles};
-use crate::read::names::{called, plain};
-use crate::read::parts::Parts;
+use crate::read::names::plain;
+use crate::read::sample::{Sample, find, table_options};
 
 /// Further parts are sampled until there are this many rows.
 pub(super) const AMPLE_ROWS: usize = 4096;
 const MAX_SAMPLED_PARTS: usize = 64;
-
-pub(super) struct Files(TableFiles);
-
-impl Files {
-    pub fn locate(path: &Path) -> Result<Self, DataError> {
-        match Input::locate(path)? {
-            Input::Table(files) => Ok(Self(files)),
-            Input::Split(_) => {
-                Err(DataError::unusable(path.display(), "holds ratings, and no table with a label"))
-            }
-        }
-    }
-
-    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        self.0.parts.iter().map(|(_, path)| path.clone())
-    }
-
-    /// In the order of their names, with `part2` before `part10`.
-    pub fn parts(&self, settings: &DataSettings) -> Result<Parts, DataError> {
-        let mut parts = Parts::of(&self.0, &settings.table)?;
-        parts.tables.sort_by_cached_key(|part| {
-            let runs =
-                part.place.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-            let digits = |run: &[u8]| if run[0].is_ascii_digit() { run.len() } else { 0 };
-            Vec::from_iter(runs.map(|run| (digits(run), run.to_vec())))
-        });
-        Ok(parts)
-    }
-}
 
 /// Reads parts under a job's settings.
 pub(super) struct Reader<'a> {
@@ -75,17 +43,11 @@ impl<'a> Reader<'a> {
         earlier_width: Option<usize>,
         read: impl FnOnce(Table) -> Result<T, DataError>,
     ) -> Result<Option<T>, DataError> {
-        let table = &self.settings.table;
         let options = Options {
-            separator: table.separator.as_deref(),
-            header: table.header,
-            encoding: table.encoding.as_deref(),
-            quoting: table.quoting,
-            guesses_header: true,
             keeps_empty_rows: self.keeps_empty_rows,
             hints: Some(self),
             earlier_width,
-            ..Options::default()
+            ..table_options(&self.settings.table)
         };
         part.read(&options, read)
     }
@@ -160,53 +122,6 @@ impl HeaderHints for Reader<'_> {
         let is_label = ["label", "target"].contains(&&*cell);
         is_label
             || !is_value(&cell) && !cell.is_empty() && self.names.iter().any(|it| plain(it) == cell)
-    }
-}
-
-pub(super) struct Sample {
-    /// Of the first part.
-    pub place: String,
-    pub names: Vec<String>,
-    pub has_header: bool,
-    pub rows: Vec<Vec<String>>,
-}
-
-impl Sample {
-    pub fn cells(&self, column: usize) -> impl Iterator<Item = &str> {
-        self.rows.iter().map(move |row| row.get(column).map_or("", String::as_str))
-    }
-
-    /// The column that the setting `key` names.
-    pub fn find(&self, key: &str, choice: &ColumnChoice) -> Result<usize, DataError> {
-        find(&self.names, choice).ok_or_else(|| {
-            let wanted = match choice {
-                ColumnChoice::Name(name) => format!("{name:?}"),
-                ColumnChoice::Index(at) => (at + 1).to_string(),
-                _ => "at all".into(),
-            };
-            let fix = match self.has_header {
-                true => format!("it has {}", listed(&self.names)),
-                false => {
-                    format!("it has {} and no header, so give positions from 1", self.names.len())
-                }
-            };
-            self.fault(format!("has no column {wanted} for {key}; {fix}"))
-        })
-    }
-
-    pub fn fault(&self, problem: impl Into<String>) -> DataError {
-        DataError::unusable(&self.place, problem)
-    }
-}
-
-pub(super) fn find(names: &[String], choice: &ColumnChoice) -> Option<usize> {
-    match choice {
-        ColumnChoice::Name(name) => match called(names, name)[..] {
-            [only] => Some(only),
-            _ => None,
-        },
-        &ColumnChoice::Index(at) => (at < names.len()).then_some(at),
-        _ => None,
     }
 }
 

@@ -119,7 +119,7 @@ pub(crate) fn is_pipe(path: &Path) -> bool {
 }
 
 /// Checked before the file is opened, because opening a pipe can block for ever.
-pub(super) fn regular_file(path: &Path) -> Result<PathBuf, DataError> {
+pub(crate) fn regular_file(path: &Path) -> Result<PathBuf, DataError> {
     let unreadable = |cause| DataError::unreadable(path, &cause);
     if !fs::metadata(path).map_err(unreadable)?.is_file() {
         let problem = "is not a regular file; save the data to one and pass its path";

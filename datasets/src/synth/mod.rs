@@ -4,6 +4,7 @@
 mod assign;
 mod criteo;
 mod new_file;
+mod products;
 mod shape;
 
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -20,7 +21,7 @@ const RATINGS: [&str; 10] = ["0.5", "1.0", "1.5", "2.0", "2.5", "3.0", "3.5", "4
 /// Returns the number of rows written. The file is the same every time.
 pub fn synthesize(shape: &str, out: &Path) -> Result<u64, DataError> {
     if shape != ML_25M.name {
-        let choices = format!("{}, criteo", ML_25M.name);
+        let choices = format!("{}, criteo, products", ML_25M.name);
         return Err(DataError::UnknownName { kind: "shape", name: shape.into(), choices });
     }
     create(out, || write_file(&ML_25M, out))
@@ -31,16 +32,37 @@ pub fn synthesize_clicks(scale: f64, out: &Path) -> Result<u64, DataError> {
     create(out, || new_file::create(out, |file| criteo::write_rows(scale, file)))
 }
 
-fn create(out: &Path, write: impl FnOnce() -> io::Result<u64>) -> Result<u64, DataError> {
+/// Writes a folder in OGB's layout, and returns its number of nodes.
+pub fn synthesize_graph(scale: f64, out: &Path) -> Result<u64, DataError> {
+    create_folder(out, |folder| products::write_folder(scale, folder))
+}
+
+/// The folder appears whole or not at all, and never in place of anything.
+pub(crate) fn create_folder<T>(
+    out: &Path,
+    fill: impl FnOnce(&Path) -> io::Result<T>,
+) -> Result<T, DataError> {
+    create(out, || {
+        let parent = std::path::absolute(out)?.parent().map(Path::to_owned).unwrap_or_default();
+        std::fs::create_dir_all(&parent)?;
+        let scratch = tempfile::Builder::new().prefix(".sparsemill-partial").tempdir_in(parent)?;
+        let folder = scratch.path().join("whole");
+        let result = std::fs::create_dir(&folder).and_then(|()| fill(&folder))?;
+        std::fs::rename(folder, out).map(|()| result)
+    })
+}
+
+fn create<T>(out: &Path, write: impl FnOnce() -> io::Result<T>) -> Result<T, DataError> {
     let taken =
         || DataError::unusable(out.display(), "exists already; delete it or pick a new name");
     if out.symlink_metadata().is_ok() {
         return Err(taken());
     }
-    write().map_err(|cause| match cause.kind() {
+    let unwritable = |cause: io::Error| match cause.kind() {
         ErrorKind::AlreadyExists if out.exists() => taken(),
         _ => DataError::Write { path: out.into(), cause, fix: "pick a writable folder with room" },
-    })
+    };
+    write().map_err(|cause| cause.downcast().unwrap_or_else(unwritable))
 }
 
 fn write_file(shape: &Shape, out: &Path) -> io::Result<u64> {

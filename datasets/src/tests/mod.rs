@@ -9,6 +9,7 @@ mod exports;
 mod formats;
 mod fuzz;
 mod given;
+mod graphs;
 mod held_out;
 mod history;
 mod limits;
@@ -16,6 +17,7 @@ mod lists;
 mod parquet;
 mod parts;
 mod ratings;
+mod repeats;
 mod split;
 mod times;
 mod titles;
@@ -69,7 +71,12 @@ impl Sandbox {
     fn with(settings: DataSettings) -> Self {
         let root = tempfile::tempdir().unwrap();
         let folder = Some(root.path().join("cache"));
-        let loader = DatasetLoader { folder, base_url: String::new(), limits: Limits::default() };
+        let loader = DatasetLoader {
+            ogb_url: String::new(),
+            folder,
+            base_url: String::new(),
+            limits: Limits::default(),
+        };
         Self { root, loader, settings, log: Log::default() }
     }
 

@@ -30,6 +30,13 @@ impl Matrix {
         self.floats.set_len(self.floats.len().max(self.rows * self.stride));
     }
 
+    /// Leaves the columns from `columns` on out of products, or takes them in again. They keep their
+    /// values. It cannot grow beyond the columns that it was made with.
+    pub fn set_columns(&mut self, columns: usize) {
+        assert!(columns.next_multiple_of(LANES) <= self.stride);
+        self.columns = columns.next_multiple_of(LANES);
+    }
+
     pub fn clear(&mut self) {
         self.floats[..self.rows * self.stride].fill(0.0);
     }

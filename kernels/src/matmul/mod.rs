@@ -37,6 +37,8 @@ struct Checked<'a, F> {
     fused: F,
     out: &'a mut Matrix,
     queue: &'a mut PrefetchQueue,
+    /// The rows of the result that are being computed, which are whole blocks.
+    rows: Range<usize>,
     /// The part of the inner dimension that is being summed over.
     span: Range<usize>,
     /// The first that has not been computed.
@@ -45,7 +47,7 @@ struct Checked<'a, F> {
 
 impl Product<'_> {
     /// Computes it into `out`, and lets `queue` fetch a row for each block.
-    #[inline(never)]
+    #[inline(always)]
     pub fn compute<S: Simd, F: Fused>(
         self,
         simd: S,
@@ -54,13 +56,28 @@ impl Product<'_> {
         queue: &mut PrefetchQueue,
     ) {
         let product = self.checked(fused, out);
-        let mut checked = Checked { product, fused, out, queue, span: 0..0, column: 0 };
+        product.compute_tile(simd, (0..product.rows, 0..self.inner), fused, out, queue);
+    }
+
+    /// For a product that has been checked: some whole blocks of its rows, and if it is transposed,
+    /// some of its inner dimension.
+    #[inline(never)]
+    fn compute_tile<S: Simd, F: Fused>(
+        self,
+        simd: S,
+        (rows, inner): (Range<usize>, Range<usize>),
+        fused: F,
+        out: &mut Matrix,
+        queue: &mut PrefetchQueue,
+    ) {
+        let span = inner.start..inner.start;
+        let mut checked = Checked { product: self, fused, out, queue, rows, span, column: 0 };
         let span_len = if F::TRANSPOSED { TRANSPOSED_SPAN } else { self.inner };
         loop {
-            checked.span = checked.span.end..(checked.span.end + span_len).min(self.inner);
+            checked.span = checked.span.end..(checked.span.end + span_len).min(inner.end);
             checked.column = 0;
             checked.compute_span(simd);
-            if checked.span.end == self.inner {
+            if checked.span.end == inner.end {
                 return;
             }
         }
@@ -124,10 +141,10 @@ impl<F: Fused> Checked<'_, F> {
         token: V::Token,
     ) {
         const { assert!(RUN.is_multiple_of(M) && RUN.is_multiple_of(ROW_BLOCK)) };
-        let rows = self.product.rows;
-        let tall_rows = rows / RUN * RUN;
+        let Range { start, end: rows } = self.rows;
+        let tall_rows = start + (rows - start) / RUN * RUN;
         while self.column + N * V::LEN <= self.out.columns {
-            let mut row = 0;
+            let mut row = start;
             while row < tall_rows {
                 self.queue.fetch_one();
                 // SAFETY: `RUN` is a multiple of `M`, so the block ends within `tall_rows`.
@@ -136,7 +153,7 @@ impl<F: Fused> Checked<'_, F> {
             }
             while row < rows {
                 self.queue.fetch_one();
-                // SAFETY: `RUN` and `rows` are multiples of `ROW_BLOCK`.
+                // SAFETY: `RUN`, `start` and `rows` are multiples of `ROW_BLOCK`.
                 unsafe { self.block::<V, N, ROW_BLOCK>(token, (row, self.column)) };
                 row += ROW_BLOCK;
             }

@@ -3,6 +3,8 @@
 //! A ReLU leaves half of a layer's outputs zero, and of their gradients too, and training leaves
 //! many more. The other terms are summed in the dense product's order, so the result is the same.
 
+use std::ops::Range;
+
 use fearless_simd::{f32x8, f32x16, prelude::*};
 
 use super::fused::read_at;
@@ -19,14 +21,20 @@ const MIN_COLUMNS: usize = 64;
 const MAX_DENSITY: usize = 55;
 const MAX_DENSITY_WITH_AVX512: usize = 25;
 
+/// How many rows of the left matrix are taken at once, so that they stay in the core's second cache.
+const TILE_ROWS: usize = 192;
+/// A tile is dense, with no search of it, if this many of its rows have no zeros to speak of.
+const PROBED_ROWS: usize = 4;
+
 /// A product whose sizes have been checked against its result's.
 struct Masked<'a, F> {
     product: Product<'a>,
     fused: F,
     out: &'a mut Matrix,
-    /// The span's first step.
+    /// The span's first step, and the first row of the result that is being computed.
     first: usize,
-    /// For each row of the result, a bit for each step of the span whose factor is not zero.
+    first_row: usize,
+    /// For each of those rows, a bit for each step of the span whose factor is not zero.
     masks: &'a [u64],
     /// The first that has not been computed.
     column: usize,
@@ -43,14 +51,46 @@ impl Product<'_> {
         masks: &mut Vec<u64>,
     ) {
         let product = self.checked(fused, out);
-        let limit = self.avx512.map_or(MAX_DENSITY, |_| MAX_DENSITY_WITH_AVX512);
-        let is_sparse = out.columns >= MIN_COLUMNS
-            && 100 * product.find_values::<S, F>(simd, masks) < limit * product.rows * self.inner;
-        if !is_sparse {
-            return self.compute(simd, fused, out, &mut PrefetchQueue::default());
+        let left_rows = if F::TRANSPOSED { self.inner } else { product.rows };
+        for first in (0..left_rows).step_by(TILE_ROWS) {
+            let some = first..left_rows.min(first + TILE_ROWS);
+            let tile = if F::TRANSPOSED { (0..product.rows, some) } else { (some, 0..self.inner) };
+            product.compute_sparse_tile(simd, tile, fused, out, masks);
         }
-        for (masks, first) in masks.chunks_exact(product.rows).zip((0..).step_by(SPAN)) {
-            let mut masked = Masked { product, fused, out, first, masks, column: 0 };
+    }
+
+    #[inline(always)]
+    fn compute_sparse_tile<S: Simd, F: Fused>(
+        self,
+        simd: S,
+        (rows, inner): (Range<usize>, Range<usize>),
+        fused: F,
+        out: &mut Matrix,
+        masks: &mut Vec<u64>,
+    ) {
+        let limit = self.avx512.map_or(MAX_DENSITY, |_| MAX_DENSITY_WITH_AVX512);
+        let (left_rows, len) =
+            if F::TRANSPOSED { (&inner, rows.len()) } else { (&rows, inner.len()) };
+        let probed = left_rows.clone().take(PROBED_ROWS);
+        let zeros =
+            |row| self.left.row(row).as_flattened()[..len].iter().filter(|&&it| it == 0.0).count();
+        let is_sparse = out.columns >= MIN_COLUMNS
+            && probed.map(zeros).sum::<usize>() >= len
+            && 100 * self.find_values::<S, F>(simd, (&rows, &inner), masks)
+                < limit * rows.len() * inner.len();
+        if !is_sparse {
+            return self.compute_tile(
+                simd,
+                (rows, inner),
+                fused,
+                out,
+                &mut PrefetchQueue::default(),
+            );
+        }
+        for (masks, first) in masks.chunks_exact(rows.len()).zip(inner.step_by(SPAN)) {
+            let first_row = rows.start;
+            let mut masked =
+                Masked { product: self, fused, out, first, first_row, masks, column: 0 };
             simd.vectorize(
                 #[inline(always)]
                 || {
@@ -64,18 +104,24 @@ impl Product<'_> {
     }
 
     /// Sets the masks of each span in turn, and counts their bits.
-    fn find_values<S: Simd, F: Fused>(&self, simd: S, masks: &mut Vec<u64>) -> usize {
+    fn find_values<S: Simd, F: Fused>(
+        &self,
+        simd: S,
+        (rows, inner): (&Range<usize>, &Range<usize>),
+        masks: &mut Vec<u64>,
+    ) -> usize {
         masks.clear();
-        masks.resize(self.inner.div_ceil(SPAN) * self.rows, 0);
+        masks.resize(inner.len().div_ceil(SPAN) * rows.len(), 0);
         simd.vectorize(
             #[inline(always)]
             || {
-                for (span, masks) in masks.chunks_exact_mut(self.rows.max(1)).enumerate() {
-                    let (first, len) = (span * SPAN, SPAN.min(self.inner - span * SPAN));
+                let firsts = inner.clone().step_by(SPAN);
+                for (first, masks) in firsts.zip(masks.chunks_exact_mut(rows.len().max(1))) {
+                    let len = SPAN.min(inner.end - first);
                     if F::TRANSPOSED {
                         mask_columns(self.left, first, len, masks);
                     } else {
-                        mask_rows(simd, self.left, first, len, masks);
+                        mask_rows(simd, (self.left, rows.start), first, len, masks);
                     }
                 }
                 masks.iter().map(|mask| mask.count_ones() as usize).sum()
@@ -94,10 +140,16 @@ fn mask_columns(matrix: &Matrix, first: usize, len: usize, masks: &mut [u64]) {
     }
 }
 
-/// Marks the values in `len` columns from `first` on, in a mask for each row.
+/// Marks the values in `len` columns from `first` on, in a mask for each row from `first_row` on.
 #[inline(always)]
-fn mask_rows<S: Simd>(simd: S, matrix: &Matrix, first: usize, len: usize, masks: &mut [u64]) {
-    for (row, mask) in masks.iter_mut().enumerate() {
+fn mask_rows<S: Simd>(
+    simd: S,
+    (matrix, first_row): (&Matrix, usize),
+    first: usize,
+    len: usize,
+    masks: &mut [u64],
+) {
+    for (row, mask) in (first_row..).zip(masks) {
         let vectors = &matrix.row(row)[first / LANES..][..len.div_ceil(LANES)];
         let mut zeros = 0;
         for (at, lanes) in vectors.iter().enumerate() {
@@ -119,9 +171,9 @@ impl<F: Fused> Masked<'_, F> {
         let (first, is_last) = (self.first, self.first + SPAN >= inner);
         while self.column + N * V::LEN <= self.out.columns {
             let column = |n: usize| self.column + n * V::LEN;
-            for (row, &mask) in self.masks.iter().enumerate() {
+            for (row, &mask) in (self.first_row..).zip(self.masks) {
                 let address = |n: usize| out_start.wrapping_add(row * out_stride + column(n));
-                // SAFETY: there is a mask for each of the checked rows, with bits only for steps
+                // SAFETY: each mask is for one of the checked rows, with bits only for steps
                 // below `inner`, and the panel ends within the columns of `out` and `right`.
                 unsafe {
                     let mut sums = [V::splat(token, 0.0); N];
@@ -187,11 +239,18 @@ mod tests {
 
     #[test]
     fn skipping_zeros_gives_the_dense_products_floats() {
-        for size in [[1, 1, 64], [13, 64, 112], [30, 65, 100], [7, 200, 183], [120, 130, 72]] {
+        for size in [
+            [1, 1, 64],
+            [13, 64, 112],
+            [30, 65, 100],
+            [7, 200, 183],
+            [120, 130, 72],
+            [401, 390, 64],
+        ] {
             let [rows, inner, columns] = size;
             let (left, other) = (&filled(rows, inner, 3), &filled(rows, columns, 2));
             assert_same(left, size, WhereActive { activations: other });
-            let offset_rows = &[0; 120];
+            let offset_rows = &[0; 404];
             assert_same(left, size, Activate { offsets: other, offset_rows, floor: 0.0 });
             assert_same(&filled(inner, rows, 7), size, AccumulateTransposed);
         }

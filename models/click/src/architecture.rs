@@ -2,15 +2,13 @@
 
 use sparsemill_core::{Failure, Result};
 use sparsemill_datasets::clicks::Schema;
-use sparsemill_nn::{LayerShape, pair_count};
+use sparsemill_nn::{LayerShape, MAX_DENSE_WEIGHTS, dense_size, pair_count};
 use sparsemill_store::tensors::Tensor;
 
 use crate::settings::{Keys, Kind};
 
 pub const EMBEDDING: usize = 0;
 pub const DENSE: usize = 1;
-const DENSE_WIDTH: usize = 128;
-const MAX_DENSE_WEIGHTS: usize = 1 << 30;
 
 pub struct Architecture {
     pub kind: Kind,
@@ -82,8 +80,7 @@ impl Architecture {
 
     /// The rows and the width of the dense table.
     pub fn dense_size(&self) -> [usize; 2] {
-        let len = self.head.bias().end;
-        [len.div_ceil(DENSE_WIDTH), len.min(DENSE_WIDTH)]
+        dense_size(self.head.bias().end)
     }
 
     /// With their names, in the order of the dense weights.
@@ -97,23 +94,11 @@ impl Architecture {
 
     /// The dense weights, in their order.
     pub fn tensors(&self) -> Vec<Tensor> {
-        let tensor = |name, dimensions, columns| Tensor {
-            name,
-            dimensions,
-            table: DENSE,
-            rows: None,
-            columns,
-        };
-        if !self.kind.is_deep() {
-            return vec![tensor("bias".into(), vec![1], self.head.bias())];
+        if self.kind.is_deep() {
+            return self.layers().flat_map(|(name, layer)| layer.tensors(&name, DENSE)).collect();
         }
-        let of_layer = |(name, layer): (String, LayerShape)| {
-            [
-                tensor(format!("{name}.weight"), vec![layer.outputs, layer.inputs], layer.weight()),
-                tensor(format!("{name}.bias"), vec![layer.outputs], layer.bias()),
-            ]
-        };
-        self.layers().flat_map(of_layer).collect()
+        let [_, bias] = self.head.tensors("", DENSE);
+        vec![Tensor { name: "bias".into(), ..bias }]
     }
 
     /// About how many floats a sample has in a forward and a backward pass.

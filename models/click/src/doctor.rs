@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use serde_json::json;
 use sparsemill_core::Result;
 use sparsemill_core::settings::Settings;
 use sparsemill_cuda::check::Differences;
@@ -32,15 +31,12 @@ pub fn at_start_up(settings: &Settings, request: &GpuRequest, gpu: &Rc<Gpu>) -> 
 }
 
 pub fn checks() -> Vec<GpuCheck> {
-    vec![models("kernels/click-tiles", false), models("kernels/click-cublas", true).with_cublas()]
-}
-
-fn models(name: &'static str, uses_cublas: bool) -> GpuCheck {
-    GpuCheck::new(name, move |gpu, send_finding| {
-        let (finding, verdict) = check::survey(gpu, uses_cublas, |backend, differences| {
-            KINDS.into_iter().try_for_each(|kind| hold(backend, kind, differences))
-        })?;
-        let send = |(line, found)| send_finding(line, json!({ "differences": found }));
-        finding.map_or(Ok(()), send).and(verdict)
-    })
+    GpuCheck::of_both_products(
+        ["kernels/click-tiles", "kernels/click-cublas"],
+        |gpu, uses_cublas| {
+            check::survey(gpu, uses_cublas, |backend, differences| {
+                KINDS.into_iter().try_for_each(|kind| hold(backend, kind, differences))
+            })
+        },
+    )
 }

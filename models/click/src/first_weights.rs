@@ -20,12 +20,11 @@ pub fn open_earlier(settings: &Settings) -> Result<Option<Saved>> {
     let features = &settings.data.features;
     let lists_others =
         *features != Default::default() && *features != earlier.settings.data.features;
-    let changed =
-        FIXED_KEYS.into_iter().find(|key| settings.value(key) != earlier.settings.value(key));
-    match changed.or(lists_others.then_some("data.features")) {
-        None => Ok(Some(earlier)),
-        Some(key) => Err(Failure::input(format!(
-            "{key} is not that of {}, which train.init_from names; leave {key} out, or start anew",
+    settings.check_same_shape((&earlier.settings, path), &FIXED_KEYS)?;
+    match lists_others {
+        false => Ok(Some(earlier)),
+        true => Err(Failure::input(format!(
+            "data.features is not that of {}, which train.init_from names; leave data.features out, or start anew",
             path.display()
         ))),
     }
@@ -36,9 +35,7 @@ pub fn load_dense(job: &Job, load: &mut dyn FnMut(usize, RowSource) -> Result<()
         open_earlier(&job.settings)?.map_or_else(|| Ok(random_dense(job)), |it| it.dense())?;
     let spec = &job.tables[DENSE].spec;
     load(DENSE, &|first, rows| {
-        let pairs =
-            rows.chunks_mut(spec.stride()).zip(weights.chunks(spec.width).skip(first as usize));
-        pairs.for_each(|(row, weights)| row[..spec.width].copy_from_slice(weights));
+        sparsemill_nn::copy_weights(spec, &weights, first, rows);
         Ok(())
     })
 }
@@ -49,7 +46,7 @@ fn random_dense(job: &Job) -> Vec<f32> {
     let mut weights = vec![0.0; architecture.dense_size().iter().product()];
     for (_, layer) in architecture.layers() {
         let std = (2.0 / (layer.inputs + layer.outputs) as f32).sqrt();
-        layer.weight().for_each(|at| weights[at] = std * stream.normal_pair(at as u64)[0]);
+        layer.randomize(std, stream, &mut weights);
     }
     weights[architecture.head.bias().start] =
         libm::log(job.base_rate() / (1.0 - job.base_rate())) as f32;

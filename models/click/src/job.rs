@@ -42,19 +42,7 @@ impl Job {
             step_keys: (summary.keys_per_row * settings.groups_per_step() as f64) as usize
                 + 2 * numeric,
         };
-        let [rows, width] = architecture.dense_size();
-        let dense = Table {
-            spec: TableSpec {
-                name: "dense".into(),
-                width,
-                optimizer: train.optimizer.for_dense(),
-                weight_decay: train.weight_decay,
-                init: RowInit::default(),
-            },
-            rows: rows as u64,
-            kind: TableKind::Dense,
-            step_keys: 0,
-        };
+        let dense = sparsemill_nn::dense_table("dense", architecture.dense_size(), train);
         let (encoder, tables) = (Encoder::new(log.schema(), &architecture), [embedding, dense]);
         Ok(Self { settings: settings.clone(), keys: model.1, log, architecture, encoder, tables })
     }

@@ -111,9 +111,7 @@ impl Family for Click {
     }
 
     fn data_of(&self, model: &SavedModel) -> DataIdentity {
-        let text =
-            |field| model.description.get(field).and_then(|it| it.as_str()).unwrap_or("").into();
-        DataIdentity { fingerprint: text("split_fingerprint"), size: text("data_size") }
+        model.data_identity()
     }
 
     fn predictor(&self, model: &SavedModel) -> Result<Box<dyn Predictor>> {

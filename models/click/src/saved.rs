@@ -109,13 +109,7 @@ impl Saved {
 
     /// The dense table's weights.
     pub fn dense(&self) -> Result<Vec<f32>> {
-        let (file, mut all) = (&self.weights.0, Vec::new());
-        for tensor in self.architecture.tensors() {
-            let place = file.find(&tensor.name, Dtype::F32, &tensor.dimensions)?;
-            all.extend(self.finite(file.read(place, 0..tensor.columns.len())?)?);
-        }
-        all.resize(self.architecture.dense_size().iter().product(), 0.0);
-        Ok(all)
+        self.weights.0.read_dense(&self.architecture.tensors(), self.architecture.dense_size())
     }
 
     /// Gives `take` runs of the keys at `places`, with their weights.

@@ -149,7 +149,7 @@ const VALUES: SearchValues = &[
 
 pub const SEARCH: [SearchSpace; 6] = {
     const fn space(at: usize) -> SearchSpace {
-        SearchSpace { kind: SCHEMA.kinds[at], candidates: &[], values: VALUES }
+        SearchSpace::new(SCHEMA.kinds[at], &[], VALUES)
     }
     [space(0), space(1), space(2), space(3), space(4), space(5)]
 };

@@ -26,15 +26,15 @@ pub const SCHEMA: FamilySchema = FamilySchema {
 
 pub const TENSOR_NAME: &str = "item.weight";
 
-pub const SEARCH: [SearchSpace; 1] = [SearchSpace {
-    kind: "ease",
-    candidates: &[&[("train.epochs", "4")]],
-    values: &[
+pub const SEARCH: [SearchSpace; 1] = [SearchSpace::new(
+    "ease",
+    &[&[("train.epochs", "4")]],
+    &[
         ("model.l2", &["600", "250", "100", "1500", "40", "4000", "15"]),
         ("model.balance", &["0.5", "0.0", "1.0"]),
         ("model.factors", &["2048", "1024", "512", "256"]),
     ],
-}];
+)];
 
 /// The keys of gradient descent.
 const UNUSED_KEYS: [&str; 11] = [

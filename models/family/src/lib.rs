@@ -4,13 +4,13 @@
 
 mod data;
 pub mod folder;
+mod gpu_check;
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-use serde_json::Value;
 use sparsemill_core::metrics::{MetricSet, Metrics};
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{DataSettings, Defaults, FamilySchema, Settings, Source};
@@ -22,6 +22,7 @@ use sparsemill_worker::{Engine, Model, Worker};
 
 pub use crate::data::Data;
 use crate::folder::{Ids, SavedModel};
+pub use crate::gpu_check::{GpuCheck, SendFinding};
 
 pub trait Family: Sync {
     /// Its kinds, and its `model` section of the settings.
@@ -87,6 +88,16 @@ pub trait Family: Sync {
         let folder = model.folder().display();
         Err(Failure::input(format!("{folder} is a recommender; use `sparsemill recommend`")))
     }
+
+    /// Gives `take` each node of a graph with its class, in order, for as long as it says yes.
+    fn label_nodes(
+        &self,
+        model: &SavedModel,
+        _: (&Settings, SimdLevel, &dyn Observer),
+        _take: TakeLabels,
+    ) -> Result<Vec<Notice>> {
+        Err(Failure::input(format!("{} is no graph model", model.folder().display())))
+    }
 }
 
 /// Whether the data is anything but a benchmark, which keeps its published protocol.
@@ -103,6 +114,21 @@ pub struct SearchSpace {
     pub candidates: &'static [Defaults],
     /// Then one key at a time takes these. `train.epochs` counts only under a `train.schedule`.
     pub values: SearchValues,
+    /// Whether it is of use only where the data has an order.
+    pub needs_order: bool,
+    /// It is tried beside other kinds only if the budget is that of this many of the first trial's epochs.
+    pub min_budget_epochs: f64,
+}
+
+impl SearchSpace {
+    /// For any data and budget.
+    pub const fn new(
+        kind: &'static str,
+        candidates: &'static [Defaults],
+        values: SearchValues,
+    ) -> Self {
+        Self { kind, candidates, values, needs_order: false, min_budget_epochs: 0.0 }
+    }
 }
 
 /// Dotted keys, each with the values that it may take.
@@ -149,7 +175,7 @@ pub type Ranked = Vec<(u32, f64)>;
 pub enum Subjects<'a> {
     /// By their ids. One whom the model does not know gets popular items.
     Users(&'a [&'a str]),
-    /// The rows of a visitor's items, oldest first. With none, the visitor gets popular items.
+    /// The rows of a visitor's items, oldest first, with any repeats. With none, the visitor gets popular items.
     Visitor(&'a [u32]),
     /// By their ids. Each gets the items that are most like it, or none if it is not known.
     Items(&'a [&'a str]),
@@ -196,27 +222,5 @@ pub trait Predictor {
     ) -> Result<Vec<Notice>>;
 }
 
-/// Reports a finding of a check, as a line and as figures.
-pub type SendFinding<'a> = &'a dyn Fn(String, Value) -> Result<()>;
-
-/// A check of the first GPU. It runs in a process of its own, under a deadline.
-pub struct GpuCheck {
-    /// `kernels/` and a word, or for one that measures, `speed/` and a word.
-    pub name: &'static str,
-    pub needs_cublas: bool,
-    #[expect(clippy::type_complexity)]
-    pub run: Box<dyn Fn(&Rc<Gpu>, SendFinding) -> Result<()>>,
-}
-
-impl GpuCheck {
-    pub fn new(
-        name: &'static str,
-        run: impl Fn(&Rc<Gpu>, SendFinding) -> Result<()> + 'static,
-    ) -> Self {
-        Self { name, needs_cublas: false, run: Box::new(run) }
-    }
-
-    pub fn with_cublas(self) -> Self {
-        Self { needs_cublas: true, ..self }
-    }
-}
+/// Takes some nodes' ids, each with its label, and returns whether to go on.
+pub type TakeLabels<'a> = &'a mut dyn FnMut(&[[&str; 2]]) -> Result<bool>;

@@ -15,15 +15,15 @@ const OF_PRODUCTS: SearchValues = &[RATES, PENALTIES, FACTORS, NEGATIVES, SCHEDU
 const OF_TOWERS: SearchValues = &[RATES, PENALTIES, FACTORS, LAYERS, NEGATIVES, SCHEDULE, EPOCHS];
 
 pub const SPACES: [SearchSpace; 4] = [
-    SearchSpace {
-        kind: "mf",
-        candidates: &[
+    SearchSpace::new(
+        "mf",
+        &[
             &[("model.factors", "64"), ("train.lr", "0.003"), ("train.embedding_l2", "0.006")],
             &[("train.schedule", "linear")],
         ],
-        values: OF_PRODUCTS,
-    },
-    SearchSpace { kind: "neumf", candidates: &[], values: OF_TOWERS },
-    SearchSpace { kind: "gmf", candidates: &[], values: OF_PRODUCTS },
-    SearchSpace { kind: "mlp", candidates: &[], values: OF_TOWERS },
+        OF_PRODUCTS,
+    ),
+    SearchSpace::new("neumf", &[], OF_TOWERS),
+    SearchSpace::new("gmf", &[], OF_PRODUCTS),
+    SearchSpace::new("mlp", &[], OF_TOWERS),
 ];

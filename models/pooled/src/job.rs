@@ -44,19 +44,7 @@ impl Job {
             step_keys: most_entries(settings.groups_per_step())
                 + NegativeSampler::count(settings, data.items()),
         };
-        let (optimizer, weight_decay) = (train.optimizer.for_dense(), train.weight_decay);
-        let gates = Table {
-            spec: TableSpec {
-                name: "dense".into(),
-                width,
-                optimizer,
-                weight_decay,
-                init: RowInit::default(),
-            },
-            rows: GATE_ROWS as u64,
-            kind: TableKind::Dense,
-            step_keys: 0,
-        };
+        let gates = sparsemill_nn::dense_table("dense", [GATE_ROWS, width], train);
         let network = PooledNetwork { decays: if data.has_order() { &DECAYS } else { &[] } };
         Ok(Self { settings: settings.clone(), model, data, network, tables: [items, gates] })
     }

@@ -2,7 +2,7 @@
 
 use sparsemill_core::Result;
 use sparsemill_ranking::saved::{self, SavedRecommender};
-use sparsemill_store::tensors::{ReadRows, Tensor};
+use sparsemill_store::tensors::Tensor;
 
 use crate::network::{GATE_ROWS, GATES, ITEMS};
 use crate::settings::{PooledSettings, TENSOR_NAMES};
@@ -33,22 +33,4 @@ pub fn read_tables(model: &SavedRecommender, settings: &PooledSettings) -> Resul
     let sizes = [(items as usize, width), (GATE_ROWS, width), (items as usize, 1)];
     let tables = model.tables(tensors(items, width), sizes)?;
     model.check_finite(&tables).map(|()| tables)
-}
-
-pub struct WithBiases<'a> {
-    pub trained: &'a mut dyn ReadRows,
-    pub biases: Vec<f32>,
-}
-
-impl ReadRows for WithBiases<'_> {
-    fn width(&self, table: usize) -> usize {
-        if table == BIASES { 1 } else { self.trained.width(table) }
-    }
-
-    fn gather(&mut self, table: usize, keys: &[u32]) -> Result<Vec<f32>> {
-        match table {
-            BIASES => Ok(keys.iter().map(|&key| self.biases[key as usize]).collect()),
-            _ => self.trained.gather(table, keys),
-        }
-    }
 }

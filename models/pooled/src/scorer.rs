@@ -1,6 +1,6 @@
 //! Scores items for any history.
 
-use sparsemill_ranking::{ItemVectors, Query, VectorModel, confidence};
+use sparsemill_ranking::{ItemVectors, Query, VectorModel, confidence, set_length};
 
 use crate::network::DECAYS;
 
@@ -64,12 +64,4 @@ impl VectorModel for PooledScorer {
         }
         set_length(vector, self.temperature.recip());
     }
-}
-
-/// Returns the length before. A row of zeros stays as it is.
-fn set_length(row: &mut [f32], wanted: f32) -> f32 {
-    let length = row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-    let factor = if length > 0.0 { f64::from(wanted) / length } else { 0.0 };
-    row.iter_mut().for_each(|value| *value = (f64::from(*value) * factor) as f32);
-    length as f32
 }

@@ -24,10 +24,10 @@ pub const FULL_BATCH: u32 = 2048;
 /// A rate that falls to nothing leaves less noise in the rows than so few epochs otherwise would.
 pub const WARM_START: Defaults = &[("train.epochs", "4"), ("train.schedule", "linear")];
 
-pub const SEARCH: [SearchSpace; 1] = [SearchSpace {
-    kind: "pooled",
-    candidates: &[&[]],
-    values: &[
+pub const SEARCH: [SearchSpace; 1] = [SearchSpace::new(
+    "pooled",
+    &[&[]],
+    &[
         ("train.schedule", &["linear"]),
         ("model.temperature", &["0.1", "0.15", "0.2", "0.07", "0.3"]),
         ("data.negatives", &["1024", "256"]),
@@ -37,7 +37,7 @@ pub const SEARCH: [SearchSpace; 1] = [SearchSpace {
         ("model.balance", &["0.0", "0.5", "1.0"]),
         ("train.lr", &["0.02", "0.01", "0.005", "0.04"]),
     ],
-}];
+)];
 
 section! {
     #[derive(Clone, Debug)]

@@ -11,7 +11,7 @@ use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::SavedModel;
 use sparsemill_family::{Data, Host, Workload};
 use sparsemill_kernels::Team;
-use sparsemill_ranking::saved::{self, SavedRecommender};
+use sparsemill_ranking::saved::{self, SavedRecommender, WithBiases};
 use sparsemill_store::tensors::{ReadRows, Tensor};
 use sparsemill_worker::{Assignment, Engine, MayGoOn, Model, RowSource, Share, Table, Worker};
 
@@ -20,7 +20,7 @@ use crate::first_weights;
 use crate::job::Job;
 use crate::network::{GATES, ITEMS};
 use crate::sample::Sampler;
-use crate::saved::{BIASES, WithBiases, read_tables, tensors};
+use crate::saved::{BIASES, read_tables, tensors};
 use crate::scorer::PooledScorer;
 
 impl Workload for Job {
@@ -136,7 +136,7 @@ impl Model for Job {
     fn save(&self, run: &Path, epoch: u32, trained: &mut dyn ReadRows) -> Result<()> {
         let (tensors, weights) = (
             tensors(self.data.items(), self.width()),
-            &mut WithBiases { trained, biases: self.biases() },
+            &mut WithBiases { trained, table: BIASES, biases: self.biases() },
         );
         saved::write(run, (&self.settings, &self.data), epoch, (&tensors, weights))
     }

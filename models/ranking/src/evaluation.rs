@@ -125,6 +125,16 @@ impl<'a> Evaluation<'a> {
         &self.users[place(users.start)..place(users.end)]
     }
 
+    /// How many of a user's positives come before the held-out ones.
+    fn known_len(&self, user: u32) -> usize {
+        self.data.history_of(user).len() + self.target.earlier_items(self.data, user).len()
+    }
+
+    /// What the model is told of a user, with repeats.
+    pub fn sequence_of(&self, user: u32) -> &'a [u32] {
+        self.data.sequence_of(user, self.known_len(user))
+    }
+
     /// About the number of items among which one user's are ranked.
     pub fn list_len(&self) -> usize {
         self.eval.negatives.min(self.data.items()) as usize + 1
@@ -157,7 +167,9 @@ impl<'a> Evaluation<'a> {
             let Some(own) = users.chunks(share).nth(thread) else { return };
             let mut ranker = Ranker::new(model, level);
             for block in own.chunks(block_len) {
-                let requests = Vec::from_iter(block.iter().map(|&user| recorder.request(user)));
+                let requests = Vec::from_iter(
+                    block.iter().map(|&user| recorder.request(user, model.reads_repeats())),
+                );
                 ranker.score(&requests, catalogue, |at, items, scores| {
                     recorder.record_scores(block[at], items, scores);
                 });
@@ -222,15 +234,15 @@ impl Recorder<'_> {
     }
 
     /// Like `candidates`, but the negatives of a whole catalogue are left to be sought.
-    fn request(&mut self, user: u32) -> Request {
+    fn request(&mut self, user: u32, with_repeats: bool) -> Request {
         let Evaluation { eval, data, target, ref popular, .. } = *self.evaluation;
-        let len = data.history_of(user).len() + target.earlier_items(data, user).len();
-        let request = Request {
-            user: Some(user),
-            history: data.positives_of(user)[..len].into(),
-            weights: data.positive_weights(user).map(|weights| weights[..len].into()),
-            ..Request::default()
+        let len = self.evaluation.known_len(user);
+        let (history, weights) = match with_repeats {
+            true => (self.evaluation.sequence_of(user), None),
+            false => (&data.positives_of(user)[..len], data.positive_weights(user)),
         };
+        let (history, weights) = (history.into(), weights.map(|weights| weights[..len].into()));
+        let request = Request { user: Some(user), history, weights, ..Request::default() };
         if !self.evaluation.ranks_all() {
             return Request { listed: self.candidates(user).into(), ..request };
         }

@@ -24,7 +24,7 @@ pub use self::evaluation::{Evaluation, Recorder, evaluate};
 pub use self::item_set::ItemSet;
 pub use self::job::{check, fit_batch_size, load};
 pub use self::metrics::METRICS;
-pub use self::model::{ItemVectors, ListScorer, Query, Scorer, VectorModel};
+pub use self::model::{ItemVectors, ListScorer, Query, Scorer, VectorModel, set_length};
 pub use self::recommender::recommender;
 pub use self::saved_evaluation::{evaluate_saved, evaluate_saved_vectors};
 pub use self::shares::{interactions_of, share_of, users_of};

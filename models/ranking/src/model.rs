@@ -9,7 +9,7 @@ use sparsemill_kernels::{Rows, SimdLevel};
 pub struct Query<'a> {
     /// `None` for a visitor.
     pub user: Option<u32>,
-    /// Oldest first. It may be empty.
+    /// Oldest first. It may be empty. It has repeats only for a model that reads them.
     pub history: &'a [u32],
     /// One for each item of the history, if the data has weights.
     pub weights: Option<&'a [f32]>,
@@ -50,6 +50,17 @@ pub trait VectorModel: Sync {
 
     /// `vector` is as wide as an item's row, and is zero beforehand.
     fn user_vector(&self, query: Query, vector: &mut [f32]);
+
+    /// The same for several queries, whose vectors lie end to end.
+    fn user_vectors(&self, queries: &[Query], vectors: &mut [f32]) {
+        let vectors = vectors.chunks_mut(self.items().width());
+        queries.iter().zip(vectors).for_each(|(&query, vector)| self.user_vector(query, vector));
+    }
+
+    /// Whether an item that a user had twice is in the history twice.
+    fn reads_repeats(&self) -> bool {
+        false
+    }
 }
 
 impl<M: VectorModel + ?Sized> VectorModel for &M {
@@ -59,6 +70,14 @@ impl<M: VectorModel + ?Sized> VectorModel for &M {
 
     fn user_vector(&self, query: Query, vector: &mut [f32]) {
         (**self).user_vector(query, vector);
+    }
+
+    fn user_vectors(&self, queries: &[Query], vectors: &mut [f32]) {
+        (**self).user_vectors(queries, vectors);
+    }
+
+    fn reads_repeats(&self) -> bool {
+        (**self).reads_repeats()
     }
 }
 
@@ -80,6 +99,10 @@ pub trait Scorer: Sync {
     /// If not, a visitor gets the items that are most like their own.
     fn scores_visitors(&self) -> bool {
         true
+    }
+
+    fn reads_repeats(&self) -> bool {
+        self.vectors().is_some_and(VectorModel::reads_repeats)
     }
 }
 
@@ -126,7 +149,7 @@ impl Cosine {
     pub fn of(rows: Rows, items: usize) -> Self {
         let width = rows.width();
         let mut rows = Vec::from_iter((0..items as u32).map(|item| rows.weights(item))).concat();
-        rows.chunks_mut(width).for_each(normalize);
+        rows.chunks_mut(width).for_each(|row| _ = set_length(row, 1.0));
         Self(ItemVectors { width, rows, biases: vec![0.0; items] })
     }
 }
@@ -140,14 +163,14 @@ impl VectorModel for Cosine {
         for &item in query.history {
             vector.iter_mut().zip(self.0.row(item)).for_each(|(sum, value)| *sum += value);
         }
-        normalize(vector);
+        set_length(vector, 1.0);
     }
 }
 
-/// A row of zeros stays as it is.
-fn normalize(row: &mut [f32]) {
+/// Returns the length before. A row of zeros stays as it is.
+pub fn set_length(row: &mut [f32], wanted: f32) -> f32 {
     let length = row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-    if length > 0.0 {
-        row.iter_mut().for_each(|value| *value = (f64::from(*value) / length) as f32);
-    }
+    let factor = if length > 0.0 { f64::from(wanted) / length } else { 0.0 };
+    row.iter_mut().for_each(|value| *value = (f64::from(*value) * factor) as f32);
+    length as f32
 }

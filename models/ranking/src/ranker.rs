@@ -91,14 +91,12 @@ impl<'a> Ranker<'a> {
         let Self { vectors, score_list, users, search, lists, items, scores } = self;
         let width = vectors.map_or(0, |model| model.items().width());
         let lists = &mut lists[..requests.len()];
-        for (at, (request, Shortlist { excluded, .. })) in
-            requests.iter().zip(&mut *lists).enumerate()
-        {
-            if let Some(model) = vectors {
-                let vector = &mut users.row_mut(at).as_flattened_mut()[..width];
-                vector.fill(0.0);
-                model.user_vector(request.query(), vector);
-            }
+        if let Some(model) = vectors {
+            let mut all = vec![0.0; requests.len() * width];
+            model.user_vectors(&Vec::from_iter(requests.iter().map(Request::query)), &mut all);
+            all.chunks(width).enumerate().for_each(|(at, vector)| users.set_row(at, vector));
+        }
+        for (request, Shortlist { excluded, .. }) in requests.iter().zip(&mut *lists) {
             if let Some(Catalogue { places, .. }) = catalogue {
                 let places = request.excluded.iter().map(|&item| places[item as usize]);
                 excluded.clear();

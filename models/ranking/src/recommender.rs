@@ -1,6 +1,6 @@
 //! A saved model's best items for its users, for a visitor, and beside an item.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use sparsemill_core::Result;
@@ -78,7 +78,12 @@ impl Recommender for Answers {
                     Subjects::Users(ids) => self.rank_users(&ids[some], offer, search, popular)?,
                     Subjects::Visitor([]) => vec![popular.iter().copied().take(offer.k).collect()],
                     Subjects::Visitor(history) => {
-                        best(&[visitor(history, offer.includes_seen)], offer.k, search)
+                        let history = if model.reads_repeats() {
+                            history.into()
+                        } else {
+                            without_repeats(history)
+                        };
+                        best(&[visitor(&history, offer.includes_seen)], offer.k, search)
                     }
                     Subjects::Items(ids) => {
                         let rows =
@@ -131,10 +136,14 @@ impl Answers {
 
     fn request(&self, run: &SeenRun, user: usize, offer: Offer) -> Request {
         let seen = if offer.includes_seen { &[] } else { run.items(user) };
+        let (history, weights) = match run.repeats(user) {
+            [] => (run.history(user), run.weights(user)),
+            sequence => (sequence, None),
+        };
         Request {
             user: Some(user as u32),
-            history: run.history(user).into(),
-            weights: run.weights(user).map(Vec::from),
+            history: history.into(),
+            weights: weights.map(Vec::from),
             listed: Vec::new(),
             excluded: [seen, self.seen.disliked(user)].concat(),
         }
@@ -152,6 +161,15 @@ impl Answers {
         let most_disliked = self.dislikes_of_unknown.values().map(Vec::len).max().unwrap_or(0);
         top_k(offer.items.iter().map(|&item| (item, logit(item))), offer.k + most_disliked)
     }
+}
+
+/// An item counts once, at its latest place.
+fn without_repeats(history: &[u32]) -> Vec<u32> {
+    let mut later = HashSet::new();
+    let mut items =
+        Vec::from_iter(history.iter().rev().copied().filter(|&item| later.insert(item)));
+    items.reverse();
+    items
 }
 
 fn visitor(history: &[u32], includes_seen: bool) -> Request {

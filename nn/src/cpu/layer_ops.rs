@@ -288,4 +288,23 @@ impl LayerOps for Cpu {
         }
         Ok(result)
     }
+
+    fn class_loss(&mut self, logits: Tensor, classes: &[u32]) -> Result<Tensor> {
+        let result = self.allocate(logits.rows, logits.columns);
+        let [logits, gradient] = pick(&mut self.matrices, [logits, result]);
+        for (row, &class) in classes.iter().enumerate() {
+            let logits = &logits.row(row).as_flattened()[..result.columns];
+            let shares = &mut gradient.row_mut(row).as_flattened_mut()[..result.columns];
+            let top = logits.iter().copied().fold(f32::MIN, f32::max);
+            shares
+                .iter_mut()
+                .zip(logits)
+                .for_each(|(share, logit)| *share = libm::expf(logit - top));
+            let sum: f32 = shares.iter().sum();
+            self.loss += f64::from(libm::logf(sum) + top - logits[class as usize]);
+            shares.iter_mut().for_each(|share| *share /= sum);
+            shares[class as usize] -= 1.0;
+        }
+        Ok(result)
+    }
 }

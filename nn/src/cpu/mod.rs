@@ -1,9 +1,12 @@
 //! The operations in SIMD code, on one thread.
 
+mod attention;
+mod attention_ops;
 mod contrast;
 mod fields;
 mod layer_ops;
 mod pool;
+mod sharded;
 mod step;
 mod vector;
 
@@ -12,6 +15,7 @@ use sparsemill_core::Result;
 use sparsemill_kernels::matmul::Matrix;
 use sparsemill_kernels::{Dropout, SimdLevel, with_simd};
 
+pub use self::sharded::ShardedCpu;
 pub use self::step::CpuKernels;
 use self::vector::{add_scaled, blend, dot, scale, set_scaled};
 use crate::backend::{Backend, Contrast, MIN_SQUARED_NORM, Pooling, Tensor};
@@ -24,6 +28,7 @@ pub struct Cpu {
     widths: Vec<usize>,
     in_use: usize,
     scratch: contrast::Scratch,
+    attention: attention::Scratch,
     /// Room for a product to mark its zeros in.
     masks: Vec<u64>,
     loss: f64,
@@ -31,8 +36,8 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(level: SimdLevel) -> Self {
-        let (matrices, widths, scratch, masks) = Default::default();
-        Self { level, matrices, widths, in_use: 0, scratch, masks, loss: 0.0 }
+        let (matrices, widths, scratch, attention, masks) = Default::default();
+        Self { level, matrices, widths, in_use: 0, scratch, attention, masks, loss: 0.0 }
     }
 
     /// Its values are left from earlier steps, but its padding is zeros.

@@ -51,7 +51,7 @@ impl<N: Network> ThreadKernels for CpuKernels<'_, N> {
 }
 
 impl Cpu {
-    fn copy_in(&mut self, table: Rows, slots: &[u32]) -> Tensor {
+    pub(super) fn copy_in(&mut self, table: Rows, slots: &[u32]) -> Tensor {
         let tensor = self.allocate(slots.len(), table.width());
         let matrix = &mut self.matrices[tensor.index];
         with_simd!(self.level, simd => for (at, &slot) in slots.iter().enumerate() {
@@ -61,7 +61,7 @@ impl Cpu {
         tensor
     }
 
-    fn copy_out(&self, Tensor { index, columns, .. }: Tensor, floats: &mut [f32]) {
+    pub(super) fn copy_out(&self, Tensor { index, columns, .. }: Tensor, floats: &mut [f32]) {
         with_simd!(self.level, simd => for (row, to) in floats.chunks_exact_mut(columns).enumerate() {
             copy_from(simd, to, self.matrices[index].row(row));
         });

@@ -7,20 +7,54 @@ use sparsemill_core::profile::Phase;
 use sparsemill_core::traffic::Traffic;
 use sparsemill_cuda::{DeviceRows, Gpu};
 use sparsemill_store::tensors::ReadRows;
-use sparsemill_worker::{Compute, Resident, Resources, Slice, TrainStep};
+use sparsemill_worker::{
+    Compute, ParameterStore, Resident, Resources, Slice, SliceKeys, TrainStep,
+};
 
 use super::backend::Cuda;
-use crate::backend::Backend;
+use crate::backend::{Backend, Tensor};
 use crate::network::{Inputs, Network};
 
 pub struct GpuCompute<'a, N> {
-    network: &'a N,
-    backend: Cuda,
+    pub(super) network: &'a N,
+    pub(super) backend: Cuda,
 }
 
 impl<'a, N> GpuCompute<'a, N> {
     pub fn new(network: &'a N, backend: Cuda) -> Self {
         Self { network, backend }
+    }
+
+    /// Returns the loss of earlier steps if that is due, and each table's rows for this one.
+    pub(super) fn begin<K>(
+        &mut self,
+        &TrainStep { epoch, number, .. }: &TrainStep,
+        keys: &[SliceKeys<K>],
+        (store, resident): (&ParameterStore<DeviceRows>, &Resident),
+    ) -> Result<(f64, Vec<Tensor>)> {
+        let is_due = number.is_multiple_of(Gpu::STEPS_PER_OUTCOME);
+        let loss = if is_due { self.take_loss(epoch)? } else { 0.0 };
+        self.backend.begin_step();
+        self.backend.queue.step = number;
+        let tables = store.rows(resident).into_iter().zip(keys).enumerate();
+        let rows = tables
+            .map(|(at, (source, keys))| self.backend.copy_in(source, store.width(at), &keys.slots));
+        Ok((loss, rows.collect::<Result<_>>()?))
+    }
+
+    pub(super) fn update<K>(
+        &mut self,
+        (step, resident): (&TrainStep, &Resident),
+        (keys, gradients): (&[SliceKeys<K>], &[Tensor]),
+        Resources { store, profiler, .. }: &mut Resources<DeviceRows>,
+    ) -> Result<()> {
+        for (table, target) in store.update_targets(resident, step.applied).into_iter().enumerate()
+        {
+            self.backend.update(target, &keys[table].slots, gradients[table])?;
+        }
+        self.backend.queue.flush()?;
+        profiler.lap(Phase::Compute);
+        Ok(())
     }
 
     /// Waits for the steps so far.
@@ -45,31 +79,21 @@ impl<N: Network> Compute for GpuCompute<'_, N> {
 
     fn train(
         &mut self,
-        &TrainStep { epoch, number, applied, .. }: &TrainStep,
+        step: &TrainStep,
         slices: &[Slice<N::Batch>],
         resident: &Resident,
-        Resources { store, profiler, .. }: &mut Resources<DeviceRows>,
+        resources: &mut Resources<DeviceRows>,
     ) -> Result<f64> {
-        let is_due = number.is_multiple_of(Gpu::STEPS_PER_OUTCOME);
-        let loss = if is_due { self.take_loss(epoch)? } else { 0.0 };
-        let (slice @ Slice { batch, keys }, backend) = (&slices[0], &mut self.backend);
-        backend.begin_step();
-        backend.queue.step = number;
-        let (mut rows, mut gradients) = (Vec::new(), Vec::new());
-        for (table, (source, keys)) in store.rows(resident).into_iter().zip(keys).enumerate() {
-            rows.push(backend.copy_in(source, store.width(table), &keys.slots)?);
-            gradients.push(backend.zeros(keys.slots.len(), store.width(table))?);
-        }
+        let slice @ Slice { batch, keys } = &slices[0];
+        let (loss, rows) = self.begin(step, keys, (&resources.store, resident))?;
+        let backend = &mut self.backend;
+        let gradients = rows.iter().map(|rows| backend.zeros(rows.rows, rows.columns));
+        let gradients = gradients.collect::<Result<Vec<_>>>()?;
         if !slice.is_empty() {
             let places = &Vec::from_iter(keys.iter().map(|keys| &keys.places[..]));
             self.network.backward(backend, Inputs { batch, rows: &rows, places }, &gradients)?;
         }
-        for (table, target) in store.update_targets(resident, applied).into_iter().enumerate() {
-            backend.update(target, &keys[table].slots, gradients[table])?;
-        }
-        backend.queue.flush()?;
-        profiler.lap(Phase::Compute);
-        Ok(loss)
+        self.update((step, resident), (keys, &gradients), resources).map(|()| loss)
     }
 
     fn finish(&mut self, epoch: u32) -> Result<(f64, Traffic)> {

@@ -7,8 +7,8 @@ use sparsemill_core::Result;
 use super::backend::{Cuda, group_by_row};
 use super::product::Store;
 use super::program::{
-    AddingColumns, Biasing, Combining, Embedding, EmbeddingBack, Interacting, Judging, Mapping,
-    Matrix,
+    AddingColumns, Biasing, Classifying, Combining, Embedding, EmbeddingBack, Interacting, Judging,
+    Mapping, Matrix,
 };
 use crate::backend::{Backend, Tensor};
 use crate::layer_ops::{Bags, LayerOps, pair_count};
@@ -205,6 +205,18 @@ impl LayerOps for Cuda {
             let (labels, gradients, progress) = (on.at(labels), gradients.values, on.progress);
             let args = Judging { logits, labels, gradients, progress };
             on.kernels.logistic_loss.launch(logits.row_threads(), &args)
+        });
+        Ok(result)
+    }
+
+    fn class_loss(&mut self, logits: Tensor, classes: &[u32]) -> Result<Tensor> {
+        let result = self.queue.allocate(logits.rows, logits.columns)?;
+        let (classes, [logits, gradients]) =
+            (self.queue.list(classes), self.matrices([logits, result]));
+        self.queue.push(move |on| {
+            let args =
+                Classifying { logits, gradients, classes: on.at(classes), progress: on.progress };
+            on.kernels.class_loss.launch(logits.row_threads(), &args)
         });
         Ok(result)
     }

@@ -4,6 +4,7 @@ use sparsemill_cuda::arguments::{Dropout, Rule, Table};
 use sparsemill_cuda::driver::{self, Ptr, THREADS};
 use sparsemill_cuda::{constants, cuda_kernels, cuda_structs, device_files, preamble};
 
+use crate::attention_ops::NORM_EPSILON;
 use crate::backend::MIN_SQUARED_NORM;
 
 const WARP: usize = 32;
@@ -47,6 +48,13 @@ cuda_kernels! {
         pair_products: Interacting,
         pair_products_backward: Interacting,
         logistic_loss: Judging,
+        class_loss: Classifying,
+        rms_norm: Rescaling,
+        rms_norm_backward: Rescaling,
+        attend: Attending,
+        attend_to_queries: Attending,
+        attend_to_keys: Attending,
+        attend_to_bias: Attending,
     }
 }
 
@@ -265,6 +273,43 @@ cuda_structs! {
         gradients: Ptr<f32>,
         progress: Progress,
     }
+
+    struct Classifying {
+        logits: Matrix,
+        gradients: Matrix,
+        classes: Ptr<u32>,
+        progress: Progress,
+    }
+
+    /// The forward pass has no gradient, and the backward pass takes the input's as `input`.
+    struct Rescaling {
+        input: Matrix,
+        normalized: Matrix,
+        gradient: Matrix,
+        factors: Ptr<f32>,
+    }
+
+    /// What the backward pass needs of one head of one query.
+    struct QuerySums {
+        /// The log of the softmax's denominator.
+        log_sum: f32,
+        /// The mean of the shares' gradients, weighted by the shares.
+        mean: f32,
+    }
+
+    struct Attending {
+        projections: Matrix,
+        bias: Matrix,
+        /// A row for each head of each position: the results, or else their gradients.
+        heads: Matrix,
+        of_projections: Matrix,
+        /// A row for each head of each sequence, like the bias's.
+        of_bias: Matrix,
+        /// Where each sequence starts, and for each position its sequence.
+        starts: Ptr<u32>,
+        sequences: Ptr<u32>,
+        sums: Ptr<QuerySums>,
+    }
 }
 
 impl Matrix {
@@ -304,6 +349,7 @@ pub fn source() -> String {
     preamble()
         + &constants(sizes)
         + &format!("constexpr float MIN_SQUARED_NORM = {MIN_SQUARED_NORM:e}f;\n")
+        + &format!("constexpr float NORM_EPSILON = {NORM_EPSILON:e}f;\n")
         + &declarations()
         + &Kernels::declarations()
         + device_files!(
@@ -312,6 +358,7 @@ pub fn source() -> String {
             "pool.cu",
             "product.cu",
             "contrast.cu",
-            "layers.cu"
+            "layers.cu",
+            "attention.cu"
         )
 }

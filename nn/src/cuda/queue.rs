@@ -80,6 +80,11 @@ impl Queue {
         }
     }
 
+    /// Launches the work, and lets the memory of the tensors that were made after `last` be used again.
+    pub fn free_after(&mut self, last: Tensor) -> Result<()> {
+        self.flush().map(|()| self.in_use = last.index + 1)
+    }
+
     /// Its values are left from earlier steps.
     pub fn allocate(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
         let index = self.in_use;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ndarray::{Array2, ArrayView1, Axis, s};
 use sparsemill_core::Result;
 
-use super::Reference;
+use super::{Reference, softmax};
 use crate::backend::Tensor;
 use crate::layer_ops::{Bags, LayerOps};
 
@@ -179,6 +179,17 @@ impl LayerOps for Reference {
         for (value, label) in values.iter_mut().zip(labels.iter().copied().map(f64::from)) {
             self.loss += value.max(0.0) + (-value.abs()).exp().ln_1p() - label * *value;
             *value = 1.0 / (1.0 + (-*value).exp()) - label;
+        }
+        Ok(self.add(values))
+    }
+
+    fn class_loss(&mut self, logits: Tensor, classes: &[u32]) -> Result<Tensor> {
+        let mut values = self.copy(logits);
+        for (mut row, &class) in values.rows_mut().into_iter().zip(classes) {
+            let shares = softmax(row.view());
+            row.assign(&shares);
+            self.loss -= row[class as usize].ln();
+            row[class as usize] -= 1.0;
         }
         Ok(self.add(values))
     }

@@ -1,5 +1,6 @@
 //! Every operation as its formula reads, in float64.
 
+mod attention_ops;
 mod layer_ops;
 
 use ndarray::{Array1, Array2, ArrayView1, Axis};
@@ -25,6 +26,12 @@ impl Reference {
     fn copy(&self, tensor: Tensor) -> Array2<f64> {
         self.tensors[tensor.index].clone()
     }
+}
+
+fn softmax(logits: ArrayView1<f64>) -> Array1<f64> {
+    let top = logits.fold(f64::MIN, |top, &logit| top.max(logit));
+    let shares = logits.mapv(|logit| (logit - top).exp());
+    &shares / shares.sum()
 }
 
 /// Each term of a pooled row: its gate, its entry's row, and its factor.

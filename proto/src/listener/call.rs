@@ -60,6 +60,11 @@ impl Call {
         Self { budget: Arc::clone(budget), connection: Arc::clone(connection), state: state.into() }
     }
 
+    pub fn of<T>(request: &tonic::Request<T>) -> Result<Arc<Self>, Status> {
+        let call = request.extensions().get::<Arc<Self>>().cloned();
+        call.ok_or_else(|| Status::internal("the call has no budget"))
+    }
+
     /// Releases the last request and its reply. The messages until `end_request` are one request.
     pub fn begin_request(&self) {
         let mut state = self.state();

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use indicatif::HumanBytes;
 use sparsemill_core::node::Role;
 use sparsemill_core::orders::{Order, Report};
-use sparsemill_core::settings::Consistency;
-use sparsemill_core::{Result, machine};
+use sparsemill_core::settings::{Consistency, Task};
+use sparsemill_core::{Failure, Result, machine};
+use sparsemill_datasets::DatasetLoader;
+use sparsemill_datasets::graphs::{Graph, Parts};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::{Member, transport};
 use sparsemill_server::{JobIdentity, Server};
@@ -13,6 +16,8 @@ use sparsemill_store::checkpoint;
 
 use super::Daemon;
 use crate::addresses::{self, BoundListener};
+use crate::console::LoadingView;
+use crate::run_folder;
 
 pub fn run(daemon: &Daemon) -> Result<()> {
     let (cluster, level) = (&daemon.cluster, SimdLevel::from_env()?);
@@ -33,12 +38,44 @@ pub fn run(daemon: &Daemon) -> Result<()> {
     let server = Arc::new(Server::new(job, level, cluster.server_memory));
     let (runtime, shutdown) =
         (transport::runtime("server", threads as usize)?, daemon.shutdown.clone());
-    let serving = sparsemill_server::serve(listener, Arc::clone(&server), daemon.access.clone());
-    runtime.spawn(async move { serving.await.map_err(|failure| shutdown.fail(failure)) });
-    let end = follow_orders(daemon, &member, &server);
+    let (served, access) = (Arc::clone(&server), daemon.access.clone());
+    let fail = move |end: Result<()>| end.map_err(|failure| shutdown.fail(failure));
+    let loaded = if daemon.settings.task == Task::Nodes {
+        let (serving, loader) = sparsemill_server::serve_with_graph(listener, served, access);
+        runtime.spawn(async move { fail(serving.await) });
+        load_parts(daemon, member.node.rank).map(|parts| loader.finish(parts))
+    } else {
+        runtime
+            .spawn(async move { fail(sparsemill_server::serve(listener, served, access).await) });
+        Ok(())
+    };
+    let end = loaded.and_then(|()| follow_orders(daemon, &member, &server));
     // Waiting for requests in progress would only delay the exit.
     runtime.shutdown_background();
     end.map_err(|failure| member.fail(failure))
+}
+
+/// This server's parts of the job's graph.
+fn load_parts(Daemon { args, settings, cluster, .. }: &Daemon, rank: u32) -> Result<Parts> {
+    let graph = match args.job.source.config.as_deref().filter(|_| args.supervised) {
+        Some(config) => Graph::open_snapshot(&run_folder::snapshot_of(config), &settings.data)?,
+        None => DatasetLoader::from_env().open_graph(
+            &settings.data,
+            settings.graph_parts(),
+            &LoadingView::default(),
+        )?,
+    };
+    let (rank, servers) = (rank as usize, cluster.servers as usize);
+    let bytes = graph.part_bytes().iter().skip(rank).step_by(servers).sum();
+    if let Some(limit) = cluster.server_memory.filter(|&limit| bytes > limit) {
+        return Err(Failure::input(format!(
+            "its part of the graph takes {}, and cluster.server_memory is {}; raise that, or add servers",
+            HumanBytes(bytes),
+            HumanBytes(limit)
+        )));
+    }
+    tracing::info!("loading {} of the graph", HumanBytes(bytes));
+    Ok(graph.load_parts((rank, servers))?)
 }
 
 fn follow_orders(daemon: &Daemon, member: &Member, server: &Arc<Server>) -> Result<()> {

@@ -20,7 +20,7 @@ use crate::run_folder::read_metrics;
 /// Adam's `eps` is large, so that rounding does not grow.
 const TRAINING: &str = "train={epochs: 3, batch_size: 150, lr: 0.005, eps: 1e-3, weight_decay: 0.01, embedding_l2: 0.01, threads: 1}";
 const RATINGS: Subject = Subject {
-    data: ratings,
+    files: &[("data.csv", ratings)],
     settings: &[
         "data={holdout: last, min_rating: none}",
         "model={kind: neumf, dropout: 0.1, init_std: 0.3}",
@@ -29,12 +29,20 @@ const RATINGS: Subject = Subject {
     metric: ("ndcg", "NDCGs"),
 };
 const CLICKS: Subject = Subject {
-    data: clicks,
+    files: &[("data.csv", clicks)],
     settings: &[
         "data={holdout: 25%, validation: none}",
         "model={factors: 6, layers: [12], dropout: 0.1, init_std: 0.3}",
     ],
     metric: ("auc", "AUCs"),
+};
+const GRAPH: Subject = Subject {
+    files: &[("graph/edges.csv", edges), ("graph/nodes.csv", nodes)],
+    settings: &[
+        "model={kind: sage, layers: [9], fanout: [3, 2], dropout: 0.1}",
+        "train={batch_size: 40, embedding_l2: null}",
+    ],
+    metric: ("accuracy", "accuracies"),
 };
 /// TF32 rounds coarsely, and plain SGD does not magnify that.
 const SGD: &str = "train={optimizer: sgd, lr: 0.05, eps: null, epochs: 2}";
@@ -45,11 +53,16 @@ const CPU: &str = "train.device=cpu";
 const USERS: u64 = 24;
 const ITEMS: u32 = 48;
 const CLICK_ROWS: u64 = 500;
+const NODES: u32 = 120;
 const LOG_LINES: usize = 10;
+
+/// A path, and what makes the file's text.
+type DataFile = (&'static str, fn() -> String);
 
 /// What the jobs on one kind of data have in common.
 struct Subject {
-    data: fn() -> String,
+    /// The data is the one file, or else their folder.
+    files: &'static [DataFile],
     settings: &'static [&'static str],
     /// Its field, and its name in the findings.
     metric: (&'static str, &'static str),
@@ -78,6 +91,8 @@ pub fn checks() -> Vec<Check> {
     const PIPELINE: &str =
         "cluster={mode: pipeline, consistency: bsp, micro_batches: 2, stages: [{}, {}]}";
     const POOLED: &str = "model={kind: pooled, factors: 16}";
+    const SASREC: &str =
+        "model={kind: sasrec, factors: 8, blocks: 1, max_length: 3, temperature: 0.3}";
     const DLRM: &str = "model={kind: dlrm, bottom_layers: [8]}";
     const ROWWISE: &str = "train.optimizer=rowwise_adagrad";
     const CACHED_KEYS: &str = "cluster={workers: 1, cache: {policy: lru, bound: 3, capacity: 50%}}";
@@ -95,6 +110,12 @@ pub fn checks() -> Vec<Check> {
         job("jobs/pipeline", &[CUDA, PIPELINE, NO_RESTARTS, SGD], TF32).needing(CUBLAS),
         job_on(&CLICKS, "jobs/deepfm", &[CUDA, "model.kind=deepfm"], FLOAT32),
         job_on(&CLICKS, "jobs/dlrm", &[CUDA, DLRM, ROWWISE, CACHED_KEYS, NO_RESTARTS], FLOAT32),
+        job(
+            "jobs/sasrec",
+            &[CUDA, SASREC, "data.negatives=20", "train={epochs: 2, embedding_l2: null}"],
+            FLOAT32,
+        ),
+        job_on(&GRAPH, "jobs/sage", &[CUDA], FLOAT32),
         Check::new("jobs/resume", |folder| {
             stop_and_resume(&Job::new(folder, "jobs/resume", (&RATINGS, &[CUDA]))?)
         }),
@@ -137,15 +158,21 @@ fn stop_and_resume(job: &Job) -> Result<()> {
 fn compare(other: &str, differences: Differences, tolerance: Tolerance) -> Result<()> {
     send_differences(&format!("against {other}"), &differences)?;
     let Tolerance { losses, weights, metric } = tolerance;
-    [("losses", losses), ("weights", weights), ("NDCGs", metric), ("AUCs", metric)]
-        .into_iter()
-        .try_for_each(|(what, tolerance)| match differences.get(what) {
-            Some(&found) if found > tolerance || found.is_nan() => Err(Failure::run(format!(
-                "the {what} differ from those of {other} by {found:.1e} of their size, and only \
+    [
+        ("losses", losses),
+        ("weights", weights),
+        ("NDCGs", metric),
+        ("AUCs", metric),
+        ("accuracies", 2.0 * metric),
+    ]
+    .into_iter()
+    .try_for_each(|(what, tolerance)| match differences.get(what) {
+        Some(&found) if found > tolerance || found.is_nan() => Err(Failure::run(format!(
+            "the {what} differ from those of {other} by {found:.1e} of their size, and only \
                  {tolerance:.0e} is allowed"
-            ))),
-            _ => Ok(()),
-        })
+        ))),
+        _ => Ok(()),
+    })
 }
 
 struct Job {
@@ -182,13 +209,20 @@ impl Job {
     ) -> Result<Self> {
         let job =
             Self { folder: scratch.join(name), cache: cache_folder(scratch), subject, settings };
-        let written =
-            fs::create_dir_all(&job.folder).and_then(|()| fs::write(job.data(), (subject.data)()));
-        written.map_err(|cause| Failure::writing(&job.data(), cause)).map(|()| job)
+        for (name, text) in subject.files {
+            let path = job.folder.join(name);
+            let written = path
+                .parent()
+                .map_or(Ok(()), fs::create_dir_all)
+                .and_then(|()| fs::write(&path, text()));
+            written.map_err(|cause| Failure::writing(&path, cause))?;
+        }
+        Ok(job)
     }
 
     fn data(&self) -> PathBuf {
-        self.folder.join("data.csv")
+        let first = self.subject.files[0].0;
+        self.folder.join(first.split_once('/').map_or(first, |(folder, _)| folder))
     }
 
     fn train(&self, run: &str, changes: &[&str]) -> Result<Run> {
@@ -281,4 +315,21 @@ fn clicks() -> String {
         format!("{},s{site},{price},{tags}\n", u8::from(draw(3, 30) < site))
     });
     "label,site,price,tags\n".to_owned() + &String::from_iter(rows)
+}
+
+fn nodes() -> String {
+    let rows = (0..NODES).map(|node| {
+        let [first, second] = Stream::new(node.into(), "doctor").normal_pair(0);
+        let split = ["train", "test"][usize::from(node >= 2 * NODES / 3)];
+        format!("{node},{},{split},{:.3},{second:.3}\n", node % 3, first + (node % 3) as f32)
+    });
+    "node,label,split,first,second\n".to_owned() + &String::from_iter(rows)
+}
+
+/// Each joins two nodes of one class.
+fn edges() -> String {
+    let other =
+        |edge: u32| (edge + 3 * Stream::new(edge.into(), "doctor").below(0, NODES / 3)) % NODES;
+    let rows = (0..2 * NODES).map(|edge| format!("{},{}\n", edge % NODES, other(edge)));
+    "source,target\n".to_owned() + &String::from_iter(rows)
 }

@@ -4,7 +4,6 @@ mod formats;
 mod listing;
 mod parquet_file;
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use sparsemill_core::{Failure, Result, machine};
@@ -40,11 +39,7 @@ pub fn run(args: &RecommendArgs, shutdown: &Shutdown) -> Result<()> {
 
 fn for_visitor(args: &RecommendArgs, lister: &Lister) -> Result<()> {
     let ([_, items], ids) = (lister.recommender.ids(), args.history.iter().map(String::as_str));
-    // As in a user's history, an item counts once, at its latest place.
-    let mut later = HashSet::new();
-    let rows = ids.clone().rev().filter_map(|id| Some(items.row_of(id)? as u32));
-    let mut history = Vec::from_iter(rows.filter(|&row| later.insert(row)));
-    history.reverse();
+    let history = Vec::from_iter(ids.clone().filter_map(|id| Some(items.row_of(id)? as u32)));
     let unknown = Vec::from_iter(ids.filter(|id| items.row_of(id).is_none()));
     if !unknown.is_empty() {
         let outcome = match history.is_empty() {

@@ -63,7 +63,8 @@ pub fn run(args: &TuneArgs, shutdown: &Shutdown) -> Result<()> {
     let spent_before =
         best(&trials).map_or(0.0, |_| trials.iter().map(|trial| trial.seconds).sum());
     let budget = Budget { start, total, spent_before, refit_ratio: refit_ratio(&*workload) };
-    let tuner = Tuner { run, searcher: Searcher::new(&job), budget, level };
+    let has_order = workload.data().interactions().is_some_and(|data| data.has_order());
+    let tuner = Tuner { run, searcher: Searcher::new(&job, has_order, total), budget, level };
     tuner.search(&mut trials).inspect_err(|_| tuning::abandon_if_empty(run))?;
     let Some(winner) = best(&trials) else {
         return Err(Failure::run(
@@ -138,7 +139,7 @@ fn load_in_time(job: &mut Job, budget: Duration, shutdown: &Shutdown) -> Result<
     spawned.map_err(|cause| Failure::run(format!("cannot start a thread: {cause}")))?;
     let workload = job.load()?;
     let Some(summary) = workload.data().interactions().map(|data| data.summary()) else {
-        let problem = "the validation rows do not have both classes, so `tune` has nothing to \
+        let problem = "there are no validation rows, or not of both classes, so `tune` has nothing to \
                        choose by; give data.validation a larger share, or use `sparsemill train`";
         return workload.data().can_validate().then_some(workload).ok_or(Failure::input(problem));
     };

@@ -2,6 +2,8 @@
 //! candidates come first, and then moves of one key at a time from the best trial so far. The choice
 //! depends only on the earlier trials, so a search that is resumed goes on as it would have.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use sparsemill_core::Result;
 use sparsemill_core::schedule::Schedule;
@@ -27,15 +29,18 @@ pub struct Searcher<'a> {
     job: &'a Job,
     /// In order of promise.
     spaces: Vec<&'static SearchSpace>,
+    budget: Duration,
 }
 
 impl<'a> Searcher<'a> {
-    pub fn new(job: &'a Job) -> Self {
-        let mut searcher = Self { job, spaces: Vec::new() };
+    pub fn new(job: &'a Job, has_order: bool, budget: Duration) -> Self {
+        let mut searcher = Self { job, spaces: Vec::new(), budget };
         let all = families::ALL.iter().rev().flat_map(|family| family.search_spaces());
         let is_searched = |space: &&SearchSpace| {
             space.kind == job.settings.model.kind
-                || (!space.candidates.is_empty() && !searcher.is_fixed("model.kind"))
+                || (!space.candidates.is_empty()
+                    && (has_order || !space.needs_order)
+                    && !searcher.is_fixed("model.kind"))
         };
         searcher.spaces = all.filter(is_searched).collect();
         searcher.spaces.sort_by_key(|space| space.kind != GENERAL_KIND);
@@ -63,8 +68,17 @@ impl<'a> Searcher<'a> {
         let done = Vec::from_iter(resolved.map(|settings| settings.shared()));
         let of_kind =
             |kind: &'static str| trials.iter().copied().filter(move |it| it.kind() == kind);
-        let mut spaces =
-            Vec::from_iter(self.spaces.iter().map(|&space| (space, best(of_kind(space.kind)))));
+        let epoch_seconds = trials.first().map_or(0.0, |first| first.costs.epoch);
+        let is_affordable = |space: &&&SearchSpace| {
+            space.kind == self.job.settings.model.kind
+                || space.min_budget_epochs * epoch_seconds <= self.budget.as_secs_f64()
+        };
+        let mut spaces = Vec::from_iter(
+            self.spaces
+                .iter()
+                .filter(is_affordable)
+                .map(|&space| (space, best(of_kind(space.kind)))),
+        );
         // The kinds that have no score yet come last, in their order.
         let score = |leader: Option<&Trial>| leader.and_then(|it| it.score).unwrap_or(f64::MIN);
         spaces.sort_by(|first, second| score(second.1).total_cmp(&score(first.1)));

@@ -31,8 +31,11 @@ pub fn place_on_servers(
     let round_steps = MAX_UNSEEN_STEPS.min(bound / 2) / (cluster.workers - 1).max(1);
     let round_steps = (round_steps as usize).clamp(1, horizon);
     if table.kind == TableKind::Dense {
+        let has_rows = model.tables().iter().any(|table| table.kind != TableKind::Dense);
         return match cluster.consistency {
             Consistency::Bsp => Placement::Pulled,
+            // The cache is then for what is only read, and a message for each step costs little.
+            _ if !has_rows => Placement::Pulled,
             // Each round sends their change, and with other workers fetches them again.
             _ => Placement::Cached(CacheRules {
                 policy: CachePolicy::Lru,
@@ -40,6 +43,7 @@ pub fn place_on_servers(
                 writers: cluster.workers,
                 writers_per_update: 1.0,
                 damping_power: damping_power(model, cluster, table),
+                is_dense: true,
                 capacity: rows,
                 holds_all: true,
                 horizon,
@@ -66,6 +70,7 @@ pub fn place_on_servers(
         writers,
         writers_per_update: writers_per_update(settings, cluster, writers, rows),
         damping_power: damping_power(model, cluster, table),
+        is_dense: false,
         capacity,
         holds_all: capacity >= rows,
         horizon,

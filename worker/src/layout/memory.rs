@@ -26,6 +26,10 @@ impl Layout<'_> {
                 Placement::Held(keys) => (keys.end - keys.start) * bytes(spec.stride()),
                 Placement::Keyed { rows } => (rows * Table::bytes_per_row(spec)) as u64,
                 Placement::Pulled => in_flight,
+                // Its gradients are in the buffer that such tables share.
+                Placement::Sharded { .. } => {
+                    return bytes(floats_among_ranks(placement, spec, settings.workers()));
+                }
                 Placement::Mirrored { .. } | Placement::Reduced { .. } => {
                     bytes(floats_among_ranks(placement, spec, settings.workers()))
                 }
@@ -54,7 +58,9 @@ impl Layout<'_> {
                 Placement::Held(keys) => ((keys.end - keys.start) as usize, spec.stride()),
                 Placement::Keyed { rows } => (*rows, spec.stride()),
                 Placement::Pulled => (touched, 3 * spec.width),
-                Placement::Mirrored { .. } | Placement::Reduced { .. } => {
+                Placement::Mirrored { .. }
+                | Placement::Reduced { .. }
+                | Placement::Sharded { .. } => {
                     floats += floats_among_ranks(placement, spec, settings.workers());
                     (touched, 0)
                 }
@@ -96,6 +102,7 @@ fn floats_among_ranks(placement: &Placement, spec: &TableSpec, ranks: u32) -> us
         Placement::Reduced { rows, dense: Dense::Sharded } => {
             rows.div_ceil(ranks) * (stride + width) + 2 * rows * width
         }
+        Placement::Sharded { rows } => rows.div_ceil(ranks) * stride,
         _ => 0,
     }
 }

@@ -72,9 +72,12 @@ fn place(Assignment { model, workers_here, .. }: Assignment, share: &Share) -> V
     let is_held = |table: &Table| holds && table.kind == TableKind::Owned;
     let pulled_rows =
         |table: &Table| if is_held(table) { 0 } else { rows_used(table, share) as usize };
-    let place = |table: &Table| {
+    let place = |(at, table): (usize, &Table)| {
         let rows = table.rows as usize;
         match (table.kind, cluster.mode) {
+            _ if settings.shards_dense_weights() && model.blocks().contains(&at) => {
+                Placement::Sharded { rows }
+            }
             (TableKind::Dense, Mode::Hybrid(dense) | Mode::AllReduce(dense)) => {
                 Placement::Reduced { rows, dense }
             }
@@ -90,7 +93,7 @@ fn place(Assignment { model, workers_here, .. }: Assignment, share: &Share) -> V
             _ => place_on_servers(model, cluster, table, &pulled_rows),
         }
     };
-    tables.iter().map(place).collect()
+    tables.iter().enumerate().map(place).collect()
 }
 
 /// Rows fit if they take at most a quarter of this worker's share of the machine. A server on the

@@ -17,6 +17,7 @@ mod placed;
 mod placement;
 mod pulled;
 mod reduced;
+mod sharded;
 mod slab;
 mod transfer;
 
@@ -29,12 +30,13 @@ use sparsemill_core::traffic::Traffic;
 use sparsemill_kernels::{Rule, SimdLevel, Team};
 use sparsemill_store::{OptimizerStep, Slab, TableSpec};
 
-pub use self::cache::{CacheRules, cached_row_bytes};
+pub use self::cache::{CacheRules, CachedRows, ReadOnlyCache, cached_row_bytes};
 pub use self::collective::{Collective, GpuRanks};
 use self::keyed::Keyed;
 pub use self::placed::WriteBack;
 use self::placed::{PlacedTable, Planning, Step};
 pub use self::placement::Placement;
+use self::sharded::BlockBuffers;
 pub use self::slab::{RowSlab, RowSource};
 use crate::remote::{ExchangeKind, PushPull, ServerClient};
 
@@ -85,6 +87,8 @@ pub struct ParameterStore<S = Slab> {
     push_pull: Vec<PushPull>,
     remote: Option<ServerClient>,
     group: Option<Rc<dyn Collective<S>>>,
+    /// For the one sharded table that is gathered, if there are any.
+    block: Option<BlockBuffers<S>>,
     steps_done: u64,
     /// How many steps of the windows have their slots.
     planned: usize,
@@ -105,6 +109,7 @@ impl<S: RowSlab> ParameterStore<S> {
         }
         Ok(Self {
             tables,
+            block: BlockBuffers::for_tables(&specs, &placements, group.as_ref(), place, level)?,
             windows: specs.iter().map(|_| VecDeque::new()).collect(),
             spare_steps: Vec::new(),
             push_pull: specs.iter().map(|_| PushPull::default()).collect(),

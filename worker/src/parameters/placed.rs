@@ -48,6 +48,11 @@ pub trait PlacedTable<S: RowSlab> {
         None
     }
 
+    /// This rank's rows of a table that is gathered only while it is computed.
+    fn shard(&mut self) -> Option<&mut S> {
+        None
+    }
+
     /// Gives a step its slots, and asks for the rows that it lacks.
     fn plan(&mut self, _planning: Planning, _push_pull: &mut PushPull) -> Result<()> {
         Ok(())

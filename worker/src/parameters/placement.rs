@@ -17,6 +17,7 @@ use super::mirrored::Mirrored;
 use super::placed::PlacedTable;
 use super::pulled::Pulled;
 use super::reduced::Reduced;
+use super::sharded::Shard;
 use super::{CacheRules, Collective, NOT_PLACED, RowSlab};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +34,8 @@ pub enum Placement {
     Mirrored { rows: usize, step_rows: usize },
     /// Among the ranks, for a table that every step touches whole and that starts from `load`.
     Reduced { rows: usize, dense: Dense },
+    /// The same, but a rank has all its weights only while it computes that table.
+    Sharded { rows: usize },
 }
 
 impl Placement {
@@ -46,7 +49,7 @@ impl Placement {
         match *self {
             Self::Held(ref keys) => Some(keys.clone()),
             Self::Mirrored { rows, .. } | Self::Reduced { rows, .. } => Some(0..rows as u64),
-            Self::Keyed { .. } | Self::Pulled | Self::Cached(_) => None,
+            Self::Keyed { .. } | Self::Pulled | Self::Cached(_) | Self::Sharded { .. } => None,
         }
     }
 
@@ -56,7 +59,7 @@ impl Placement {
     }
 
     pub fn is_among_ranks(&self) -> bool {
-        matches!(self, Self::Mirrored { .. } | Self::Reduced { .. })
+        matches!(self, Self::Mirrored { .. } | Self::Reduced { .. } | Self::Sharded { .. })
     }
 
     pub(super) fn create<S: RowSlab>(
@@ -81,6 +84,7 @@ impl Placement {
                     Updater::new(level),
                 )?)
             }
+            Self::Sharded { rows } => Box::new(Shard::new(&spec, rows, among()?)?),
             Self::Reduced { rows, dense } => {
                 Box::new(Reduced::new(spec, (rows, dense), among()?, Updater::new(level))?)
             }
@@ -105,6 +109,7 @@ impl fmt::Display for Placement {
                 f.write_str("replicated, by all-reduce")
             }
             Self::Reduced { dense: Dense::Sharded, .. } => f.write_str("sharded among the ranks"),
+            Self::Sharded { .. } => f.write_str("sharded, and gathered while they are computed"),
         }
     }
 }

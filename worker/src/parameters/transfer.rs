@@ -166,6 +166,10 @@ impl<S: RowSlab> ParameterStore<S> {
         table: usize,
         keys: impl Iterator<Item = u64> + Clone,
     ) -> Result<Vec<f32>> {
+        if let Placement::Sharded { .. } = self.placements[table] {
+            let slots = Vec::from_iter(keys.map(|key| key as u32));
+            return self.read_block(Some((table, &slots))).map(Option::unwrap_or_default);
+        }
         let held = self.placements[table].resident_keys();
         let held = held.filter(|held| keys.clone().all(|key| held.contains(&key)));
         let Some((held, slab)) = held.zip(self.tables[table].whole()) else {

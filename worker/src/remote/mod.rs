@@ -1,5 +1,6 @@
 //! A worker's dealings with the servers: what each consistency puts in a request, and the figures.
 
+mod graph;
 mod links;
 mod push_pull;
 mod router;
@@ -13,6 +14,7 @@ use sparsemill_core::traffic::Traffic;
 use sparsemill_proto::wire;
 use sparsemill_store::{OptimizerStep, TableSpec};
 
+pub use self::graph::GraphClient;
 use self::links::Links;
 pub use self::links::{Contact, FRAMING_BYTES};
 pub use self::push_pull::PushPull;

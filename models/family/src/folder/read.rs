@@ -90,6 +90,12 @@ impl SavedModel {
         own.into_iter().chain([measured]).flatten().any(|known| *known == *data.fingerprint)
     }
 
+    /// For a family that keeps `split_fingerprint` and `data_size`.
+    pub fn data_identity(&self) -> DataIdentity {
+        let text = |field| self.description.get(field).and_then(Value::as_str).unwrap_or("").into();
+        DataIdentity { fingerprint: text("split_fingerprint"), size: text("data_size") }
+    }
+
     /// The `train.epochs` of the run that it finished.
     pub fn epochs(&self) -> u64 {
         self.count("epochs")

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use sparsemill_core::{Failure, Result};
+use sparsemill_store::tensors::Tensor;
 
 use super::DESCRIPTION_FILE;
 use super::files::ModelFiles;
@@ -75,6 +76,24 @@ impl TensorFile {
             .read_exact_at(bytemuck::cast_slice_mut(&mut read), at)
             .map_err(|cause| self.fault(cause))?;
         Ok(read)
+    }
+
+    /// A whole tensor of weights, which must be finite.
+    pub fn read_weights(&self, name: &str, dimensions: &[usize]) -> Result<Vec<f32>> {
+        let place = self.find(name, Dtype::F32, dimensions)?;
+        let weights: Vec<f32> = self.read(place, 0..dimensions.iter().product())?;
+        let finite = weights.iter().all(|weight| weight.is_finite()).then_some(weights);
+        finite.ok_or_else(|| self.fault(format!("{name} holds NaN or infinity")))
+    }
+
+    /// A dense table of this size, whose weights are `tensors` in their order.
+    pub fn read_dense(&self, tensors: &[Tensor], size: [usize; 2]) -> Result<Vec<f32>> {
+        let mut all = Vec::new();
+        for tensor in tensors {
+            all.extend(self.read_weights(&tensor.name, &tensor.dimensions)?);
+        }
+        all.resize(size.iter().product(), 0.0);
+        Ok(all)
     }
 
     /// For a file whose values are all of one type.

@@ -1,6 +1,7 @@
 //! A recommender's files in a model folder. What the weights mean is left to its family.
 
 mod ancestry;
+mod biases;
 mod read;
 mod seen;
 mod write;
@@ -9,9 +10,10 @@ use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::{DESCRIPTION_FILE, WEIGHTS_FILE};
 
 pub(crate) use self::ancestry::{Ancestry, MAY_INCLUDE_TRAINED, is_unrecorded};
+pub use self::biases::WithBiases;
 pub use self::read::{SavedRecommender, data_of};
 pub(crate) use self::seen::{Seen, SeenRun};
-pub use self::write::write;
+pub use self::write::{write, write_with_repeats};
 
 /// The two lists of ids, in the order in which arrays of them are kept.
 pub const USERS: usize = 0;

@@ -11,10 +11,16 @@ use sparsemill_core::text::printable;
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_datasets::{Dataset, History};
 use sparsemill_family::folder::{DESCRIPTION_FILE, Ids, SavedModel, TensorFile, WEIGHTS_FILE};
+use sparsemill_store::TableSpec;
 use sparsemill_store::tensors::Tensor;
+use sparsemill_worker::RowSource;
 
 use super::seen::Seen;
 use super::{DISLIKES_FILE, FILES, ID_FILES, ITEMS, TITLES_FILE, USERS, id_of, ids_of};
+
+/// Rows grow as they train, which changes no score but slows their learning. A warm start scales
+/// them all back, to this many times the size of fresh ones, so that every night learns as fast.
+const WARM_SCALE: f64 = 2.0;
 
 /// The data that a model was trained on.
 pub fn data_of(model: &SavedModel) -> DataIdentity {
@@ -89,6 +95,7 @@ impl<'a> SavedRecommender<'a> {
         Ok(History {
             titles: item_ids.iter().map(title).collect(),
             positives: seen.positives()?,
+            repeats: seen.repeats()?,
             dislikes: (0..user_ids.len()).map(|user| seen.disliked(user).into()).collect(),
             unlisted_dislikes: self.unlisted_dislikes()?,
             has_order: self.model.description.get("has_order").is_some_and(|has| has == true),
@@ -175,8 +182,32 @@ impl<'a> SavedRecommender<'a> {
         }
     }
 
+    /// For a warm start of a model that compares the directions of its items' rows. Gives `load` the
+    /// `saved` rows, and fresh ones for new items.
+    pub fn load_item_rows(
+        &self,
+        (data, spec): (&Dataset, &TableSpec),
+        mut saved: Vec<f32>,
+        load: impl FnOnce(RowSource) -> Result<()>,
+    ) -> Result<()> {
+        set_rms(&mut saved, WARM_SCALE * f64::from(spec.init.std));
+        let (initialize, stride) = (spec.initializer(), spec.stride());
+        load(&|first, rows| {
+            rows.fill(0.0);
+            rows.chunks_mut(stride).zip(first..).for_each(|(row, key)| initialize(key, row));
+            self.copy_rows((data, ITEMS), &saved, (first, stride), rows);
+            Ok(())
+        })
+    }
+
     fn row_by_id<'w>(&self, table: usize, id: &str, saved: &'w [f32]) -> Option<&'w [f32]> {
         let (row, count) = (self.ids[table].row_of(id)?, self.ids[table].count());
         saved.chunks(saved.len() / count).nth(row)
     }
+}
+
+fn set_rms(values: &mut [f32], wanted: f64) {
+    let squares: f64 = values.iter().map(|&value| f64::from(value).powi(2)).sum();
+    let factor = wanted / (squares / values.len() as f64).sqrt().max(f32::MIN_POSITIVE.into());
+    values.iter_mut().for_each(|value| *value = (f64::from(*value) * factor) as f32);
 }

@@ -20,6 +20,8 @@ pub struct Seen {
     trained: Option<Place>,
     disliked_offsets: Vec<i64>,
     disliked: Vec<u32>,
+    /// The offsets and the items of the histories with repeats, for a model that reads those.
+    repeats: Option<(Vec<i64>, Place)>,
     /// How many users have seen each item.
     pub item_counts: Vec<i64>,
 }
@@ -31,6 +33,8 @@ pub struct SeenRun<'a> {
     items: Vec<u32>,
     history: Option<Vec<u32>>,
     weights: Option<Vec<f32>>,
+    /// With where they start in the file.
+    repeats: (usize, Vec<u32>),
 }
 
 impl Seen {
@@ -61,6 +65,12 @@ impl Seen {
             disliked =
                 read_items(&file, file.find("disliked", Dtype::I32, &[len])?, 0..len, items)?;
         }
+        let mut repeats = None;
+        if has("sequence") {
+            let offsets = read_offsets("sequence_offsets")?;
+            let place = file.find("sequence", Dtype::I32, &[offsets[users] as usize])?;
+            repeats = Some((offsets, place));
+        }
         let items = file.find("items", Dtype::I32, &positives)?;
         Ok(Self {
             file,
@@ -71,6 +81,7 @@ impl Seen {
             trained,
             disliked_offsets,
             disliked,
+            repeats,
             item_counts,
         })
     }
@@ -78,7 +89,13 @@ impl Seen {
     pub fn read(&self, users: Range<usize>) -> Result<SeenRun<'_>> {
         let span = self.offsets[users.start] as usize..self.offsets[users.end] as usize;
         let items = |place| read_items(&self.file, place, span.clone(), self.item_counts.len());
+        let repeats = self.repeats.as_ref().map(|(offsets, place)| {
+            let span = offsets[users.start] as usize..offsets[users.end] as usize;
+            read_items(&self.file, *place, span.clone(), self.item_counts.len())
+                .map(|it| (span.start, it))
+        });
         Ok(SeenRun {
+            repeats: repeats.transpose()?.unwrap_or_default(),
             seen: self,
             start: span.start,
             items: items(self.items)?,
@@ -126,6 +143,13 @@ impl Seen {
         (0..users).map(of_user).collect()
     }
 
+    /// Of every user, as [`SeenRun::repeats`].
+    pub fn repeats(&self) -> Result<Vec<Vec<u32>>> {
+        let users = 0..if self.repeats.is_some() { self.offsets.len() - 1 } else { 0 };
+        let run = self.read(users.clone())?;
+        Ok(users.map(|user| run.repeats(user).into()).collect())
+    }
+
     pub fn disliked(&self, user: usize) -> &[u32] {
         &self.disliked
             [self.disliked_offsets[user] as usize..self.disliked_offsets[user + 1] as usize]
@@ -154,6 +178,14 @@ impl SeenRun<'_> {
     /// Oldest first, if the model knows their order.
     pub fn history(&self, user: usize) -> &[u32] {
         &self.history.as_ref().unwrap_or(&self.items)[self.span(user)]
+    }
+
+    /// The history with its repeats. It is empty if there are none, or if the model does not read them.
+    pub fn repeats(&self, user: usize) -> &[u32] {
+        let (Some((offsets, _)), (start, items)) = (&self.seen.repeats, &self.repeats) else {
+            return &[];
+        };
+        &items[offsets[user] as usize - start..offsets[user + 1] as usize - start]
     }
 
     pub fn weights(&self, user: usize) -> Option<&[f32]> {

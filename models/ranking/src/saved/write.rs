@@ -21,18 +21,28 @@ pub fn write(
     kept_epoch: u32,
     weights: (&[Tensor], &mut dyn ReadRows),
 ) -> Result<()> {
-    write_whole(run, &FILES, |folder| write_files(folder, job, kept_epoch, weights))
+    write_whole(run, &FILES, |folder| write_files(folder, job, (kept_epoch, false), weights))
+}
+
+/// The same for a model that reads the repeats in a history.
+pub fn write_with_repeats(
+    run: &Path,
+    job: (&Settings, &Dataset),
+    kept_epoch: u32,
+    weights: (&[Tensor], &mut dyn ReadRows),
+) -> Result<()> {
+    write_whole(run, &FILES, |folder| write_files(folder, job, (kept_epoch, true), weights))
 }
 
 fn write_files(
     folder: &Path,
     (settings, data): (&Settings, &Dataset),
-    kept_epoch: u32,
+    (kept_epoch, with_repeats): (u32, bool),
     (tensors, source): (&[Tensor], &mut dyn ReadRows),
 ) -> Result<()> {
     let create = |name: &str| Output::create(folder.join(name));
     write_tensors(folder.join(WEIGHTS_FILE), tensors, source)?;
-    write_seen(create(SEEN_FILE)?, data, is_unrecorded(settings, data))?;
+    write_seen(create(SEEN_FILE)?, data, is_unrecorded(settings, data), with_repeats)?;
     for table in [USERS, ITEMS] {
         create(ID_FILES[table])?.json(&Vec::from_iter(ids_of(data, table)))?;
     }
@@ -68,32 +78,47 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
 }
 
 /// Signed integers, since those are what PyTorch indexes with.
-fn write_seen(mut file: Output, data: &Dataset, held_out_is_trained: bool) -> Result<()> {
+fn write_seen(
+    mut file: Output,
+    data: &Dataset,
+    held_out_is_trained: bool,
+    with_repeats: bool,
+) -> Result<()> {
     let (users, mut counts) = (0..data.users(), vec![0i64; data.items() as usize]);
     let positives = users.clone().map(|user| data.positives_of(user));
     positives.clone().flatten().for_each(|&item| counts[item as usize] += 1);
     let disliked = users.clone().map(|user| data.disliked(user));
     let (offsets, disliked_offsets) = (offsets_of(positives.clone()), offsets_of(disliked.clone()));
     let [len, disliked_len] = [&offsets, &disliked_offsets].map(|ends| ends[users.len()] as usize);
+    let repeats = users.clone().filter(|_| with_repeats).map(|user| data.repeats_of(user));
+    let repeat_offsets = offsets_of(repeats.clone());
     let tensors = [
         ("offsets", Dtype::I64, offsets.len()),
         ("item_counts", Dtype::I64, counts.len()),
         ("disliked_offsets", Dtype::I64, offsets.len()),
+        ("sequence_offsets", Dtype::I64, offsets.len()),
         ("items", Dtype::I32, len),
         ("history", Dtype::I32, len),
         ("disliked", Dtype::I32, disliked_len),
+        ("sequence", Dtype::I32, repeat_offsets[repeat_offsets.len() - 1] as usize),
         ("weights", Dtype::F32, len),
         ("trained", Dtype::U8, len),
     ];
-    let tensors =
-        tensors.into_iter().filter(|(name, ..)| *name != "weights" || data.summary().weighted);
+    let tensors = tensors.into_iter().filter(|(name, ..)| match *name {
+        "weights" => data.summary().weighted,
+        "sequence" | "sequence_offsets" => with_repeats,
+        _ => true,
+    });
     file.tensor_header(tensors.map(|(name, dtype, len)| (name, dtype, vec![len])))?;
     [offsets, counts, disliked_offsets].iter().try_for_each(|values| file.write(values))?;
+    if with_repeats {
+        file.write(&repeat_offsets)?;
+    }
     for mut items in positives.clone().map(Vec::from) {
         items.sort_unstable();
         file.write(&items)?;
     }
-    positives.chain(disliked).try_for_each(|items| file.write(items))?;
+    positives.chain(disliked).chain(repeats).try_for_each(|items| file.write(items))?;
     users
         .clone()
         .filter_map(|user| data.positive_weights(user))

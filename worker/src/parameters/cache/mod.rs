@@ -8,6 +8,7 @@
 mod copies;
 mod eviction;
 mod lookahead;
+mod read_only;
 mod rules;
 
 use std::ops::Range;
@@ -20,6 +21,7 @@ use sparsemill_store::{KeyIndex, OptimizerStep, TableSpec};
 use self::copies::Copies;
 use self::eviction::Eviction;
 use self::lookahead::Lookahead;
+pub use self::read_only::{CachedRows, ReadOnlyCache};
 pub use self::rules::CacheRules;
 use super::RowSlab;
 use super::placed::{PlacedTable, Planning, Step, WriteBack};

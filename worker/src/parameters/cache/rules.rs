@@ -15,6 +15,8 @@ pub struct CacheRules {
     /// If more workers than that use a row at once, its changes are divided by this power of the
     /// ratio.
     pub damping_power: f32,
+    /// Whether every step uses every row. A whole round then counts as one update.
+    pub is_dense: bool,
     /// In rows, beside those of the steps under way. If those counted, a cache smaller than two
     /// batches would leave the policy nothing to decide.
     pub capacity: usize,
@@ -57,7 +59,10 @@ impl CacheRules {
             return 1.0;
         }
         let writers = self.writers as f32;
-        let chance_of_use = (updates as f32 / steps.max(1) as f32 / writers).min(1.0);
+        let chance_of_use = match self.is_dense {
+            true => 1.0,
+            false => (updates as f32 / steps.max(1) as f32 / writers).min(1.0),
+        };
         let share = self.writers_per_update as f32 / (1.0 + (writers - 1.0) * chance_of_use);
         libm::powf(share.min(1.0), self.damping_power)
     }

@@ -10,7 +10,7 @@ const EXACT_DIGITS: usize = 15;
 
 /// NaN for a missing value, and `None` for text that is no finite number.
 #[inline]
-pub(super) fn parse(cell: &[u8], decimal_comma: bool) -> Option<f64> {
+pub(crate) fn parse(cell: &[u8], decimal_comma: bool) -> Option<f64> {
     if (1..=EXACT_DIGITS).contains(&cell.len()) && cell.iter().all(u8::is_ascii_digit) {
         return Some(cell.iter().fold(0, |sum, digit| 10 * sum + i64::from(digit - b'0')) as f64);
     }
@@ -34,7 +34,7 @@ fn written(text: &str, decimal_comma: bool) -> Option<f64> {
 }
 
 /// Whether the number's decimal mark is a comma, if it shows that. `1,234` and `1.234` do not.
-pub(super) fn mark_in(text: &str) -> Option<bool> {
+pub(crate) fn mark_in(text: &str) -> Option<bool> {
     let text = text.trim_matches(|c: char| UNIT_MARKS.contains(&c) || c == '-');
     let at = text.rfind([',', '.'])?;
     let (before, is_comma, after) = (&text[..at], text[at..].starts_with(','), &text[at + 1..]);
@@ -47,7 +47,7 @@ pub(super) fn mark_in(text: &str) -> Option<bool> {
 }
 
 /// The decimal mark that most of the numbers among `cells` show.
-pub(super) fn mark_among<'a>(cells: impl Iterator<Item = &'a str>) -> Option<bool> {
+pub(crate) fn mark_among<'a>(cells: impl Iterator<Item = &'a str>) -> Option<bool> {
     let marks = cells.filter_map(|cell| mark_in(cell).filter(|&it| written(cell, it).is_some()));
     let lead: i64 = marks.map(|is_comma| if is_comma { 1 } else { -1 }).sum();
     (lead != 0).then_some(lead > 0)

@@ -1,5 +1,7 @@
 //! `sparsemill predict`.
 
+mod nodes;
+
 use std::fmt::Write;
 use std::fs::File;
 use std::path::Path;
@@ -8,6 +10,7 @@ use std::sync::Arc;
 use parquet::data_type::DoubleType;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
+use sparsemill_core::settings::Task;
 use sparsemill_core::{Failure, Result};
 use sparsemill_kernels::SimdLevel;
 
@@ -28,15 +31,20 @@ pub fn run(args: &PredictArgs, shutdown: &Shutdown) -> Result<()> {
     memory::end_when_exhausted(shutdown);
     let mut changes = families::blank_settings();
     args.overrides.apply(&mut changes)?;
-    changes.restrict("predict", |key| FORMAT_KEYS.contains(&key))?;
     let model = families::open_model(&args.model)?;
     let mut raw = families::settings_of(&model)?;
+    if raw.task() == Task::Nodes {
+        return nodes::run(args, &changes, (&model, &raw), shutdown);
+    }
+    changes.restrict("predict", |key| FORMAT_KEYS.contains(&key))?;
+    let source =
+        args.data.as_ref().ok_or_else(|| Failure::input("give the rows to score with --data"))?;
     let (family, level) = (families::of(&raw.resolve()?), SimdLevel::from_env()?);
     let destination = (args.format, args.out.as_deref());
-    let output = Output::new(destination, Format::Csv, &model, &[Path::new(&args.data)])?;
+    let output = Output::new(destination, Format::Csv, &model, &[Path::new(source)])?;
     let predictor = family.predictor(&model)?;
-    forget_other_format(&mut raw, &args.data)?;
-    args.overrides.apply_with(Some(&args.data), &mut raw)?;
+    forget_other_format(&mut raw, source)?;
+    args.overrides.apply_with(Some(source), &mut raw)?;
     let data = raw.data()?;
     let predict: Predict = &|take| {
         predictor.predict(&data, level, take).map(|notices| notices.iter().for_each(console::show))
