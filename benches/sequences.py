@@ -34,7 +34,7 @@ def quality(args: argparse.Namespace) -> None:
     for name, data, layout in [("ml-1m", ML_1M, "rows"), ("beauty", "beauty/beauty.txt.gz", "lists")]:
         with common.train(args, args.data / data, [f"data.layout={layout}"], f"{name}-sasrec.yaml") as job:
             seconds = job.finish()
-            kept = max(job.metrics(), key=lambda line: line.get("validation_ndcg", 0))
+            kept = job.metrics()[-1]
         rows.append([name, f"{kept['hr']:.4f}", f"{kept['ndcg']:.4f}", f"{seconds:.0f}"])
     common.print_table(["", "HR@10", "NDCG@10", "Seconds"], rows)
 

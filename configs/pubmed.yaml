@@ -7,6 +7,6 @@ model:
 train:
   epochs: 100
   lr: 0.01
-  weight_decay: 0.0005
+  weight_decay: 0.003
 eval:
   every: 5

@@ -36,7 +36,8 @@ def logits(settings, weights, items):
     def linear(name, x):
         return functional.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
-    x, distance = norm(weights["item.weight"][items]), torch.arange(len(items))[:, None] - torch.arange(len(items))
+    x = norm(functional.normalize(weights["item.weight"][items]))
+    distance = torch.arange(len(items))[:, None] - torch.arange(len(items))
     for block in (f"block.{at}" for at in range(settings["blocks"])):
         parts = linear(f"{block}.projections", norm(x)).view(len(items), 3, settings["heads"], -1).permute(1, 2, 0, 3)
         bias = weights[f"{block}.distance_bias"][:, distance.clamp(min=0)].masked_fill(distance < 0, -torch.inf)

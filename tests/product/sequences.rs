@@ -187,13 +187,13 @@ fn tune_tries_it_only_on_data_with_an_order() {
     }
 }
 
-/// The shipped job, cut short, already beats the best of the classic methods, whose NDCG@10 is 0.045.
+/// The shipped job, made smaller, already beats the best of the classic methods, whose NDCG@10 is 0.045.
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn beauty_reaches_its_mark() {
     let (sandbox, config) = (Sandbox::with_own_defaults(), project_file("configs/beauty-sasrec.yaml"));
     let args = ["train", "-c", &config, "--data", &real("beauty/beauty.txt.gz"), "--out", "run"];
-    let settings = ["data.layout=lists", "train={epochs: 10, threads: 1}", "eval.every=10"];
+    let settings = ["data={layout: lists, negatives: 256}", "model.factors=64", "train.threads=1"];
     sandbox.start(&args, &settings).finish_within(4 * DEADLINE).succeeded();
     let last = sandbox.metrics("run").pop().unwrap();
     assert!(number(&last["ndcg"]) >= 0.045, "{last}");

@@ -52,7 +52,7 @@ impl CacheSettings {
                 job.refuse("cluster.cache.bound", reason)?;
             }
             if capacity != default.capacity {
-                job.refuse("cluster.cache.capacity", reason)?;
+                job.exclude(&["cluster.cache.capacity"], reason)?;
             }
             return Ok(None);
         }

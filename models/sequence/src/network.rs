@@ -73,13 +73,14 @@ impl<'a> Part<'a> {
         Self::new(inputs, &inputs.batch.starts)
     }
 
-    /// Only a row's direction counts, here as in the logits.
-    fn normalized_items(self, nn: &mut dyn Backend, rows: Tensor) -> Result<[Tensor; 2]> {
-        nn.gather(rows, self.items).and_then(|items| nn.rms_norm(items))
+    /// Only a row's direction counts, here as in the logits. Gives the unit rows and their factors.
+    fn unit_items(self, nn: &mut dyn Backend, rows: Tensor) -> Result<[Tensor; 2]> {
+        let items = nn.gather(rows, self.items)?;
+        Ok([items, nn.normalize(items)?])
     }
 
     fn embed(self, nn: &mut dyn Backend, rows: Tensor) -> Result<Tensor> {
-        let [x, _] = self.normalized_items(nn, rows)?;
+        let [x, _] = self.unit_items(nn, rows).and_then(|[unit, _]| nn.rms_norm(unit))?;
         self.tile.masks.apply(nn, INPUT_SITE, x).map(|()| x)
     }
 
@@ -90,9 +91,10 @@ impl<'a> Part<'a> {
         gradient: Tensor,
     ) -> Result<()> {
         self.tile.masks.apply(nn, INPUT_SITE, gradient)?;
-        let (normalized, of_items) =
-            (self.normalized_items(nn, rows)?, nn.zeros(gradient.rows, gradient.columns)?);
+        let [unit, factors] = self.unit_items(nn, rows)?;
+        let (normalized, of_items) = (nn.rms_norm(unit)?, nn.zeros(unit.rows, unit.columns)?);
         nn.rms_norm_backward(normalized, gradient, of_items)?;
+        nn.normalize_backward(unit, factors, of_items)?;
         nn.scatter_add(of_items, self.items, of_rows)
     }
 

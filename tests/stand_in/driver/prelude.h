@@ -23,6 +23,7 @@
 #define fabsf __builtin_fabsf
 #define sqrtf __builtin_sqrtf
 #define log1pf __builtin_log1pf
+#define logf __builtin_logf
 #define expf stand_in_exp
 
 inline unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
