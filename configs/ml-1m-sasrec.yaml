@@ -5,7 +5,11 @@ data:
   validation: last
 model:
   kind: sasrec
+  heads: 2
+  expansion: 2
+  dropout: 0.15
+  temperature: 0.1
 train:
-  epochs: 20
+  epochs: 50
 eval:
-  every: 5
+  every: 10

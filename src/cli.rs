@@ -15,7 +15,7 @@ use sparsemill_datasets::graphs::MAX_PARTS;
 use crate::families;
 use crate::run_folder::{self, CONFIG_FILE};
 
-/// Trains recommenders and click models, in one process or on a parameter-server cluster.
+/// Trains recommenders, click models and graph models, in one process or on a parameter-server cluster.
 #[derive(Parser)]
 #[command(name = "sparsemill", bin_name = "sparsemill", version, propagate_version = true)]
 pub struct Cli {
@@ -54,7 +54,7 @@ pub enum Command {
     Recommend(RecommendArgs),
     /// List the items that a saved model finds most like some others
     Similar(SimilarArgs),
-    /// Give the probability of each row of a table, from a saved click model
+    /// Give each row's probability from a saved click model, or each node's label from a graph model
     Predict(PredictArgs),
     /// Say how far a job has come
     Status(StatusArgs),

@@ -2,11 +2,11 @@
 
 use std::convert::Infallible;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use sparsemill_columns::map_in_order;
 
 use crate::column::Lists;
-use crate::dataset::Dataset;
+use crate::dataset::{Dataset, TEST_DATE};
 use crate::ids::IdList;
 use crate::summary::Summary;
 
@@ -112,27 +112,38 @@ impl Builder {
         self.sequences.push(std::iter::empty());
     }
 
-    /// Gives the latest user's items their repeats. `events` are oldest first, and those that are not
-    /// the user's positives are passed over. Each item first occurs where the positives have it.
-    pub fn add_repeats(&mut self, events: impl IntoIterator<Item = u32>) {
-        let mut events = events.into_iter().peekable();
-        if events.peek().is_none() {
+    /// Gives the latest user's items their repeats. `events` are oldest first. Each item first occurs
+    /// where the positives have it, whatever its time.
+    pub fn add_repeats(&mut self, events: &[u32]) {
+        if events.is_empty() {
             return;
         }
         let positives = self.positives.last();
         let mut places =
             HashMap::from_iter(positives.iter().zip(0..).map(|(&item, at)| (item, (at, false))));
-        let (mut repeats, mut latest) = (Vec::new(), 0);
-        for item in events {
+        places.insert(TEST_DATE, (-1, true));
+        let (mut all, mut latest) = (Vec::from_iter((0..).zip(positives.iter().copied())), -1);
+        for &item in events {
             let Some((place, has_occurred)) = places.get_mut(&item) else { continue };
             latest = latest.max(*place);
-            repeats.extend(std::mem::replace(has_occurred, true).then_some((latest, item)));
+            all.extend(std::mem::replace(has_occurred, true).then_some((latest, item)));
         }
-        if !repeats.is_empty() {
-            let mut all = Vec::from_iter((0..).zip(positives.iter().copied()).chain(repeats));
-            all.sort_by_key(|&(place, _)| place);
+        all.sort_by_key(|&(place, _)| place);
+        self.set_sequence(all.into_iter().map(|(_, item)| item).collect());
+    }
+
+    /// Gives the latest user these events, less those that are no positives. With none, the user's
+    /// events are the positives.
+    pub fn set_sequence(&mut self, mut events: Vec<u32>) {
+        let positives = self.positives.last();
+        if events.is_empty() || events == positives {
+            return;
+        }
+        let known = HashSet::from_iter(positives.iter().copied().chain([TEST_DATE]));
+        events.retain(|item| known.contains(item));
+        if !events.iter().filter(|&&item| item != TEST_DATE).eq(positives) {
             self.sequences.offsets.pop();
-            self.sequences.push(all.into_iter().map(|(_, item)| item));
+            self.sequences.push(events.into_iter());
         }
     }
 

@@ -13,6 +13,9 @@ use crate::summary::Summary;
 /// In the fingerprint, stands for a user who has no test item, or no validation item.
 const NO_ITEM: u32 = u32::MAX;
 
+/// In a sequence, it stands before the events from the date of `data.holdout` on.
+pub(crate) const TEST_DATE: u32 = u32::MAX;
+
 /// Users and items are numbered from 0 in sorted order of their original ids. An accessor
 /// panics on a number outside that range, as indexing does.
 #[derive(Clone)]
@@ -109,19 +112,21 @@ impl Dataset {
     }
 
     /// The first `count` of [`Self::positives_of`] with their repeats, up to where the next one first
-    /// occurs.
+    /// occurs, or to the date on which the test begins.
     pub fn sequence_of(&self, user: u32, count: usize) -> &[u32] {
-        let (positives, sequence) = (self.positives_of(user), self.repeats_of(user));
+        let (positives, sequence) = (self.positives_of(user), self.sequences.get(user));
         if sequence.is_empty() {
             return &positives[..count];
         }
-        let end = sequence.iter().position(|item| Some(item) == positives.get(count));
+        let end = sequence
+            .iter()
+            .position(|item| *item == TEST_DATE || Some(item) == positives.get(count));
         &sequence[..end.unwrap_or(sequence.len())]
     }
 
-    /// The whole of [`Self::sequence_of`], or nothing if the user has no item twice.
-    pub fn repeats_of(&self, user: u32) -> &[u32] {
-        self.sequences.get(user)
+    /// All of a user's events, or nothing if they are just [`Self::positives_of`].
+    pub fn repeats_of(&self, user: u32) -> Vec<u32> {
+        self.sequences.get(user).iter().copied().filter(|&item| item != TEST_DATE).collect()
     }
 
     /// Parallel to [`Self::positives_of`], if there is a weight column.

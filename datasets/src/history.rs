@@ -6,7 +6,7 @@ use serde::Serialize;
 use sparsemill_core::settings::Holdout;
 
 use crate::builder::{Builder, Pair, Split};
-use crate::dataset::Dataset;
+use crate::dataset::{Dataset, TEST_DATE};
 use crate::ids::{IdList, sort_by_id};
 use crate::summary::Summary;
 use crate::warnings;
@@ -28,6 +28,8 @@ pub struct History {
     /// As [`Dataset::unlisted_dislikes`].
     pub unlisted_dislikes: Vec<(String, String)>,
     pub has_order: bool,
+    /// Of its last event, if the model has kept that.
+    pub latest_time: Option<i64>,
     pub has_weights: bool,
 }
 
@@ -72,10 +74,11 @@ impl Dataset {
                 .clone()
                 .map(|user| self.pairs_of(user).map(positive).collect())
                 .collect(),
-            repeats: users.clone().map(|user| self.repeats_of(user).to_vec()).collect(),
+            repeats: users.clone().map(|user| self.repeats_of(user)).collect(),
             dislikes: users.map(|user| self.disliked(user).to_vec()).collect(),
             unlisted_dislikes: self.unlisted_dislikes.clone(),
             has_order: self.has_order(),
+            latest_time: self.summary.time_span.map(|(_, last)| last),
             has_weights: self.summary.weighted,
         }
     }
@@ -89,6 +92,11 @@ impl Dataset {
         let mut builder = Builder::new(self.summary.clone(), self.positives.items.len());
         builder.summary.has_order |= earlier.has_order;
         builder.summary.merged = true;
+        let times = self.summary.time_span.zip(earlier.latest_time);
+        let is_later = times.is_some_and(|((first, _), latest)| first > latest);
+        if let Some(((first, last), latest)) = times {
+            builder.summary.time_span = Some((first, last.max(latest)));
+        }
         // What is odd about one night's rows need not be so about all of them.
         let of_new_rows = warnings::about(self);
         builder.summary.warnings.retain(|warning| !of_new_rows.contains(warning));
@@ -129,24 +137,21 @@ impl Dataset {
                     builder.summary.already_trained += 1;
                 }
             }
-            let repeats =
-                [new.map(|new| self.repeats_of(new)), old.map(|old| earlier.repeats_of(old))];
-            let mut events = Vec::new();
-            if repeats.iter().flatten().any(|repeats| !repeats.is_empty()) {
-                let kept = HashSet::<u32>::from_iter(pairs.iter().map(|pair| pair.item));
-                let old_events = old.into_iter().flat_map(|old| earlier.events_of(old));
-                events.extend(
-                    old_events.map(|it| items.of_old[it as usize]).filter(|it| kept.contains(it)),
-                );
-                let new_events = new.map(|new| self.sequence_of(new, self.positives_of(new).len()));
-                events
-                    .extend(new_events.into_iter().flatten().map(|&it| items.of_new[it as usize]));
-            }
+            // A file that overlaps the model's data in time may have the same events again, so it
+            // alone says when its items occurred.
+            let decided = new_pairs.iter().filter(|pair| !is_later || pair.split != Split::Train);
+            let decided = foldhash::HashSet::from_iter(decided.map(|pair| pair.item));
+            let old_events = old.into_iter().flat_map(|old| earlier.events_of(old));
+            let old_events = old_events.map(|item| items.of_old[item as usize]);
+            let new_events = new.into_iter().flat_map(|new| self.events_of(new));
+            let new_events =
+                new_events.map(|&it| if it == TEST_DATE { it } else { items.of_new[it as usize] });
+            let events = old_events.filter(|it| !decided.contains(it)).chain(new_events).collect();
             pairs.append(&mut new_pairs);
             let tested = new.filter(|_| pairs.iter().any(|pair| pair.split == Split::Test));
             let negatives = tested.map_or(&[][..], |new| self.given_negatives(new));
             builder.add_user(&pairs, negatives.iter().map(|&item| items.of_new[item as usize]));
-            builder.add_repeats(events);
+            builder.set_sequence(events);
         }
         let title = |&(new, old): &Origin| {
             new.and_then(|item| self.item_title(item))
@@ -170,7 +175,11 @@ impl Dataset {
             let pairs = kept.map(|pair| Pair { split: Split::Train, ..pair });
             let pairs = Vec::from_iter(pairs.chain(self.disliked(user).iter().map(disliked)));
             builder.add_user(&pairs, std::iter::empty());
-            builder.add_repeats(self.repeats_of(user).iter().copied());
+            let untested = self.positives_of(user).len() - self.test_items(user).len();
+            builder.set_sequence(match with_test {
+                true => self.repeats_of(user),
+                false => self.sequence_of(user, untested).into(),
+            });
         }
         let data =
             builder.finish(self.user_ids.clone(), self.item_ids.clone(), self.titles.clone());
@@ -181,6 +190,14 @@ impl Dataset {
     fn derived(&self, data: Self) -> Self {
         let source_files = self.source_files.clone();
         Self { source_fingerprint: self.source_fingerprint, source_files, ..data }
+    }
+
+    /// With the mark of the test's date.
+    fn events_of(&self, user: u32) -> &[u32] {
+        match self.sequences.get(user) {
+            [] => self.positives_of(user),
+            events => events,
+        }
     }
 
     /// A user's positives.
@@ -247,7 +264,9 @@ impl History {
                 }
             }
             builder.add_user(&pairs, std::iter::empty());
-            builder.add_repeats(self.repeats_of(user).iter().copied());
+            let tested =
+                pairs.iter().filter(|pair| pair.split == Split::Test).map(|pair| pair.item);
+            builder.set_sequence(self.events_of(user).into_iter().chain(tested).collect());
         }
         let [user_ids, item_ids] =
             [&self.user_ids, &self.item_ids].map(|ids| ids.iter().map(String::as_str).collect());
@@ -263,13 +282,9 @@ impl History {
         self.positives[user as usize].iter().map(pair).chain(dislikes)
     }
 
-    fn repeats_of(&self, user: u32) -> &[u32] {
-        self.repeats.get(user as usize).map_or(&[], Vec::as_slice)
-    }
-
     /// A user's positives, with their repeats.
     fn events_of(&self, user: u32) -> Vec<u32> {
-        match self.repeats_of(user) {
+        match self.repeats.get(user as usize).map_or(&[][..], Vec::as_slice) {
             [] => self.positives[user as usize].iter().map(|positive| positive.item).collect(),
             events => events.into(),
         }

@@ -7,6 +7,7 @@ use sparsemill_core::random::Stream;
 use sparsemill_core::settings::{DataSettings, Holdout};
 
 use crate::builder::Split;
+use crate::dataset::TEST_DATE;
 use crate::interactions::{Interactions, LATEST, Row};
 use crate::summary::Summary;
 
@@ -119,7 +120,7 @@ impl Pairs {
             let tie_of = |item| draws.fork_text(all.items.name(item)).bits(0);
             history.sort(tie_of);
             let first_event = pairs.events.len();
-            pairs.events.extend(history.events(rows, all.min_level, tie_of));
+            pairs.events.extend(history.events(rows, all, tie_of));
             pairs.has_order = pairs.has_order || history.has_order();
             history.hold_out(all, settings, draws);
 
@@ -250,12 +251,12 @@ impl History {
     }
 
     /// The items of the rows that count as positives, if some item is there at two times.
-    fn events(&self, rows: &[Row], min_level: u8, tie_of: impl Fn(u32) -> u64) -> Vec<u32> {
+    fn events(&self, rows: &[Row], all: &Interactions, tie_of: impl Fn(u32) -> u64) -> Vec<u32> {
         if rows.len() == self.pairs.len() {
             return Vec::new();
         }
         let pair_of = |item| &self.pairs[self.slots[self.slot_of(item)] as usize];
-        let events = rows.iter().map(|&row| Repeats::of(row, min_level));
+        let events = rows.iter().map(|&row| Repeats::of(row, all.min_level));
         let events =
             events.filter(|it| it.split != Split::Disliked && it.split == pair_of(it.item).split);
         if events.clone().all(|event| event.time == pair_of(event.item).time) {
@@ -266,6 +267,11 @@ impl History {
         events.dedup();
         for tied in events.chunk_by_mut(|a, b| (a.0, a.1) == (b.0, b.1)).filter(|it| it.len() > 1) {
             tied.sort_by_cached_key(|&(.., item)| tie_of(item));
+        }
+        if let Some(from) = all.test_from {
+            let at =
+                events.partition_point(|&(split, time, _)| split == Split::Train && time < from);
+            events.insert(at, (Split::Train, from, TEST_DATE));
         }
         events.into_iter().map(|(.., item)| item).collect()
     }

@@ -4,12 +4,12 @@ use std::convert::Infallible;
 
 use sparsemill_columns::map_in_order;
 use sparsemill_core::machine;
-use sparsemill_core::settings::{DataSettings, Holdout};
+use sparsemill_core::settings::{DataSettings, Holdout, Order};
 
 use crate::builder::Builder;
-use crate::dataset::Dataset;
+use crate::dataset::{Dataset, TEST_DATE};
 use crate::ids::Numbering;
-use crate::interactions::{Interactions, Row};
+use crate::interactions::{Interactions, LATEST, Row};
 use crate::pairs::{Pairs, User};
 use crate::summary::Summary;
 use crate::warnings;
@@ -20,6 +20,12 @@ const ROWS_PER_JOB: usize = 1 << 15;
 impl Interactions {
     /// `summary` says how the rows were read; the counts that the split decides are added here.
     pub fn into_dataset(mut self, settings: &DataSettings, mut summary: Summary) -> Dataset {
+        let has_times =
+            summary.read_as.iter().flat_map(|it| &it.columns).any(|role| role == "time");
+        if has_times && matches!(settings.table.order, Order::Auto | Order::Time) {
+            let times = self.rows.iter().map(|row| row.time).filter(|&time| time != LATEST);
+            summary.time_span = times.clone().min().zip(times.max());
+        }
         let pairs = self.take_pairs(settings);
         pairs.add_counts(&mut summary);
         summary.holdout = settings.holdout.clone();
@@ -47,7 +53,10 @@ impl Interactions {
                 pairs.items[user.dislikes()].iter().filter_map(|&item| items.of(item)),
                 items.of_all(negatives.map_or(&[], Vec::as_slice)),
             );
-            builder.add_repeats(items.of_all(&pairs.events[user.events.clone()]));
+            let number = |&item: &u32| if item == TEST_DATE { Some(item) } else { items.of(item) };
+            builder.add_repeats(&Vec::from_iter(
+                pairs.events[user.events.clone()].iter().filter_map(number),
+            ));
         }
         drop(by_code);
         drop(pairs);

@@ -21,6 +21,8 @@ pub struct Summary {
     pub interactions: u64,
     /// Whether some user has training rows at different times, or in a known order.
     pub has_order: bool,
+    /// The first and the last value of the time column, in its own unit.
+    pub time_span: Option<(i64, i64)>,
     pub weighted: bool,
     pub holdout: Holdout,
     pub validation: Holdout,

@@ -164,7 +164,12 @@ fn doctor_notices_each_kernel_that_is_missing() {
     for kernel in kernels {
         sandbox.set_variable("STAND_IN_SKIP", kernel);
         // The family that is most likely to use the kernel comes first.
-        let mut checks = ["kernels/pooled-tiles", "kernels/click-tiles", "kernels/sage-tiles", "kernels/sasrec-tiles"];
+        let mut checks = [
+            "kernels/pooled-tiles",
+            "kernels/click-tiles",
+            "kernels/sage-tiles",
+            "kernels/sasrec-tiles",
+        ];
         checks.rotate_right(usize::from(kernel.starts_with("attend") || kernel.starts_with("rms")));
         assert!(checks.iter().any(|check| doctor(&sandbox, check).status == Some(1)), "{kernel}");
     }

@@ -41,9 +41,11 @@ fn prefix() -> PathBuf {
 fn jobs() -> Vec<RawSettings> {
     let paths =
         std::fs::read_dir(project_file("configs")).unwrap().map(|entry| entry.unwrap().path());
-    let others = ["gowalla", "criteo", "frappe", "cora", "pubmed", "products", "sasrec"].map(|it| format!("{it}.yaml"));
-    let examples =
-        paths.filter(|path| !others.iter().any(|name| path.to_string_lossy().ends_with(name))).map(|path| {
+    let others = ["gowalla", "criteo", "frappe", "cora", "pubmed", "products", "sasrec"]
+        .map(|it| format!("{it}.yaml"));
+    let examples = paths
+        .filter(|path| !others.iter().any(|name| path.to_string_lossy().ends_with(name)))
+        .map(|path| {
             let mut raw = RawSettings::new(&[SCHEMA]);
             raw.read_file(&path).unwrap();
             raw

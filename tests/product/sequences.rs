@@ -65,13 +65,21 @@ fn scores_and_gradients_agree_with_the_docs_and_with_pytorch() {
 #[test]
 fn with_no_settings_it_learns_the_order_refits_answers_and_starts_a_later_job() {
     let sandbox = with_log(Sandbox::with_own_defaults(), 200);
-    let said = sandbox.run(&["train", "--data", "log.csv", "--out", "run"], &["model.kind=sasrec"]).succeeded().stderr;
-    assert!(said.contains("the order of the rows is taken") && said.contains("Refitting"), "{said}");
+    let said = sandbox
+        .run(&["train", "--data", "log.csv", "--out", "run"], &["model.kind=sasrec"])
+        .succeeded()
+        .stderr;
+    assert!(
+        said.contains("the order of the rows is taken") && said.contains("Refitting"),
+        "{said}"
+    );
     let last = sandbox.metrics("run").pop().unwrap();
     assert!(number(&last["ndcg"]) > 0.85 && number(&last["popularity_ndcg"]) < 0.3, "{last}");
     assert_eq!(sandbox.run(&["eval", "run", "--json"], &[]).json()["ndcg"], last["ndcg"]);
 
-    let visitor = |history: &[&str]| answers(&sandbox, &[&["recommend", "run", "--history"], history].concat());
+    let visitor = |history: &[&str]| {
+        answers(&sandbox, &[&["recommend", "run", "--history"], history].concat())
+    };
     assert_eq!(visitor(&["i3"])[0]["item"], "i10");
     assert_eq!(visitor(&["i20", "i3"])[0]["item"], "i10");
     assert_eq!(visitor(&["i3", "i20"])[0]["item"], "i27");
@@ -80,10 +88,17 @@ fn with_no_settings_it_learns_the_order_refits_answers_and_starts_a_later_job() 
     let own = Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("u199,")));
     assert_eq!(visitor(&own), answers(&sandbox, &["recommend", "run", "--user", "u199"]));
     assert_ne!(visitor(&["i3", "i20", "i3"]), visitor(&["i20", "i3"]));
-    assert_eq!(answers(&sandbox, &["similar", "run", "--item", "i3"]).as_array().unwrap().len(), 10);
+    assert_eq!(
+        answers(&sandbox, &["similar", "run", "--item", "i3"]).as_array().unwrap().len(),
+        10
+    );
 
     sandbox.write("later.csv", "user,item\nu0,i1\nu0,i8\nnew,fresh\nnew,i30\n");
-    assert!(number(&sandbox.run(&["eval", "run", "--data", "later.csv", "--json"], &[]).json()["new_rows"]) > 0.0);
+    assert!(
+        number(
+            &sandbox.run(&["eval", "run", "--data", "later.csv", "--json"], &[]).json()["new_rows"]
+        ) > 0.0
+    );
     sandbox.train("warm", "later.csv", &["train.init_from=run"]);
     for (user, next) in [("u0", "i15"), ("new", "i37")] {
         assert_eq!(answers(&sandbox, &["recommend", "warm", "--user", user])[0]["item"], next);
@@ -97,8 +112,13 @@ fn a_held_out_item_is_never_an_input_and_every_other_event_is_predicted_once() {
     let sandbox = Sandbox::with_own_defaults();
     // Only the last event differs, and it is each user's second new item from the end.
     for (run, last) in [("first", "x"), ("second", "y")] {
-        let rows = (0..9).flat_map(|user| ["a", "b", "a", "a", "c", last].map(|item| format!("{user},{item}\n")));
-        sandbox.write("log.csv", format!("user,item\nother,x\nanother,y\n{}", String::from_iter(rows)));
+        let rows = (0..9).flat_map(|user| {
+            ["a", "b", "a", "a", "c", last].map(|item| format!("{user},{item}\n"))
+        });
+        sandbox.write(
+            "log.csv",
+            format!("user,item\nother,x\nanother,y\n{}", String::from_iter(rows)),
+        );
         let lines = train(&sandbox, run, &["model.max_length=2"]);
         assert!(lines.iter().all(|line| line["samples"] == 9 * 3));
         let again = sandbox.run(&["eval", run, "--json"], &[]).json();
@@ -110,23 +130,35 @@ fn a_held_out_item_is_never_an_input_and_every_other_event_is_predicted_once() {
 #[test]
 fn data_with_no_order_and_settings_that_do_not_fit_are_refused() {
     let sandbox = with_log(Sandbox::with_own_defaults(), 20);
-    sandbox.write("tied.csv", log(20).replace('\n', ",1700000000\n").replacen("1700000000", "time", 1));
+    sandbox.write(
+        "tied.csv",
+        log(20).replace('\n', ",1700000000\n").replacen("1700000000", "time", 1),
+    );
     for (data, setting, phrase) in [
         ("tied.csv", "train.epochs=1", "times all tie"),
         ("log.csv", "data.order=none", "no order"),
         ("log.csv", "model.heads=3", "divides"),
         ("log.csv", "train.loss=bpr", "softmax"),
     ] {
-        sandbox.run(&["train", "--data", data, "--dry-run"], &["model.kind=sasrec", setting]).failed(2, &[phrase]);
+        sandbox
+            .run(&["train", "--data", data, "--dry-run"], &["model.kind=sasrec", setting])
+            .failed(2, &[phrase]);
     }
-    sandbox.run(&["train", "--data", "tied.csv", "--dry-run"], &["model.kind=sasrec", "data.order=rows"]).succeeded();
+    sandbox
+        .run(
+            &["train", "--data", "tied.csv", "--dry-run"],
+            &["model.kind=sasrec", "data.order=rows"],
+        )
+        .succeeded();
 }
 
 #[test]
 fn threads_and_servers_change_only_the_rounding() {
     let sandbox = with_log(Sandbox::with_own_defaults(), 20);
     train(&sandbox, "local", &["train.threads=1"]);
-    for (run, change) in [("threads", "train.threads=7"), ("servers", "cluster={servers: 2, sharding: column}")] {
+    for (run, change) in
+        [("threads", "train.threads=7"), ("servers", "cluster={servers: 2, sharding: column}")]
+    {
         train(&sandbox, run, &[change]);
         sandbox.assert_runs_agree(["local", run], 1e-5);
     }
@@ -139,7 +171,10 @@ fn sharded_ranks_agree_with_replicated_ones_and_resume_at_any_size() {
     let printed = "debug={print: [loss, block.1.up.bias], print_every: 5}";
     for (ranks, mode) in [(2, "allreduce"), (3, "hybrid")] {
         let runs = ["replicated", "sharded"].map(|dense| {
-            let (run, cluster) = (format!("{dense}{ranks}"), format!("cluster={{mode: {mode}, workers: {ranks}, dense: {dense}}}"));
+            let (run, cluster) = (
+                format!("{dense}{ranks}"),
+                format!("cluster={{mode: {mode}, workers: {ranks}, dense: {dense}}}"),
+            );
             train(&sandbox, &run, &[&cluster, printed]);
             run
         });
@@ -147,12 +182,19 @@ fn sharded_ranks_agree_with_replicated_ones_and_resume_at_any_size() {
         assert!(sandbox.read(&format!("{}/logs/worker-1.log", runs[1])).contains("gathered while"));
     }
     // With no rate, each size has to hand on the weights that it was given.
-    let whole = ["data.validation=none", "train.schedule=constant", "cluster={mode: allreduce, dense: sharded, workers: 3}"];
+    let whole = [
+        "data.validation=none",
+        "train.schedule=constant",
+        "cluster={mode: allreduce, dense: sharded, workers: 3}",
+    ];
     train(&sandbox, "run", &whole);
     let weights = sandbox.weights_file("run");
     for (epochs, cluster) in [(3, "{workers: 2}"), (4, "{workers: 9}"), (5, "null")] {
-        let changes = [format!("train={{epochs: {epochs}, lr: 1e-30}}"), format!("cluster={cluster}")];
-        sandbox.run(&["train", "--out", "run", "--resume"], &[&changes[0], &changes[1]]).succeeded();
+        let changes =
+            [format!("train={{epochs: {epochs}, lr: 1e-30}}"), format!("cluster={cluster}")];
+        sandbox
+            .run(&["train", "--out", "run", "--resume"], &[&changes[0], &changes[1]])
+            .succeeded();
         assert!(sandbox.metrics("run").len() == epochs && sandbox.weights_file("run") == weights);
     }
 }
@@ -161,15 +203,25 @@ fn sharded_ranks_agree_with_replicated_ones_and_resume_at_any_size() {
 fn jobs_on_gpus_follow_the_cpu() {
     let mut sandbox = with_log(Sandbox::with_gpu(), 4);
     sandbox.set_variable("STAND_IN_GPUS", "2");
-    let sharded = cfg!(feature = "mpi").then_some("cluster={mode: hybrid, workers: 2, dense: sharded}");
+    let sharded =
+        cfg!(feature = "mpi").then_some("cluster={mode: hybrid, workers: 2, dense: sharded}");
     for (at, cluster) in ["cluster=null"].into_iter().chain(sharded).enumerate() {
         let runs = ["cpu", "cuda"].map(|device| {
-            let (run, device) = (format!("{device}{at}"), format!("train={{device: {device}, epochs: 1, batch_size: 20}}"));
-            train(&sandbox, &run, &["model={blocks: 2, max_length: 4}", "eval.negatives=all", cluster, &device]);
+            let (run, device) = (
+                format!("{device}{at}"),
+                format!("train={{device: {device}, epochs: 1, batch_size: 20}}"),
+            );
+            train(
+                &sandbox,
+                &run,
+                &["model={blocks: 2, max_length: 4}", "eval.negatives=all", cluster, &device],
+            );
             run
         });
         sandbox.assert_runs_agree([&runs[0], &runs[1]], 1e-4);
-        assert!(sandbox.take_gpu_traces().iter().any(|trace| number(&trace["kernel_launches"]) > 100.0));
+        assert!(
+            sandbox.take_gpu_traces().iter().any(|trace| number(&trace["kernel_launches"]) > 100.0)
+        );
     }
 }
 
@@ -178,10 +230,14 @@ fn tune_tries_it_only_on_data_with_an_order() {
     let sandbox = with_log(Sandbox::with_own_defaults(), 60);
     for (order, is_tried) in [("rows", true), ("none", false)] {
         let args = ["tune", "--data", "log.csv", "--out", order, "--budget", "10m"];
-        let search = sandbox.start(&args, &[&format!("data.order={order}"), "train={epochs: 2, threads: 1}"]);
+        let search = sandbox
+            .start(&args, &[&format!("data.order={order}"), "train={epochs: 2, threads: 1}"]);
         // NCF's kinds come after it.
-        let trials = || std::fs::read_to_string(sandbox.path(&format!("{order}/trials.jsonl"))).ok();
-        let trials = crate::harness::wait_for("a trial of mf", || trials().filter(|it| it.contains("\"mf\"")));
+        let trials =
+            || std::fs::read_to_string(sandbox.path(&format!("{order}/trials.jsonl"))).ok();
+        let trials = crate::harness::wait_for("a trial of mf", || {
+            trials().filter(|it| it.contains("\"mf\""))
+        });
         drop(search);
         assert_eq!(trials.contains("sasrec"), is_tried, "{trials}");
     }
@@ -191,7 +247,8 @@ fn tune_tries_it_only_on_data_with_an_order() {
 #[test]
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn beauty_reaches_its_mark() {
-    let (sandbox, config) = (Sandbox::with_own_defaults(), project_file("configs/beauty-sasrec.yaml"));
+    let (sandbox, config) =
+        (Sandbox::with_own_defaults(), project_file("configs/beauty-sasrec.yaml"));
     let args = ["train", "-c", &config, "--data", &real("beauty/beauty.txt.gz"), "--out", "run"];
     let settings = ["data={layout: lists, negatives: 256}", "model.factors=64", "train.threads=1"];
     sandbox.start(&args, &settings).finish_within(4 * DEADLINE).succeeded();

@@ -41,7 +41,8 @@ pub struct Options<'a> {
     pub expects_header: bool,
     /// Whether a first row may be a header for its form alone, as `0,1,2` or words above codes are.
     pub guesses_header: bool,
-    /// Whether a line of nothing but separators is a row of missing values.
+    /// Whether a line of nothing but separators is a row of missing values. In a table of one column,
+    /// so is an empty line.
     pub keeps_empty_rows: bool,
     /// Whether lines that no separator splits are a table of one column.
     pub allows_one_column: bool,

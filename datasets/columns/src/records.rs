@@ -207,7 +207,8 @@ impl<'a> Scanner<'a> {
         let problem = if quotes == Quotes::Faulty {
             format!("text follows a closing quote in {}", shown(line))
         } else if cells().all(<[u8]>::is_empty) || line == END_MARK {
-            if self.dialect.keeps_empty_rows && found > 1 && self.fits(first) {
+            let is_whole = (found > 1 || *fewest_cells == 1) && self.fits(first);
+            if self.dialect.keeps_empty_rows && is_whole {
                 return true;
             }
             self.batch.passed_over.empty += 1;

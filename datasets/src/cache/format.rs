@@ -15,7 +15,7 @@ use crate::column::{Column, Lists, map_file};
 use crate::ids::IdList;
 
 /// Raise this when the layout changes, or when the same file would parse or split differently.
-pub(super) const VERSION: u64 = 7;
+pub(super) const VERSION: u64 = 8;
 const MAGIC: [u8; 8] = *b"SPMLDATA";
 const SECTIONS: usize = 22;
 const ALIGNMENT: usize = 8;

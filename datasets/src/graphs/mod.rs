@@ -12,6 +12,7 @@ mod open;
 mod parsed;
 mod partition;
 mod parts;
+mod roles;
 mod rows;
 mod scratch;
 mod source;

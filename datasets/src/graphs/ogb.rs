@@ -11,11 +11,6 @@ use crate::ids::Interner;
 
 /// `data synth` leaves it beside `raw/`.
 pub(crate) const SYNTHETIC_FILE: &str = "SYNTHETIC.txt";
-const SPLIT_FILES: [(&str, GivenSplit); 3] = [
-    ("train", GivenSplit::Training),
-    ("valid", GivenSplit::Validation),
-    ("test", GivenSplit::Test),
-];
 
 /// The names of the folders that a file is in, and its own without the endings.
 fn steps_of(name: &str) -> Vec<&str> {
@@ -35,15 +30,13 @@ pub(super) struct OgbFiles<'a> {
 }
 
 impl OgbFiles<'_> {
-    /// `name` has the steps that the file's path ends with, where `*` is any.
+    /// `name` has the steps that the file's path ends with.
     fn find(&self, name: &[&str]) -> Result<Option<&Part>, DataError> {
-        let is_it = |part: &&Part| {
-            let steps = steps_of(&part.name);
-            let mut pairs = steps.iter().rev().zip(name.iter().rev());
-            steps.len() >= name.len()
-                && pairs.all(|(step, wanted)| step == wanted || *wanted == "*")
-        };
-        match Vec::from_iter(self.parts.iter().filter(is_it))[..] {
+        self.only(|steps| steps.ends_with(name))
+    }
+
+    fn only(&self, is_it: impl Fn(&[&str]) -> bool) -> Result<Option<&Part>, DataError> {
+        match Vec::from_iter(self.parts.iter().filter(|part| is_it(&steps_of(&part.name))))[..] {
             [] => Ok(None),
             [only] => Ok(Some(only)),
             ref all => {
@@ -55,6 +48,7 @@ impl OgbFiles<'_> {
 
     pub fn parse(&self) -> Result<ParsedGraph, DataError> {
         let (mut labels, mut label_names) = (Vec::new(), Interner::default());
+        let mut last_empty_lines = 0;
         let label_file = self.find(&["raw", "node-label"])?;
         read(
             label_file,
@@ -63,6 +57,7 @@ impl OgbFiles<'_> {
             |batch, ()| {
                 (0..batch.rows()).try_for_each(|row| {
                     let cell = batch.cell(row, 0).text();
+                    last_empty_lines = if cell.is_empty() { last_empty_lines + 1 } else { 0 };
                     let code = match cell.starts_with(b"-") {
                         true => Ok(NO_LABEL),
                         false => label_code(&mut label_names, &cell),
@@ -73,8 +68,8 @@ impl OgbFiles<'_> {
         )?;
         let (feature_file, mut values, mut rows) =
             (self.find(&["raw", "node-feat"])?, Vec::new(), 0);
-        let width =
-            feature_file.map(|part| part.read(&options(), |it| Ok::<_, DataError>(it.names.len())));
+        let width = feature_file
+            .map(|part| part.read(&options(part), |it| Ok::<_, DataError>(it.names.len())));
         let columns =
             &Vec::from_iter((0..width.transpose()?.flatten().unwrap_or(0)).map(|at| (at, false)));
         read(
@@ -87,6 +82,9 @@ impl OgbFiles<'_> {
                 Ok(())
             },
         )?;
+        if feature_file.is_some() && labels.len().saturating_sub(rows) <= last_empty_lines {
+            labels.truncate(rows);
+        }
         let nodes = self.count_nodes([(label_file, labels.len()), (feature_file, rows)])?;
         labels.resize(nodes, NO_LABEL);
 
@@ -156,9 +154,21 @@ impl OgbFiles<'_> {
 
     fn read_splits(&self, nodes: usize) -> Result<Vec<u8>, DataError> {
         let mut splits = vec![GivenSplit::None as u8; nodes];
-        for (name, split) in SPLIT_FILES {
+        let split_of = |steps: &[&str]| match steps {
+            [.., "split", name] | [.., "split", _, name] => Some(GivenSplit::named(name)),
+            _ => None,
+        };
+        let found =
+            Vec::from_iter(self.parts.iter().filter_map(|it| split_of(&steps_of(&it.name))));
+        if !found.is_empty() && found.iter().all(Option::is_none) {
+            let problem =
+                "has files in split/, but none is called train, valid or test; rename them";
+            return Err(DataError::unusable(self.place, problem));
+        }
+        for split in [GivenSplit::Training, GivenSplit::Validation, GivenSplit::Test] {
+            let file = self.only(|steps| split_of(steps) == Some(Some(split)))?;
             let parse = |batch: &Batch| node_numbers(batch, 0, nodes);
-            read(self.find(&["split", "*", name])?, Some(1), parse, |batch, listed| {
+            read(file, Some(1), parse, |batch, listed| {
                 listed.into_iter().enumerate().try_for_each(|(row, node)| {
                     let before = std::mem::replace(&mut splits[node as usize], split as u8);
                     let problem = || format!("node {node} is in another split too; keep it in one");
@@ -171,11 +181,12 @@ impl OgbFiles<'_> {
     }
 }
 
-fn options() -> Options<'static> {
+fn options(part: &Part) -> Options<'static> {
     Options {
         separator: Some(","),
         header: Some(false),
-        keeps_empty_rows: true,
+        // In these, a row's place says whose it is.
+        keeps_empty_rows: matches!(steps_of(&part.name)[..], [.., "node-label" | "node-feat"]),
         allows_one_column: true,
         ..Options::default()
     }
@@ -197,7 +208,7 @@ fn read<T: Send>(
         }
         for_each_batch(table, &Vec::from_iter(0..found), parse, take)
     };
-    part.read(&options(), read).map(drop)
+    part.read(&options(part), read).map(drop)
 }
 
 fn node_numbers(batch: &Batch, column: usize, nodes: usize) -> Result<Vec<u32>, Fault> {

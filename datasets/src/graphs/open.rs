@@ -8,7 +8,7 @@ use sparsemill_core::settings::{DataSettings, OGB_PRODUCTS, Source};
 use super::file::SectionFile;
 use super::graph::{Graph, INDEX_FILE};
 use super::scratch::unwritable;
-use super::source::{GraphSource, is_partitioned, ogb_entries, refuse_table_settings};
+use super::source::{GraphSource, graph_entries, is_partitioned, refuse_table_settings};
 use super::summary::GraphSummary;
 use super::write::{Partitioned, write_whole};
 use crate::cache::{self, Request};
@@ -28,7 +28,7 @@ impl DatasetLoader {
         let (name, url) = (format!("{OGB_PRODUCTS}.zip"), format!("{}/products.zip", self.ogb_url));
         let limits = Limits { max_bytes: MAX_PRODUCTS_BYTES, ..self.limits };
         self.download_once(&name, (&url, OGB_VARIABLE), limits, observer, |path, _| {
-            ogb_entries(path).map(drop).map_err(|_| DataError::Download {
+            graph_entries(path).map(drop).map_err(|_| DataError::Download {
                 url: url.clone(),
                 path: path.with_file_name(&name),
                 cause: "it is no zip with a graph in it".into(),

@@ -7,7 +7,7 @@ use sparsemill_columns::map_in_order;
 use super::graph::NO_LABEL;
 use super::summary::{FeatureColumn, GraphSummary};
 use crate::column::Lists;
-use crate::ids::{Id, IdList, Interner};
+use crate::ids::{Id, IdList, Interner, is_missing};
 
 const NODES_PER_JOB: usize = 4096;
 
@@ -18,6 +18,18 @@ pub(super) enum GivenSplit {
     Training,
     Validation,
     Test,
+}
+
+impl GivenSplit {
+    pub fn named(word: &str) -> Option<Self> {
+        Some(match &*word.trim().to_ascii_lowercase() {
+            "train" | "training" => Self::Training,
+            "val" | "valid" | "validation" | "dev" => Self::Validation,
+            "test" | "testing" => Self::Test,
+            "unused" | "unlabelled" | "unlabeled" => Self::None,
+            other => is_missing(other.as_bytes()).then_some(Self::None)?,
+        })
+    }
 }
 
 /// Nodes are in the order of their numbers, but for their features.
@@ -36,16 +48,20 @@ pub(super) struct ParsedGraph {
     pub edges: Vec<[u32; 2]>,
 }
 
-/// The code of a label. pandas writes whole numbers as `3.0` where some are missing.
+/// pandas writes whole numbers as `3.0` once their column has had a gap.
+pub(super) fn id_of(cell: &[u8]) -> Result<Id<'_>, String> {
+    let (cell, is_whole) = (cell.trim_ascii(), |digits: &&[u8]| {
+        str::from_utf8(digits).is_ok_and(|it| it.parse::<i64>().is_ok())
+    });
+    Id::parse(cell.strip_suffix(b".0").filter(is_whole).unwrap_or(cell))
+        .map_err(|it| it.to_string())
+}
+
 pub(super) fn label_code(names: &mut Interner, cell: &[u8]) -> Result<u32, String> {
-    let cell = cell.trim_ascii();
-    if crate::ids::is_missing(cell) {
+    if is_missing(cell.trim_ascii()) {
         return Ok(NO_LABEL);
     }
-    let is_whole =
-        |digits: &&[u8]| str::from_utf8(digits).is_ok_and(|it| it.parse::<i64>().is_ok());
-    let label = Id::parse(cell.strip_suffix(b".0").filter(is_whole).unwrap_or(cell));
-    label.map(|label| names.code(label)).map_err(|problem| format!("the label {problem}"))
+    id_of(cell).map(|label| names.code(label)).map_err(|problem| format!("the label {problem}"))
 }
 
 impl ParsedGraph {
@@ -90,7 +106,12 @@ impl ParsedGraph {
 
     /// Numbers the labels in sorted order, and returns their names.
     pub fn sort_labels(&mut self) -> Vec<String> {
-        let numbering = self.label_names.numbering(|_| true);
+        // Beside classes that count from 0, -1 marks the nodes with no label. With only -1, 0 and 1
+        // it may be a class, and stays one.
+        let [minus_two, minus_one, two] = ["-2", "-1", "2"]
+            .map(|name| id_of(name.as_bytes()).ok().and_then(|id| self.label_names.find(id)));
+        let no_label = minus_one.filter(|_| two.is_some() && minus_two.is_none());
+        let numbering = self.label_names.numbering(|code| Some(code as u32) != no_label);
         for label in self.labels.iter_mut().filter(|label| **label != NO_LABEL) {
             *label = numbering.of(*label).unwrap_or(NO_LABEL);
         }

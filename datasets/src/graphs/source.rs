@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use sparsemill_columns::{Budget, Contents, Part};
+use sparsemill_columns::{Budget, Contents, Part, listed};
 use sparsemill_core::settings::{DataSettings, OGB_PRODUCTS, Source};
 
 use super::graph::INDEX_FILE;
@@ -22,7 +22,7 @@ const NOT_A_GRAPH: &str = "is not a graph; give a folder or zip in OGB's layout,
 pub(super) enum GraphSource {
     /// Each file has its path within the folder.
     OgbFolder(Vec<(String, PathBuf)>),
-    OgbArchive(PathBuf),
+    Archive(PathBuf),
     /// The edges, and the nodes.
     Tables([Files; 2]),
 }
@@ -35,7 +35,7 @@ pub fn is_graph(settings: &DataSettings) -> bool {
             is_partitioned(path) || ogb_root(path).is_some() || tables_in(path).is_some()
         }
         Source::Path(path) => {
-            path.extension().is_some_and(|it| it == "zip") && ogb_entries(path).is_ok()
+            path.extension().is_some_and(|it| it == "zip") && graph_entries(path).is_ok()
         }
         other => *other == Source::Archive(OGB_PRODUCTS),
     }
@@ -75,25 +75,42 @@ fn files_within(folder: &Path, depth: usize) -> Vec<(String, PathBuf)> {
     list(folder).into_iter().flat_map(within).collect()
 }
 
-/// A folder's tables `edges` and `nodes`, with any endings.
-fn tables_in(folder: &Path) -> Option<[PathBuf; 2]> {
-    let entries = list(folder);
-    let [edges, nodes] = ["edges", "nodes"].map(|stem| {
-        let is_it =
-            |name: &str| name.split('.').next().is_some_and(|it| it.eq_ignore_ascii_case(stem));
-        let found = entries.iter().filter(|(name, _)| is_it(name)).map(|(_, path)| path.clone());
-        <[_; 1]>::try_from(Vec::from_iter(found)).ok().map(|[only]| only)
-    });
-    Some([edges?, nodes?])
+/// Among `files`, the tables `edges` and `nodes`, with any endings. There may be several of each.
+fn tables_among<T>(files: Vec<T>, name: impl Fn(&T) -> &str) -> Option<[Vec<T>; 2]> {
+    let mut tables = [Vec::new(), Vec::new()];
+    for file in files {
+        let stem = name(&file).rsplit('/').next().and_then(|name| name.split('.').next());
+        let is_it = |wanted: &&str| stem.is_some_and(|stem| stem.eq_ignore_ascii_case(wanted));
+        if let Some(at) = ["edges", "nodes"].iter().position(is_it) {
+            tables[at].push(file);
+        }
+    }
+    tables.iter().all(|found| !found.is_empty()).then_some(tables)
 }
 
-pub(super) fn ogb_entries(archive: &Path) -> Result<Vec<Part>, DataError> {
-    match Part::file(&regular_file(archive)?, "", &Budget::default()).unpack()? {
-        Contents::Archive(mut entries) if entries.iter().any(|entry| is_edge_file(&entry.name)) => {
-            entries.retain(|entry| !entry.name.starts_with("__MACOSX/"));
-            Ok(entries)
-        }
-        _ => Err(DataError::unusable(archive.display(), NOT_A_GRAPH)),
+fn tables_in(folder: &Path) -> Option<[Vec<(String, PathBuf)>; 2]> {
+    tables_among(list(folder), |(name, _)| name)
+}
+
+fn only<T>(found: Vec<T>, name: impl Fn(&T) -> &str, place: &Path) -> Result<T, DataError> {
+    let names = listed(&Vec::from_iter(found.iter().map(|it| name(it).to_owned())));
+    let several =
+        |_| DataError::unusable(place.display(), format!("has {names}; keep only one of them"));
+    <[T; 1]>::try_from(found).map(|[only]| only).map_err(several)
+}
+
+/// The files of an archive that has a graph, in either layout.
+pub(super) fn graph_entries(archive: &Path) -> Result<Vec<Part>, DataError> {
+    let mut entries = match Part::file(&regular_file(archive)?, "", &Budget::default()).unpack()? {
+        Contents::Archive(entries) => entries,
+        _ => Vec::new(),
+    };
+    entries.retain(|entry| !entry.name.starts_with("__MACOSX/"));
+    let names = Vec::from_iter(entries.iter().map(|entry| entry.name.as_str()));
+    match names.iter().any(|name| is_edge_file(name)) || tables_among(names, |name| name).is_some()
+    {
+        true => Ok(entries),
+        false => Err(DataError::unusable(archive.display(), NOT_A_GRAPH)),
     }
 }
 
@@ -103,10 +120,13 @@ impl GraphSource {
             |edges: &Path, nodes| Ok(Self::Tables([Files::locate(edges)?, Files::locate(nodes)?]));
         match nodes {
             Some(nodes) => tables(path, nodes),
-            None if !path.is_dir() => regular_file(path).map(Self::OgbArchive),
+            None if !path.is_dir() => regular_file(path).map(Self::Archive),
             None => match (ogb_root(path), tables_in(path)) {
                 (Some(root), _) => Ok(Self::OgbFolder(files_within(&root, MAX_DEPTH))),
-                (None, Some([edges, nodes])) => tables(&edges, &nodes),
+                (None, Some(found)) => {
+                    let [edges, nodes] = found.map(|it| only(it, |(name, _)| name, path));
+                    tables(&edges?.1, &nodes?.1)
+                }
                 (None, None) => Err(DataError::unusable(path.display(), NOT_A_GRAPH)),
             },
         }
@@ -116,7 +136,7 @@ impl GraphSource {
     pub fn files(&self) -> Vec<PathBuf> {
         match self {
             Self::OgbFolder(files) => files.iter().map(|(_, path)| path.clone()).collect(),
-            Self::OgbArchive(path) => vec![path.clone()],
+            Self::Archive(path) => vec![path.clone()],
             Self::Tables(tables) => tables.iter().flat_map(Files::paths).collect(),
         }
     }
@@ -127,7 +147,15 @@ impl GraphSource {
             Self::OgbFolder(files) => {
                 files.iter().map(|(name, path)| Part::file(path, name, &budget)).collect()
             }
-            Self::OgbArchive(path) => ogb_entries(path)?,
+            Self::Archive(path) => {
+                let entries = graph_entries(path)?;
+                if !entries.iter().any(|entry| is_edge_file(&entry.name)) {
+                    let found = tables_among(entries, |entry| &entry.name).unwrap_or_default();
+                    let [edges, nodes] = found.map(|it| only(it, |entry| &entry.name, path));
+                    return tables::parse([&[edges?], &[nodes?]], settings);
+                }
+                entries
+            }
             Self::Tables([edges, nodes]) => {
                 let [edges, nodes] = [edges.parts(settings)?, nodes.parts(settings)?];
                 return tables::parse([&edges.tables, &nodes.tables], settings);

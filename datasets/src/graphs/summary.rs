@@ -103,7 +103,9 @@ impl GraphSummary {
             Vec::from_iter(oddities.map(|(count, noun, end)| counted(*count, noun) + end));
         lines.extend((!oddities.is_empty()).then(|| oddities.join("; ")));
         lines.extend(self.cut.as_ref().map(Cut::describe));
-        lines.into_iter().map(Notice::Info).collect()
+        let warning =
+            (self.edges == 0).then(|| Notice::warning("the graph has no edges; check their file"));
+        lines.into_iter().map(Notice::Info).chain(warning).collect()
     }
 }
 

@@ -1,58 +1,17 @@
 //! Reads a graph from a table of nodes and a table of edges, with the user's own ids.
 
-use sparsemill_columns::numbers::{is_number, is_value};
-use sparsemill_columns::{Batch, HeaderHints, Options, Part, Table, listed, shown};
-use sparsemill_core::settings::{ColumnChoice, DataSettings};
+use sparsemill_columns::numbers::is_value;
+use sparsemill_columns::{Batch, HeaderHints, Options, Part, Table, shown};
+use sparsemill_core::settings::DataSettings;
 
 use super::graph::NO_LABEL;
-use super::parsed::{GivenSplit, ParsedGraph, label_code};
+use super::parsed::{GivenSplit, ParsedGraph, id_of, label_code};
+use super::roles::{EdgeColumns, KnownNames, NodeColumns};
 use super::rows::{Fault, features, for_each_batch};
 use super::summary::GraphSummary;
 use crate::DataError;
-use crate::ids::{Id, Interner, is_missing};
-use crate::read::names::{is_index, plain};
-use crate::read::numbers::mark_among;
-use crate::read::sample::{Sample, table_options};
-
-/// The names that each column is known by, as `plain` writes them.
-const NODE: &[&str] = &["node", "nodeid", "id", "vertex"];
-const LABEL: &[&str] = &["label", "class", "target", "category", "y"];
-const SPLIT: &[&str] = &["split", "set", "subset", "partition", "mask"];
-const SOURCE: &[&str] = &["source", "src", "from", "sourceid", "srcid", "fromid"];
-const TARGET: &[&str] =
-    &["target", "dst", "to", "dest", "destination", "targetid", "dstid", "toid"];
-
-struct KnownNames;
-
-impl HeaderHints for KnownNames {
-    fn is_header(&self, row: &[String]) -> bool {
-        row.iter().filter(|cell| self.is_name(cell)).count() > 1
-    }
-
-    fn is_name(&self, cell: &str) -> bool {
-        [NODE, LABEL, SPLIT, SOURCE, TARGET].concat().contains(&&*plain(cell))
-    }
-}
-
-fn named(table: &Table, known: &[&str]) -> Option<usize> {
-    known.iter().find_map(|name| table.names.iter().position(|own| plain(own) == *name))
-}
-
-/// The columns, but for a first one that only numbers the rows, as pandas writes it.
-fn own_columns(table: &Table, has_named_ids: bool) -> Vec<usize> {
-    let has_index = table.form.has_header && has_named_ids && is_index(&table.names[0]);
-    (usize::from(has_index)..table.names.len()).collect()
-}
-
-fn split_named(cell: &str) -> Option<GivenSplit> {
-    Some(match &*cell.trim().to_ascii_lowercase() {
-        "train" | "training" => GivenSplit::Training,
-        "val" | "valid" | "validation" | "dev" => GivenSplit::Validation,
-        "test" | "testing" => GivenSplit::Test,
-        "unused" | "unlabelled" | "unlabeled" => GivenSplit::None,
-        other => is_missing(other.as_bytes()).then_some(GivenSplit::None)?,
-    })
-}
+use crate::ids::Interner;
+use crate::read::sample::table_options;
 
 /// Reads each part. One whose header `is_row` after all is read again with none.
 fn for_each_table(
@@ -73,67 +32,6 @@ fn for_each_table(
         }
         Ok(())
     })
-}
-
-/// What the columns of a table of nodes are.
-struct NodeColumns {
-    node: usize,
-    label: Option<usize>,
-    split: Option<usize>,
-    /// Each with whether it has decimal commas.
-    features: Vec<(usize, bool)>,
-}
-
-impl NodeColumns {
-    /// By their names, and failing that in the order node, label, split.
-    fn of(table: &Table, place: &str, settings: &DataSettings) -> Result<Self, DataError> {
-        let (names, has_header) = (table.names.clone(), table.form.has_header);
-        let sample = Sample { place: place.into(), names, has_header, rows: table.sample()? };
-        let ignored =
-            settings.features.ignore.iter().map(|it| sample.find("data.features.ignore", it));
-        let ignored = ignored.collect::<Result<Vec<_>, _>>()?;
-        let mut rest = own_columns(table, named(table, NODE).is_some());
-        rest.retain(|at| !ignored.contains(at));
-        let mut take = |choose: &dyn Fn(&[usize]) -> Option<usize>| {
-            let at = choose(&rest).and_then(|column| rest.iter().position(|&it| it == column));
-            at.map(|at| rest.remove(at))
-        };
-        let node = take(&|rest| named(table, NODE).or(rest.first().copied()));
-        let node = node.ok_or_else(|| sample.fault("has no column left for the nodes' ids"))?;
-        let has_splits = |&at: &usize| {
-            let splits: Option<Vec<_>> = sample.cells(at).map(split_named).collect();
-            splits.is_some_and(|splits| splits.iter().any(|&split| split != GivenSplit::None))
-        };
-        let split = take(&|rest| named(table, SPLIT).or(rest.iter().copied().find(has_splits)));
-        let is_measure =
-            |cell: &str| is_number(cell) && cell.parse::<f64>().is_ok_and(|it| it.fract() != 0.0);
-        let label = match &settings.table.columns[6] {
-            ColumnChoice::Ignore => None,
-            ColumnChoice::Detect => take(&|rest| {
-                let next = rest.first().copied().filter(|&at| !sample.cells(at).any(is_measure));
-                named(table, LABEL).or(next)
-            }),
-            choice => {
-                let column = sample.find("data.columns.label", choice)?;
-                take(&|_| Some(column))
-            }
-        };
-        let usual = mark_among(rest.iter().flat_map(|&at| sample.cells(at))).unwrap_or(false);
-        let with_mark = |&at: &usize| (at, mark_among(sample.cells(at)).unwrap_or(usual));
-        Ok(Self { node, label, split, features: rest.iter().map(with_mark).collect() })
-    }
-
-    fn all(&self) -> Vec<usize> {
-        let features = self.features.iter().map(|&(at, _)| at);
-        features.chain([self.node]).chain(self.label).chain(self.split).collect()
-    }
-}
-
-fn title(names: &[String], column: usize) -> String {
-    match &*names[column] {
-        "" => format!("column {}", column + 1),
-        name => shown(name.as_bytes()),
-    }
 }
 
 /// The nodes in the order of the file, which is that of their codes.
@@ -158,10 +56,7 @@ impl Nodes {
         let (columns, names) = (NodeColumns::of(&table, &part.place, settings)?, &table.names);
         let feature_names =
             Vec::from_iter(columns.features.iter().map(|&(at, _)| names[at].clone()));
-        let [label, split] = [columns.label, columns.split]
-            .map(|at| at.map_or("none".into(), |at| title(names, at)));
-        let node = title(names, columns.node);
-        let roles = format!("Nodes: the id is {node}, the label {label}, and the split {split}");
+        let roles = columns.describe(names);
         if *self.first.get_or_insert((feature_names.clone(), roles.clone()))
             != (feature_names, roles)
         {
@@ -180,26 +75,18 @@ impl Nodes {
     fn add(&mut self, batch: &Batch, row: usize, columns: &NodeColumns) -> Result<(), String> {
         let cell = |column| batch.cell(row, column).text();
         let id = cell(columns.node);
-        let parsed = Id::parse(id.trim_ascii())
-            .map_err(|it| format!("the node's id {it}; correct the row"))?;
+        let parsed = id_of(&id).map_err(|it| format!("the node's id {it}; correct the row"))?;
         if self.ids.code(parsed) as usize != self.labels.len() {
             return Err(format!("the node {} has an earlier row too; keep only one", shown(&id)));
         }
         let label = columns.label.map(|at| label_code(&mut self.label_names, &cell(at)));
         self.labels.push(label.transpose()?.unwrap_or(NO_LABEL));
-        let split = columns.split.map(|at| batch.cell(row, at).to_plain()).unwrap_or_default();
-        let unknown = || {
-            let split = shown(split.as_bytes());
-            format!("the split is {split}; it must be train, valid or test, or else empty")
-        };
-        self.splits.push(split_named(&split).ok_or_else(unknown)? as u8);
+        self.splits.push(columns.split_of(batch, row)? as u8);
         Ok(())
     }
 
     fn code_of(&self, id: &[u8]) -> Option<u32> {
-        let find = |id| self.ids.find(Id::parse(id).ok()?);
-        // pandas writes a column of whole numbers so, once it has had a gap.
-        find(id.trim_ascii()).or_else(|| find(id.trim_ascii().strip_suffix(b".0")?))
+        self.ids.find(id_of(id).ok()?)
     }
 }
 
@@ -210,7 +97,7 @@ pub(super) fn parse(
     let mut nodes = Nodes::default();
     nodes.ids.joins_spellings = true;
     let has_split = |names: &[String]| {
-        names.iter().any(|name| split_named(name).is_some_and(|it| it != GivenSplit::None))
+        names.iter().any(|name| GivenSplit::named(name).is_some_and(|it| it != GivenSplit::None))
             && !KnownNames.is_header(names)
     };
     for_each_table((node_parts, settings), has_split, |part, table| {
@@ -229,24 +116,9 @@ pub(super) fn parse(
         ends.count() == 2 || names.iter().take(2).all(|name| is_value(name))
     };
     for_each_table((edge_parts, settings), is_edge, |part, table| {
-        let columns = own_columns(&table, table.names.len() > 2);
-        let ends = match (named(&table, SOURCE).zip(named(&table, TARGET)), &columns[..]) {
-            (Some((source, target)), _) | (None, &[source, target, ..]) => [source, target],
-            _ => {
-                let problem = format!(
-                    "has only {}, and an edge needs a source and a target",
-                    listed(&table.names)
-                );
-                return Err(DataError::unusable(&part.place, problem));
-            }
-        };
-        let others = columns.iter().filter(|at| !ends.contains(at));
-        let name = |&at: &usize| {
-            Some(table.names[at].clone())
-                .filter(|it| !it.is_empty())
-                .unwrap_or((at + 1).to_string())
-        };
-        summary.ignored_columns = others.map(name).collect();
+        let is_node = |cell: &str| nodes.code_of(cell.as_bytes()).is_some();
+        let EdgeColumns { ends, ignored } = EdgeColumns::of(&table, &part.place, is_node)?;
+        summary.ignored_columns = ignored;
         let number = |batch: &Batch, row: usize, column: usize| {
             let id = batch.cell(row, column).text();
             nodes.code_of(&id).and_then(|code| numbering.of(code)).ok_or_else(|| {

@@ -35,11 +35,12 @@ impl Job {
         let (Self { settings, data, network, .. }, cluster) =
             (self, self.settings.cluster.as_ref());
         let rules = [
-            ("data.holdout", &settings.data.holdout),
-            ("data.validation", &settings.data.validation),
+            ("data.holdout", &settings.data.holdout, data.graph.summary().has_split),
+            ("data.validation", &settings.data.validation, data.graph.has_own_validation()),
         ];
-        let other_share =
-            rules.into_iter().find(|(_, rule)| ![Holdout::None, DEFAULT_SHARE].contains(rule));
+        let other_share = rules.into_iter().find(|(_, rule, is_given)| {
+            *is_given && ![Holdout::None, DEFAULT_SHARE].contains(rule)
+        });
         let looks_ahead =
             cluster.and_then(|it| it.cache).is_some_and(|it| it.policy == CachePolicy::Lookahead);
         let row_keys =
@@ -48,7 +49,7 @@ impl Job {
             settings.value(key).and_then(|it| it.as_f64()) != Some(*default)
         });
         Err(Failure::input(match (other_share, row_key) {
-            (Some((key, _)), _) if data.graph.summary().has_split => {
+            (Some((key, ..)), _) => {
                 format!(
                     "{key} is a share, but the graph has its own split; remove {key}, or set it to none"
                 )
@@ -105,7 +106,7 @@ impl Workload for Job {
         let (Self { settings, data, .. }, mut notices) = (self, Vec::new());
         if data.classes.len() < 2 || data.splits.training.is_empty() {
             return Err(Failure::input(format!(
-                "the graph's {} training nodes have fewer than two classes; check its labels and its split \
+                "the graph has fewer than two classes among its training nodes, which number {}; check its labels and its split \
                  with `sparsemill data inspect`, or set data.columns.label",
                 data.splits.training.len()
             )));

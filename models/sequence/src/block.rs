@@ -184,6 +184,10 @@ impl Block {
     /// Puts its gradients in their place among its table's.
     pub fn store(&self, nn: &mut dyn Backend, of_weights: Tensor) -> Result<()> {
         self.layers.iter().try_for_each(|layer| layer.store(nn, of_weights))?;
+        // The softmax cancels the keys' bias. Adam would turn its gradient's rounding into whole steps.
+        let LayerShape { inputs: width, .. } = self.shape.layers[0];
+        let zeros = nn.zeros(1, width)?;
+        nn.flatten(zeros, of_weights, self.shape.layers[0].bias().start + width)?;
         nn.flatten(self.bias[1], of_weights, self.shape.bias().start)
     }
 

@@ -61,7 +61,7 @@ impl Workload for Job {
         if !data.has_order() {
             let cause = match settings.data.table.order {
                 Order::None => "data.order is none",
-                _ => "each user's times all tie",
+                _ => "each user's times all tie, or are those of a single item",
             };
             return Err(Failure::input(format!(
                 "{cause}, so model.kind sasrec has no order to learn; if the rows are in the order of \

@@ -35,7 +35,9 @@ pub struct Searcher<'a> {
 impl<'a> Searcher<'a> {
     pub fn new(job: &'a Job, has_order: bool, budget: Duration) -> Self {
         let mut searcher = Self { job, spaces: Vec::new(), budget };
-        let all = families::ALL.iter().rev().flat_map(|family| family.search_spaces());
+        let task = families::of(&job.settings).schema().task;
+        let all = families::ALL.iter().rev().filter(|family| family.schema().task == task);
+        let all = all.flat_map(|family| family.search_spaces());
         let is_searched = |space: &&SearchSpace| {
             space.kind == job.settings.model.kind
                 || (!space.candidates.is_empty()

@@ -21,11 +21,19 @@ fn a_batch_is_the_same_under_any_partition_cache_and_number_of_threads() {
         ("parts", "{servers: 2, cache: {policy: none}}"),
     ];
     for (at, (data, cluster)) in jobs.into_iter().enumerate() {
-        train(&sandbox, &at.to_string(), data, &[STEADY, &format!("cluster={cluster}"), "cluster.workers=2"]);
+        train(
+            &sandbox,
+            &at.to_string(),
+            data,
+            &[STEADY, &format!("cluster={cluster}"), "cluster.workers=2"],
+        );
         assert_eq!(sandbox.weights_file("0"), sandbox.weights_file(&at.to_string()));
     }
     let [whole, some, none] = ["0", "1", "2"].map(|run| sandbox.metrics(run).pop().unwrap());
-    assert!(number(&whole["cache_hit_rate"]) > 0.95 && number(&some["cache_hit_rate"]) < 0.5, "{whole} {some}");
+    assert!(
+        number(&whole["cache_hit_rate"]) > 0.95 && number(&some["cache_hit_rate"]) < 0.5,
+        "{whole} {some}"
+    );
     assert!(none.get("cache_hit_rate").is_none_or(|rate| rate.is_null()), "{none}");
 
     train(&sandbox, "local", "graph", &[STEADY]);
@@ -37,7 +45,12 @@ fn a_batch_is_the_same_under_any_partition_cache_and_number_of_threads() {
         assert_eq!(kept_line(&sandbox, run)["accuracy"], kept_line(&sandbox, "local")["accuracy"]);
     }
     if cfg!(feature = "mpi") {
-        train(&sandbox, "hybrid", "graph", &[STEADY, "cluster={mode: hybrid, servers: 2, workers: 2}"]);
+        train(
+            &sandbox,
+            "hybrid",
+            "graph",
+            &[STEADY, "cluster={mode: hybrid, servers: 2, workers: 2}"],
+        );
         sandbox.assert_runs_agree(["0", "hybrid"], 1e-5);
     }
 }
@@ -45,16 +58,30 @@ fn a_batch_is_the_same_under_any_partition_cache_and_number_of_threads() {
 #[test]
 fn many_workers_learn_rows_for_a_graph_with_no_features() {
     let sandbox = sandbox();
-    train(&sandbox, "run", "plain", &["train={epochs: 30, batch_size: 3}", "eval.every=10", "cluster={servers: 4, workers: 16}", "checkpoint.every=never"]);
+    train(
+        &sandbox,
+        "run",
+        "plain",
+        &[
+            "train={epochs: 30, batch_size: 3}",
+            "eval.every=10",
+            "cluster={servers: 4, workers: 16}",
+            "checkpoint.every=never",
+        ],
+    );
     assert!(number(&kept_line(&sandbox, "run")["accuracy"]) > 0.8);
 }
 
 #[test]
 fn a_job_whose_server_is_killed_ends_with_the_bits_of_an_unbroken_one() {
     let sandbox = sandbox();
-    let job = [JOB[0], JOB[1], "train={epochs: 12, batch_size: 4}", "cluster={servers: 2, workers: 2}"];
+    let job =
+        [JOB[0], JOB[1], "train={epochs: 12, batch_size: 4}", "cluster={servers: 2, workers: 2}"];
     sandbox.train("unbroken", "graph", &[&job[..], &["checkpoint.every=never"]].concat());
-    let running = sandbox.start(&["train", "--data", "graph", "--out", "run"], &[&job[..], &["checkpoint.every=7 steps"]].concat());
+    let running = sandbox.start(
+        &["train", "--data", "graph", "--out", "run"],
+        &[&job[..], &["checkpoint.every=7 steps"]].concat(),
+    );
     wait_for("a checkpoint", || sandbox.checkpoints("run").pop());
     signal(sandbox.processes("run")["server 1"], Signal::KILL);
     assert!(running.finish().succeeded().stderr.contains("server 1"));
@@ -64,18 +91,36 @@ fn a_job_whose_server_is_killed_ends_with_the_bits_of_an_unbroken_one() {
 #[test]
 fn each_daemon_needs_only_its_own_files_and_a_damaged_one_is_named() {
     let sandbox = sandbox();
-    sandbox.run(&["data", "partition", "graph/edges.csv", "--parts", "2", "--out", "parts"], &["data.nodes=graph/nodes.csv"]).succeeded();
-    sandbox.run(&["data", "partition", "graph", "--parts", "2", "--out", "parts"], &[]).failed(2, &["exists already"]);
+    sandbox
+        .run(
+            &["data", "partition", "graph/edges.csv", "--parts", "2", "--out", "parts"],
+            &["data.nodes=graph/nodes.csv"],
+        )
+        .succeeded();
+    sandbox
+        .run(&["data", "partition", "graph", "--parts", "2", "--out", "parts"], &[])
+        .failed(2, &["exists already"]);
     let cluster = format!("cluster={{servers: 2, scheduler: 127.0.0.1:{}}}", free_port());
     let start = |(role, rank): (&str, Option<u32>)| {
         let host = format!("{role}{rank:?}");
-        let files = rank.map(|rank| format!("part-{rank}.graph")).into_iter().chain(["nodes.graph".into()]);
-        files.for_each(|name| sandbox.write(&format!("{host}/{name}"), fs::read(sandbox.path("parts").join(&name)).unwrap()));
+        let files =
+            rank.map(|rank| format!("part-{rank}.graph")).into_iter().chain(["nodes.graph".into()]);
+        files.for_each(|name| {
+            sandbox.write(
+                &format!("{host}/{name}"),
+                fs::read(sandbox.path("parts").join(&name)).unwrap(),
+            )
+        });
         let mut command = sandbox.command(format!("{}-{role}", crate::harness::PROGRAM));
         command.args(rank.map(|rank| format!("--rank={rank}")));
-        sandbox.start_as(&mut command, &["--data", &host, "--out", "run"], &[JOB[0], JOB[1], &cluster])
+        sandbox.start_as(
+            &mut command,
+            &["--data", &host, "--out", "run"],
+            &[JOB[0], JOB[1], &cluster],
+        )
     };
-    let daemons = [("scheduler", None), ("server", Some(0)), ("server", Some(1)), ("worker", None)].map(start);
+    let daemons = [("scheduler", None), ("server", Some(0)), ("server", Some(1)), ("worker", None)]
+        .map(start);
     daemons.into_iter().for_each(|daemon| _ = daemon.finish().succeeded());
     train(&sandbox, "whole", "graph", &["cluster.servers=1"]);
     assert_eq!(sandbox.weights_file("run"), sandbox.weights_file("whole"));
@@ -83,7 +128,8 @@ fn each_daemon_needs_only_its_own_files_and_a_damaged_one_is_named() {
     let mut bytes = fs::read(sandbox.path("parts/part-1.graph")).unwrap();
     bytes[100] ^= 1;
     sandbox.write("parts/part-1.graph", bytes);
-    let job = sandbox.run(&["train", "--data", "parts", "--out", "damaged"], &["cluster.servers=2"]);
+    let job =
+        sandbox.run(&["train", "--data", "parts", "--out", "damaged"], &["cluster.servers=2"]);
     job.failed(2, &["part-1.graph", "damaged"]);
 }
 
@@ -92,9 +138,24 @@ fn each_daemon_needs_only_its_own_files_and_a_damaged_one_is_named() {
 #[cfg_attr(not(real_data), ignore = "SPARSEMILL_TEST_DATA is not set")]
 fn the_citation_graphs_reach_their_marks() {
     let sandbox = Sandbox::with_own_defaults();
-    for (name, cluster, mark) in [("cora", "{servers: 2, workers: 2}", 0.79), ("pubmed", "null", 0.76)] {
-        let args = ["train", "-c", &project_file(&format!("configs/{name}.yaml")), "--data", &real(name), "--out", name];
-        sandbox.run(&args, &[&format!("cluster={cluster}"), "train.threads=1", "checkpoint.every=never"]).succeeded();
+    for (name, cluster, mark) in
+        [("cora", "{servers: 2, workers: 2}", 0.79), ("pubmed", "null", 0.76)]
+    {
+        let args = [
+            "train",
+            "-c",
+            &project_file(&format!("configs/{name}.yaml")),
+            "--data",
+            &real(name),
+            "--out",
+            name,
+        ];
+        sandbox
+            .run(
+                &args,
+                &[&format!("cluster={cluster}"), "train.threads=1", "checkpoint.every=never"],
+            )
+            .succeeded();
         let kept = kept_line(&sandbox, name);
         assert!(number(&kept["accuracy"]) >= mark, "{kept}");
     }

@@ -25,11 +25,16 @@ fn nodes(test_label: fn(u32) -> u32, has_features: bool) -> String {
         let class = if split == "test" { test_label(node) } else { node % 3 };
         let label = if node % 10 == 9 { String::new() } else { format!("c{class}") };
         let [first, second] = Stream::new(node.into(), "features").normal_pair(0);
-        let (first, second) = (first + f32::from(node.is_multiple_of(3)), 5e4 + 1e3 * (second + f32::from(node % 3 == 1)));
-        let features = if has_features { format!(",{first:.3},{second:.0}") } else { String::new() };
+        let (first, second) = (
+            first + f32::from(node.is_multiple_of(3)),
+            5e4 + 1e3 * (second + f32::from(node % 3 == 1)),
+        );
+        let features =
+            if has_features { format!(",{first:.3},{second:.0}") } else { String::new() };
         format!("n{node},{label},{split}{features}\n")
     };
-    format!("node,label,split{}\n", if has_features { ",first,second" } else { "" }) + &String::from_iter((0..NODES).map(row))
+    format!("node,label,split{}\n", if has_features { ",first,second" } else { "" })
+        + &String::from_iter((0..NODES).map(row))
 }
 
 /// Most join two nodes of one class. The last nodes have none.
@@ -69,13 +74,27 @@ fn kept_line(sandbox: &Sandbox, run: &str) -> Value {
 #[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
 fn labels_and_gradients_agree_with_the_docs_and_with_pytorch() {
     let sandbox = sandbox();
-    let whole = ["model={fanout: [99, 99, 99], dropout: 0}", "train={optimizer: sgd, lr: 1, batch_size: 300, threads: 3}", "eval.every=3"];
+    let whole = [
+        "model={fanout: [99, 99, 99], dropout: 0}",
+        "train={optimizer: sgd, lr: 1, batch_size: 300, threads: 3}",
+        "eval.every=3",
+    ];
     for graph in ["graph", "plain"] {
         train(&sandbox, &format!("{graph}-run"), graph, &[]);
-        sandbox.run(&["predict", &format!("{graph}-run"), "--out", &format!("{graph}-labels.csv")], &[]).succeeded();
+        sandbox
+            .run(
+                &["predict", &format!("{graph}-run"), "--out", &format!("{graph}-labels.csv")],
+                &[],
+            )
+            .succeeded();
         for epochs in [1, 2] {
             let length = format!("train.epochs={epochs}");
-            train(&sandbox, &format!("{graph}-{epochs}"), graph, &[&whole[..], &[&length]].concat());
+            train(
+                &sandbox,
+                &format!("{graph}-{epochs}"),
+                graph,
+                &[&whole[..], &[&length]].concat(),
+            );
         }
     }
     python(&sandbox, "tests/graph_model.py", &["graph", "plain"]).succeeded();
@@ -86,12 +105,24 @@ fn with_no_settings_it_learns_keeps_the_best_epoch_and_is_measured_again() {
     let sandbox = sandbox();
     for graph in ["graph", "plain"] {
         let run = &format!("{graph}-run");
-        let (lines, kept) = (sandbox.train(run, graph, &["checkpoint.every=never"]), kept_line(&sandbox, run));
-        assert!(lines.iter().all(|line| number(&line["validation_accuracy"]) <= number(&kept["validation_accuracy"])));
-        assert!(number(&kept["accuracy"]) > 0.8 && number(&kept["majority_accuracy"]) < 0.4, "{kept}");
-        assert_eq!(["samples", "validation_nodes", "nodes"].map(|field| number(&kept[field])), [135.0, 75.0, 60.0]);
+        let (lines, kept) =
+            (sandbox.train(run, graph, &["checkpoint.every=never"]), kept_line(&sandbox, run));
+        assert!(lines.iter().all(
+            |line| number(&line["validation_accuracy"]) <= number(&kept["validation_accuracy"])
+        ));
+        assert!(
+            number(&kept["accuracy"]) > 0.8 && number(&kept["majority_accuracy"]) < 0.4,
+            "{kept}"
+        );
+        assert_eq!(
+            ["samples", "validation_nodes", "nodes"].map(|field| number(&kept[field])),
+            [135.0, 75.0, 60.0]
+        );
         let again = sandbox.run(&["eval", run, "--json"], &[]).json();
-        assert!(["accuracy", "validation_accuracy"].iter().all(|field| again[field] == kept[field]), "{again} {kept}");
+        assert!(
+            ["accuracy", "validation_accuracy"].iter().all(|field| again[field] == kept[field]),
+            "{again} {kept}"
+        );
     }
     assert!(sandbox.read("graph-run/report.html").contains("accuracy"));
     let inspected = sandbox.run(&["data", "inspect", "graph", "--json"], &[]).json();
@@ -107,8 +138,12 @@ fn test_labels_never_reach_training() {
     sandbox.run(&["train", "--out", "false"], &[JOB[0], JOB[1], tables]).succeeded();
     assert_eq!(sandbox.weights_file("true"), sandbox.weights_file("false"));
     assert_eq!(kept_line(&sandbox, "false")["accuracy"], 0.0);
-    let predict = |run, data: &[&str]| sandbox.run(&[&["predict", run], data].concat(), &[]).succeeded().stdout;
-    for data in [&[][..], &["--data", "graph"], &["--data", "graph/edges.csv"], &["--data", "other.csv"]] {
+    let predict = |run, data: &[&str]| {
+        sandbox.run(&[&["predict", run], data].concat(), &[]).succeeded().stdout
+    };
+    for data in
+        [&[][..], &["--data", "graph"], &["--data", "graph/edges.csv"], &["--data", "other.csv"]]
+    {
         assert_eq!(predict("false", data), predict("true", &[]));
     }
 }
@@ -118,24 +153,46 @@ fn a_model_labels_a_grown_graph_in_any_format_and_starts_a_later_job() {
     let sandbox = sandbox();
     train(&sandbox, "run", "graph", &[]);
     // The splits move on by one, so nodes that were trained on are now held out.
-    let moved = sandbox.read("graph/nodes.csv").replace("valid", "dev").replace("train", "valid").replace("test", "train");
+    let moved = sandbox
+        .read("graph/nodes.csv")
+        .replace("valid", "dev")
+        .replace("train", "valid")
+        .replace("test", "train");
     sandbox.write("grown/nodes.csv", moved + "=1+1,c9,train,0.1,50000\n");
     sandbox.write("grown/edges.csv", edges() + "=1+1,n0\n");
-    let predict = |more: &[&str]| sandbox.run(&[&["predict", "run", "--data", "grown"], more].concat(), &[]).succeeded().stdout;
+    let predict = |more: &[&str]| {
+        sandbox
+            .run(&[&["predict", "run", "--data", "grown"], more].concat(), &[])
+            .succeeded()
+            .stdout
+    };
     assert!(predict(&[]).starts_with("node,label\n'=1+1,c"));
     let lines = predict(&["--format", "json"]);
     assert!(lines.starts_with("{\"node\":\"=1+1\",\"label\":\"c") && lines.lines().count() == 301);
     predict(&["--out", "labels.parquet"]);
-    let file = SerializedFileReader::new(std::fs::File::open(sandbox.path("labels.parquet")).unwrap());
+    let file =
+        SerializedFileReader::new(std::fs::File::open(sandbox.path("labels.parquet")).unwrap());
     assert_eq!(file.unwrap().get_row_iter(None).unwrap().count(), 301);
-    assert_eq!(sandbox.run(&["eval", "run", "--data", "grown", "--json"], &[]).json()["nodes"], 136);
+    assert_eq!(
+        sandbox.run(&["eval", "run", "--data", "grown", "--json"], &[]).json()["nodes"],
+        136
+    );
 
     let lines = sandbox.train("warm", "grown", &["train={init_from: run, epochs: 1, lr: 1e-9}"]);
     assert_eq!(lines[0]["validation_nodes"], 75);
-    assert_eq!(sandbox.json("warm/model/classes.json"), serde_json::json!(["c0", "c1", "c2", "c9"]));
-    let [before, after] = ["run", "warm"].map(|run| sandbox.tensors(run).remove("layer.2.weight").unwrap().1);
-    assert!(after.len() > before.len() && before.iter().zip(after).all(|(old, new)| (old - new).abs() < 1e-6));
-    sandbox.run(&["predict", "run", "--data", "plain"], &[]).failed(2, &["0 features, but the model has 2"]);
+    assert_eq!(
+        sandbox.json("warm/model/classes.json"),
+        serde_json::json!(["c0", "c1", "c2", "c9"])
+    );
+    let [before, after] =
+        ["run", "warm"].map(|run| sandbox.tensors(run).remove("layer.2.weight").unwrap().1);
+    assert!(
+        after.len() > before.len()
+            && before.iter().zip(after).all(|(old, new)| (old - new).abs() < 1e-6)
+    );
+    sandbox
+        .run(&["predict", "run", "--data", "plain"], &[])
+        .failed(2, &["0 features, but the model has 2"]);
     sandbox.run(&["recommend", "run", "--user", "n1"], &[]).failed(2, &["predict"]);
 }
 
@@ -154,7 +211,9 @@ fn settings_that_a_graph_has_no_use_for_are_refused() {
     ] {
         sandbox.run(&["train", "--data", "graph", "--dry-run"], &[setting]).failed(2, &[phrase]);
     }
-    sandbox.run(&["train", "--data", "graph/edges.csv"], &["model.kind=sage"]).failed(2, &["not a graph"]);
+    sandbox
+        .run(&["train", "--data", "graph/edges.csv"], &["model.kind=sage"])
+        .failed(2, &["not a graph"]);
     sandbox.run(&["train", "--data", "ogbn-products"], &["model.kind=mf"]).failed(2, &["sage"]);
 }
 
@@ -162,27 +221,45 @@ fn settings_that_a_graph_has_no_use_for_are_refused() {
 #[cfg_attr(not(python), ignore = "needs SPARSEMILL_TEST_PYTHON")]
 fn the_products_job_downloads_its_zip_once_and_keeps_no_other_answer() {
     let mut sandbox = Sandbox::with_own_defaults();
-    sandbox.run(&["data", "synth", "products", "--scale", "0.0002", "--out", "products"], &[]).succeeded();
+    sandbox
+        .run(&["data", "synth", "products", "--scale", "0.0002", "--out", "products"], &[])
+        .succeeded();
     let mut zip = sandbox.command(std::env::var_os("SPARSEMILL_TEST_PYTHON").unwrap());
-    sandbox.spawn(zip.args(["-m", "zipfile", "-c", "products.zip", "products"])).finish().succeeded();
-    let (listener, zip) = (TcpListener::bind("127.0.0.1:0").unwrap(), std::fs::read(sandbox.path("products.zip")).unwrap());
-    sandbox.set_variable("SPARSEMILL_OGB_URL", format!("http://{}", listener.local_addr().unwrap()));
+    sandbox
+        .spawn(zip.args(["-m", "zipfile", "-c", "products.zip", "products"]))
+        .finish()
+        .succeeded();
+    let (listener, zip) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        std::fs::read(sandbox.path("products.zip")).unwrap(),
+    );
+    sandbox
+        .set_variable("SPARSEMILL_OGB_URL", format!("http://{}", listener.local_addr().unwrap()));
     let mirror = std::thread::spawn(move || {
-        for (body, stream) in [&b"<html>Sign in</html>"[..], &zip].into_iter().zip(listener.incoming()) {
+        for (body, stream) in
+            [&b"<html>Sign in</html>"[..], &zip].into_iter().zip(listener.incoming())
+        {
             let mut stream = stream.unwrap();
-            let request = Vec::from_iter(BufReader::new(&stream).lines().map(Result::unwrap).take_while(|it| !it.is_empty()));
+            let request = Vec::from_iter(
+                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|it| !it.is_empty()),
+            );
             assert!(request[0].starts_with("GET /products.zip "));
-            write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len()).and_then(|()| stream.write_all(body)).unwrap();
+            write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len())
+                .and_then(|()| stream.write_all(body))
+                .unwrap();
         }
     });
     sandbox.run(&["data", "fetch", "ogbn-products"], &[]).failed(1, &["no zip with a graph"]);
     let job = ["train", "-c", &project_file("configs/ogbn-products.yaml"), "--out"];
     for run in ["first", "second"] {
-        let said = sandbox.run(&[&job[..], &[run]].concat(), &["train.epochs=1"]).succeeded().stderr;
+        let said =
+            sandbox.run(&[&job[..], &[run]].concat(), &["train.epochs=1"]).succeeded().stderr;
         assert_eq!(said.contains("Downloading"), run == "first");
     }
     mirror.join().unwrap();
-    sandbox.run(&[&job[..], &["folder", "--data", "products"]].concat(), &["train.epochs=1"]).succeeded();
+    sandbox
+        .run(&[&job[..], &["folder", "--data", "products"]].concat(), &["train.epochs=1"])
+        .succeeded();
     assert_eq!(sandbox.weights_file("first"), sandbox.weights_file("folder"));
 }
 
@@ -191,12 +268,17 @@ fn jobs_on_a_gpu_follow_the_cpu() {
     let sandbox = with_graphs(Sandbox::with_gpu());
     for (graph, cluster) in [("graph", "cluster={servers: 2}"), ("plain", "cluster=null")] {
         let runs = ["cpu", "cuda"].map(|device| {
-            let (run, device) = (format!("{graph}-{device}"), format!("train={{device: {device}, eps: 1e-3, epochs: 1}}"));
+            let (run, device) = (
+                format!("{graph}-{device}"),
+                format!("train={{device: {device}, eps: 1e-3, epochs: 1}}"),
+            );
             let factors = if graph == "plain" { "model.factors=4" } else { cluster };
             train(&sandbox, &run, graph, &[cluster, &device, factors]);
             run
         });
         sandbox.assert_runs_agree([&runs[0], &runs[1]], 1e-4);
-        assert!(sandbox.take_gpu_traces().iter().any(|trace| number(&trace["kernel_launches"]) > 100.0));
+        assert!(
+            sandbox.take_gpu_traces().iter().any(|trace| number(&trace["kernel_launches"]) > 100.0)
+        );
     }
 }

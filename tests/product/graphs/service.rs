@@ -30,7 +30,8 @@ impl Observer for Silent {
 }
 
 fn graph_of(sandbox: &Sandbox, parts: usize) -> Graph {
-    let settings = DataSettings { source: Source::Path(sandbox.path("graph")), ..DataSettings::default() };
+    let settings =
+        DataSettings { source: Source::Path(sandbox.path("graph")), ..DataSettings::default() };
     DatasetLoader::in_folder(sandbox.path("cache")).open_graph(&settings, parts, &Silent).unwrap()
 }
 
@@ -41,9 +42,15 @@ fn access(token: &str) -> Access {
 
 /// Serves the first part, until the result is dropped.
 fn serve(graph: &Graph, address: &str) -> Runtime {
-    let server = Server::new(JobIdentity { incarnation: 1, workers: 1, helpers: 0 }, SimdLevel::best(), None);
-    let (listener, runtime) = (TcpListener::bind(address).unwrap(), transport::runtime("graph", 1).unwrap());
-    let (serving, loader) = sparsemill_server::serve_with_graph(listener, Arc::new(server), access("a"));
+    let server = Server::new(
+        JobIdentity { incarnation: 1, workers: 1, helpers: 0 },
+        SimdLevel::best(),
+        None,
+    );
+    let (listener, runtime) =
+        (TcpListener::bind(address).unwrap(), transport::runtime("graph", 1).unwrap());
+    let (serving, loader) =
+        sparsemill_server::serve_with_graph(listener, Arc::new(server), access("a"));
     runtime.spawn(serving);
     loader.finish(graph.load_parts((0, graph.part_bytes().len())).unwrap());
     runtime
@@ -54,8 +61,16 @@ fn a_call_needs_the_token_the_same_graph_and_the_servers_own_nodes_within_the_li
     let (graph, address) = (&graph_of(&sandbox(), 2), &format!("127.0.0.1:{}", free_port()));
     let (runtime, server_of) = (serve(graph, address), graph.server_of(2));
     let [own, other] = [0, 1].map(|server| (0..).find(|&node| server_of(node) == server).unwrap());
-    let sound = SampleRequest { fingerprint: graph.partition_fingerprint(), nodes: Bytes::new(), fanout: 2, seed: 0 };
-    let of = |nodes: &[u32]| SampleRequest { nodes: Bytes::copy_from_slice(bytemuck::cast_slice(nodes)), ..sound.clone() };
+    let sound = SampleRequest {
+        fingerprint: graph.partition_fingerprint(),
+        nodes: Bytes::new(),
+        fanout: 2,
+        seed: 0,
+    };
+    let of = |nodes: &[u32]| SampleRequest {
+        nodes: Bytes::copy_from_slice(bytemuck::cast_slice(nodes)),
+        ..sound.clone()
+    };
     for (token, request, expected) in [
         ("b", of(&[own]), Code::Unauthenticated),
         ("a", of(&[other]), Code::InvalidArgument),
@@ -67,8 +82,12 @@ fn a_call_needs_the_token_the_same_graph_and_the_servers_own_nodes_within_the_li
         ("a", of(&[own]), Code::Ok),
     ] {
         let found = runtime.block_on(async {
-            let channel = transport::dial("the server", address, DEADLINE, &access(token)).await.unwrap();
-            Stub::new(channel).sample(request).await.map_or_else(|status| status.code(), |_| Code::Ok)
+            let channel =
+                transport::dial("the server", address, DEADLINE, &access(token)).await.unwrap();
+            Stub::new(channel)
+                .sample(request)
+                .await
+                .map_or_else(|status| status.code(), |_| Code::Ok)
         });
         assert_eq!(found, expected);
     }
@@ -78,11 +97,20 @@ fn a_call_needs_the_token_the_same_graph_and_the_servers_own_nodes_within_the_li
 fn a_worker_goes_on_after_a_lost_connection_and_gives_up_on_a_server_that_stays_away() {
     let (graph, address) = (&graph_of(&sandbox(), 1), &format!("127.0.0.1:{}", free_port()));
     let client = |timeout| {
-        let (addresses, job_failed) = (vec![address.clone()], Box::pin(std::future::pending()) as _);
-        let contact = Contact { addresses, access: access("a"), incarnation: 1, rank: 0, timeout, job_failed };
+        let (addresses, job_failed) =
+            (vec![address.clone()], Box::pin(std::future::pending()) as _);
+        let contact = Contact {
+            addresses,
+            access: access("a"),
+            incarnation: 1,
+            rank: 0,
+            timeout,
+            job_failed,
+        };
         GraphClient::new(contact, graph.partition_fingerprint(), graph.server_of(1)).unwrap()
     };
-    let (nodes, stream, mut expected) = (&[5, 299, 0], Stream::new(1, "test"), Neighbours::default());
+    let (nodes, stream, mut expected) =
+        (&[5, 299, 0], Stream::new(1, "test"), Neighbours::default());
     graph.load_all().unwrap().sample(nodes, 3, stream, &mut expected);
     let sample = |client: &GraphClient| {
         let mut found = Neighbours::default();

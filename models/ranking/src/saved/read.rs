@@ -98,6 +98,7 @@ impl<'a> SavedRecommender<'a> {
             repeats: seen.repeats()?,
             dislikes: (0..user_ids.len()).map(|user| seen.disliked(user).into()).collect(),
             unlisted_dislikes: self.unlisted_dislikes()?,
+            latest_time: self.model.description.get("latest_time").and_then(|it| it.as_i64()),
             has_order: self.model.description.get("has_order").is_some_and(|has| has == true),
             has_weights: seen.has_weights(),
             user_ids,

@@ -55,10 +55,14 @@ fn write_files(
     if !data.unlisted_dislikes().is_empty() {
         create(DISLIKES_FILE)?.json(&data.unlisted_dislikes())?;
     }
-    create(DESCRIPTION_FILE)?.json(&describe(settings, data, kept_epoch)?)
+    create(DESCRIPTION_FILE)?.json(&describe((settings, data), kept_epoch, with_repeats)?)
 }
 
-fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Value> {
+fn describe(
+    (settings, data): (&Settings, &Dataset),
+    kept_epoch: u32,
+    with_repeats: bool,
+) -> Result<Value> {
     let mut description = json!({
         "users": data.users(),
         "items": data.items(),
@@ -70,6 +74,9 @@ fn describe(settings: &Settings, data: &Dataset, kept_epoch: u32) -> Result<Valu
     });
     if data.summary().rating_rule.is_some() {
         description["min_rating"] = data.summary().min_rating.map_or(json!("none"), Value::from);
+    }
+    if let Some((_, latest)) = data.summary().time_span.filter(|_| with_repeats) {
+        description["latest_time"] = latest.into();
     }
     if is_unrecorded(settings, data) {
         description[UNRECORDED_FIELD] = true.into();
@@ -91,6 +98,8 @@ fn write_seen(
     let (offsets, disliked_offsets) = (offsets_of(positives.clone()), offsets_of(disliked.clone()));
     let [len, disliked_len] = [&offsets, &disliked_offsets].map(|ends| ends[users.len()] as usize);
     let repeats = users.clone().filter(|_| with_repeats).map(|user| data.repeats_of(user));
+    let repeats = Vec::from_iter(repeats);
+    let repeats = repeats.iter().map(Vec::as_slice);
     let repeat_offsets = offsets_of(repeats.clone());
     let tensors = [
         ("offsets", Dtype::I64, offsets.len()),
