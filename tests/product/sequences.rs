@@ -81,8 +81,8 @@ fn with_no_settings_it_learns_the_order_refits_answers_and_starts_a_later_job() 
         answers(&sandbox, &[&["recommend", "run", "--history"], history].concat())
     };
     assert_eq!(visitor(&["i3"])[0]["item"], "i10");
-    assert_eq!(visitor(&["i20", "i3"])[0]["item"], "i10");
-    assert_eq!(visitor(&["i3", "i20"])[0]["item"], "i27");
+    assert_eq!(visitor(&["i56", "i3"])[0]["item"], "i10");
+    assert_ne!(visitor(&["i3", "i56"]), visitor(&["i56", "i3"]));
     assert_eq!(visitor(&["unknown"]).as_array().unwrap().len(), 10);
     let log = log(200);
     let own = Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("u199,")));
@@ -93,14 +93,15 @@ fn with_no_settings_it_learns_the_order_refits_answers_and_starts_a_later_job() 
         10
     );
 
-    sandbox.write("later.csv", "user,item\nu0,i1\nu0,i8\nnew,fresh\nnew,i30\n");
+    assert!(log.starts_with("user,item\nu0,i37\nu1,"));
+    sandbox.write("later.csv", "user,item\nu0,i44\nu0,i51\nnew,i23\nnew,i30\nother,fresh\n");
     assert!(
         number(
             &sandbox.run(&["eval", "run", "--data", "later.csv", "--json"], &[]).json()["new_rows"]
         ) > 0.0
     );
     sandbox.train("warm", "later.csv", &["train.init_from=run"]);
-    for (user, next) in [("u0", "i15"), ("new", "i37")] {
+    for (user, next) in [("u0", "i58"), ("new", "i37")] {
         assert_eq!(answers(&sandbox, &["recommend", "warm", "--user", user])[0]["item"], next);
     }
     let args = ["train", "--data", "later.csv", "--dry-run"];

@@ -16,10 +16,11 @@ use crate::read::sample::table_options;
 /// Reads each part. One whose header `is_row` after all is read again with none.
 fn for_each_table(
     (parts, settings): (&[Part], &DataSettings),
-    is_row: impl Fn(&[String]) -> bool,
+    (expects_header, is_row): (bool, impl Fn(&[String]) -> bool),
     mut read: impl FnMut(&Part, Table) -> Result<(), DataError>,
 ) -> Result<(), DataError> {
-    let options = Options { hints: Some(&KnownNames), ..table_options(&settings.table) };
+    let options =
+        Options { hints: Some(&KnownNames), expects_header, ..table_options(&settings.table) };
     parts.iter().try_for_each(|part| {
         let is_read = part.read(&options, |table| {
             match options.header.is_none() && table.form.has_header && is_row(&table.names) {
@@ -100,7 +101,7 @@ pub(super) fn parse(
         names.iter().any(|name| GivenSplit::named(name).is_some_and(|it| it != GivenSplit::None))
             && !KnownNames.is_header(names)
     };
-    for_each_table((node_parts, settings), has_split, |part, table| {
+    for_each_table((node_parts, settings), (false, has_split), |part, table| {
         nodes.read(part, table, settings)
     })?;
     let Some((feature_names, roles)) = nodes.first.take().filter(|_| !nodes.labels.is_empty())
@@ -112,10 +113,11 @@ pub(super) fn parse(
     let mut summary = GraphSummary { read_as: Some(roles), ..GraphSummary::default() };
     let is_edge = |names: &[String]| {
         let ends = names.iter().take(2).filter(|name| nodes.code_of(name.as_bytes()).is_some());
+        let needed = if KnownNames.is_header(names) { 2 } else { 1 };
         // `0,1` is an edge too, unless it comes after the empty name of pandas' index.
-        ends.count() == 2 || names.iter().take(2).all(|name| is_value(name))
+        ends.count() >= needed || names.iter().take(2).all(|name| is_value(name))
     };
-    for_each_table((edge_parts, settings), is_edge, |part, table| {
+    for_each_table((edge_parts, settings), (true, is_edge), |part, table| {
         let is_node = |cell: &str| nodes.code_of(cell.as_bytes()).is_some();
         let EdgeColumns { ends, ignored } = EdgeColumns::of(&table, &part.place, is_node)?;
         summary.ignored_columns = ignored;

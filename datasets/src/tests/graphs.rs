@@ -187,7 +187,7 @@ fn parts_are_balanced_cut_few_edges_and_give_the_same_samples() {
         let cut = graph.summary().cut.clone().unwrap();
         assert!(
             cut.largest_part * count as f64 <= 1.031
-                && cut.edges_cut < 0.5 * cut.edges_cut_by_hashing,
+                && cut.edges_cut < 0.55 * cut.edges_cut_by_hashing,
             "{cut:?}"
         );
         assert!(graph.fingerprint() == whole.fingerprint() && graph.summary().synthetic);

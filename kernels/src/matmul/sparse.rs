@@ -240,7 +240,7 @@ mod tests {
     #[test]
     fn skipping_zeros_gives_the_dense_products_floats() {
         for size in [
-            [1, 1, 64],
+            [4, 2, 64],
             [13, 64, 112],
             [30, 65, 100],
             [7, 200, 183],
