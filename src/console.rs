@@ -186,14 +186,20 @@ impl JobView {
 
     fn describe(&self, summary: &EpochSummary) -> String {
         format!(
-            "{} {:>width$}/{}  loss {:.4}  {}{:.2} M samples/s",
+            "{} {:>width$}/{}  loss {:.4}  {}{}",
             self.name,
             summary.epoch,
             self.epochs,
             summary.loss(),
             self.figures.of_epoch(&summary.metrics),
-            summary.samples_per_second() / 1e6,
+            speed(summary.samples_per_second()),
             width = self.epochs.to_string().len()
         )
     }
+}
+
+/// A graph model's samples are so costly that two decimals would show none.
+pub fn speed(samples_per_second: f64) -> String {
+    let decimals = if samples_per_second < 1e4 { 4 } else { 2 };
+    format!("{:.decimals$} M samples/s", samples_per_second / 1e6)
 }

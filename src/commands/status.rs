@@ -104,8 +104,8 @@ fn describe_epoch(line: &Value, figures: Figures) -> String {
     let figures = String::from_iter(
         loss.into_iter().chain(line.as_object().map(|line| figures.headline(line))),
     );
-    let speed = line["samples_per_second"].as_f64().unwrap_or(0.0) / 1e6;
-    format!("Epoch {}: {figures}{speed:.2} M samples/s", line["epoch"])
+    let speed = console::speed(line["samples_per_second"].as_f64().unwrap_or(0.0));
+    format!("Epoch {}: {figures}{speed}", line["epoch"])
 }
 
 fn how_to_resume(run: &Path, command: &str) -> String {
