@@ -8,7 +8,7 @@ from pathlib import Path
 
 import common
 
-SAVED = re.compile(r"saved a checkpoint at .* in ([0-9.]+) s")
+SAVED = re.compile(r"stood still for ([0-9.]+) s")
 CHECKPOINTS = 5
 JOBS = {
     "Local": [],

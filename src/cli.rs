@@ -173,7 +173,8 @@ impl JobArgs {
         let (blank, mut stored) = (families::blank_settings(), families::blank_settings());
         let Some(run) = run.filter(|_| self.resume) else { return self.read_onto(blank) };
         let (config, is_named) = (run.join(CONFIG_FILE), self.source.is_named()?);
-        if (is_named || !config.is_file()) && !run_folder::has_progress(run)? {
+        let is_remote = run_folder::checkpoints::stored_url(run).is_some();
+        if (is_named || !config.is_file()) && !is_remote && !run_folder::has_progress(run)? {
             return self.read_onto(blank);
         }
         if config.is_file() {
@@ -185,9 +186,11 @@ impl JobArgs {
             || given.value("model.kind") == stored.value("model.kind");
         let mut raw = given.clone();
         raw.fall_back_on(&stored, |key| match key.split_once('.') {
-            Some(("train", "threads" | "device") | ("cluster" | "checkpoint" | "debug", _)) => {
-                false
-            }
+            Some(
+                ("train", "threads" | "device")
+                | ("cluster" | "checkpoint" | "debug", _)
+                | ("tables", "disk"),
+            ) => false,
             // Under the run's own settings, `null` still restores the plain default.
             _ => (is_named || given.is_set(key)) && (has_same_kind || shapes_the_data(key)),
         });
@@ -255,9 +258,12 @@ pub struct ServeArgs {
     /// How many clients take part in synchronous or awaited steps
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096))]
     pub workers: u32,
-    /// The most that the tables may take, such as 64GiB [default: nine tenths of the machine]
+    /// The most that the tables may take, such as 64GiB [default: nine tenths of the machine, or half with --dir]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<ByteSize>,
+    /// Keep the tables in this folder, across restarts and beyond --memory
+    #[arg(long, value_name = "FOLDER")]
+    pub dir: Option<PathBuf>,
     /// If SPARSEMILL_TOKEN is not set, make no token and let everyone in, on any address
     #[arg(long)]
     pub allow_no_token: bool,

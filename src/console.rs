@@ -156,22 +156,24 @@ impl Observer for LoadingView {
 pub struct JobView {
     /// What each of its lines begins with.
     name: &'static str,
-    epochs: u32,
+    /// `None` for a job that never ends.
+    epochs: Option<u32>,
     figures: Figures,
     meter: Option<Meter>,
 }
 
 impl JobView {
     pub fn new(name: &'static str, settings: &Settings) -> Self {
-        Self { name, epochs: settings.train.epochs, figures: Figures::of(settings), meter: None }
+        let epochs = (!settings.data.follow).then_some(settings.train.epochs);
+        Self { name, epochs, figures: Figures::of(settings), meter: None }
     }
 
     pub fn show(&mut self, event: &Event) -> Result<()> {
         match event {
-            Event::Assembled(_) | Event::Idle => {}
+            Event::Assembled(_) | Event::Lost(_) | Event::Idle => {}
             Event::Note(notice) => show(notice),
             &Event::Progress { epoch, samples, of } => {
-                let label = format!("{} {epoch}/{}", self.name, self.epochs);
+                let label = self.label(epoch, 0);
                 let template = format!("{label} [{{bar:40}}] {{percent}}%, {{eta}} left");
                 let line = || format!("{label}: {}% done", samples * 100 / of.max(1));
                 self.meter.get_or_insert_with(|| Meter::new(&template)).show(samples, of, line);
@@ -184,16 +186,19 @@ impl JobView {
         Ok(())
     }
 
+    fn label(&self, epoch: u32, width: usize) -> String {
+        let of = self.epochs.map(|epochs| format!("/{epochs}")).unwrap_or_default();
+        format!("{} {epoch:>width$}{of}", self.name)
+    }
+
     fn describe(&self, summary: &EpochSummary) -> String {
         format!(
-            "{} {:>width$}/{}  loss {:.4}  {}{}",
-            self.name,
-            summary.epoch,
-            self.epochs,
+            "{}  loss {:.4}  {}{}{}",
+            self.label(summary.epoch, self.epochs.map_or(0, |epochs| epochs.to_string().len())),
             summary.loss(),
             self.figures.of_epoch(&summary.metrics),
             speed(summary.samples_per_second()),
-            width = self.epochs.to_string().len()
+            summary.file.as_ref().map(|file| format!("  {file}")).unwrap_or_default()
         )
     }
 }

@@ -60,8 +60,8 @@ impl Plan {
             let step_rows: u64 = exchanging.map(|layout| layout.step_rows[index]).sum();
             for shard in &table.shards {
                 let (server, columns, groups) = (shard.server, &shard.columns, table.row_groups);
-                let bytes =
-                    rows.div_ceil(groups as u64) * Table::bytes_per_row(&spec.part(columns)) as u64;
+                let bytes = rows.div_ceil(groups as u64)
+                    * Table::bytes_per_row(&spec.part(columns), true, false) as u64;
                 let rows = if groups == 1 {
                     "all rows".into()
                 } else {
@@ -74,8 +74,13 @@ impl Plan {
                 // Every worker's push as it arrives and as it is summed, and its reply.
                 let message_bytes =
                     (2 * columns.len() + spec.part(columns).stride()) * size_of::<f32>();
+                // With a disk, the rows take no more than the limit.
+                let in_memory = match settings.tables.disk {
+                    Some(_) => bytes.min(cluster.server_memory.unwrap_or(0)),
+                    None => bytes,
+                };
                 server_bytes[server] +=
-                    bytes + step_rows.div_ceil(groups as u64) * message_bytes as u64;
+                    in_memory + step_rows.div_ceil(groups as u64) * message_bytes as u64;
             }
         }
         if settings.cluster.is_some() {

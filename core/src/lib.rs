@@ -16,6 +16,7 @@ pub mod random;
 pub mod schedule;
 pub mod settings;
 pub mod sharding;
+pub mod stream;
 pub mod tasks;
 pub mod text;
 pub mod traffic;

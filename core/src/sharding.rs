@@ -58,11 +58,16 @@ impl fmt::Display for Sharding {
 }
 
 impl TablePlan {
-    /// Hashed, so that runs of small ids spread over all groups.
     #[inline]
     pub fn row_group_of(&self, key: u64) -> usize {
-        scale_below(mix(key ^ 0x5348_4152_4449_4E47), self.row_groups as u64) as usize
+        row_group_of(key, self.row_groups)
     }
+}
+
+/// Hashed, so that runs of small ids spread over all groups.
+#[inline]
+pub fn row_group_of(key: u64, groups: usize) -> usize {
+    scale_below(mix(key ^ 0x5348_4152_4449_4E47), groups as u64) as usize
 }
 
 #[cfg(test)]

@@ -200,7 +200,7 @@ impl Dataset {
         [users, items, interactions]: [u64; 3],
     ) -> DataIdentity {
         let size = format!("{users} users, {items} items and {interactions} interactions");
-        DataIdentity { fingerprint, size }
+        DataIdentity::new(fingerprint, size)
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Dense weights as a table: one long array, cut into rows.
 
-use sparsemill_core::settings::TrainSettings;
+use sparsemill_core::settings::{Lifetime, TrainSettings};
 use sparsemill_store::{RowInit, TableSpec};
 use sparsemill_worker::{Table, TableKind};
 
@@ -22,6 +22,7 @@ pub fn dense_table(name: &str, [rows, width]: [usize; 2], train: &TrainSettings)
             optimizer,
             weight_decay,
             init: RowInit::default(),
+            lifetime: Lifetime::FOREVER,
         },
         rows: rows as u64,
         kind: TableKind::Dense,

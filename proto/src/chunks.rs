@@ -27,6 +27,7 @@ impl ExchangeRequest {
         self.pushes.extend(next.pushes);
         self.pulls.extend(next.pulls);
         self.watches.extend(next.watches);
+        self.read_ahead.extend(next.read_ahead);
         self.step = self.step.or(next.step);
         self.await_step = self.await_step.max(next.await_step);
         self.more = next.more;
@@ -36,15 +37,21 @@ impl ExchangeRequest {
         let pushed = self.pushes.iter().map(|push| {
             push.keys.len() * KEY_BYTES + push.updates.len() * COUNT_BYTES + push.values.len()
         });
-        pushed.chain(self.pulls.iter().map(|pull| pull.keys.len() * KEY_BYTES)).sum()
+        let pulls = self.pulls.iter().chain(&self.read_ahead);
+        pushed.chain(pulls.map(|pull| pull.keys.len() * KEY_BYTES)).sum()
     }
 
     fn split(self, part_bytes: usize) -> Vec<Self> {
         if self.payload_bytes() <= part_bytes {
             return vec![self];
         }
-        let blank =
-            Self { pushes: Vec::new(), pulls: Vec::new(), watches: Vec::new(), more: true, ..self };
+        let blank = Self {
+            header: self.header,
+            step: self.step,
+            await_step: self.await_step,
+            more: true,
+            ..Self::default()
+        };
         let mut parts = Vec::new();
         for mut push in self.pushes {
             let row_bytes = push.values.len() / push.keys.len().max(1);
@@ -61,12 +68,18 @@ impl ExchangeRequest {
                 parts.push(Self { pushes: vec![part], ..blank.clone() });
             }
         }
-        for pull in self.pulls {
-            for keys in pull.keys.chunks(part_bytes / KEY_BYTES) {
-                let part = Pull { table: pull.table.clone(), keys: keys.into(), ..pull };
-                parts.push(Self { pulls: vec![part], ..blank.clone() });
-            }
-        }
+        let cut = |pulls: Vec<Pull>| {
+            let parts = pulls.iter().flat_map(|pull| {
+                let part =
+                    |keys: &[u64]| Pull { table: pull.table.clone(), keys: keys.into(), ..*pull };
+                pull.keys.chunks(part_bytes / KEY_BYTES).map(part)
+            });
+            Vec::from_iter(parts.map(|part| vec![part]))
+        };
+        parts.extend(cut(self.pulls).into_iter().map(|pulls| Self { pulls, ..blank.clone() }));
+        parts.extend(
+            cut(self.read_ahead).into_iter().map(|read_ahead| Self { read_ahead, ..blank.clone() }),
+        );
         parts.push(Self { more: false, watches: self.watches, ..blank });
         parts
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sparsemill_core::settings::Optimizer;
+use sparsemill_core::settings::{Lifetime, Optimizer};
 use sparsemill_core::{Failure, FailureKind, Result, Signal};
 use sparsemill_store::{RowInit, TableSpec};
 
@@ -65,12 +65,14 @@ impl wire::CreateTableRequest {
         let (weight_decay, RowInit { seed, std, .. }) = (spec.weight_decay, spec.init);
         let (random_columns, first_column) =
             (spec.init.random_columns as u32, spec.init.first_column as u32);
+        let Lifetime { min_count, expire_after } = spec.lifetime;
         Self {
             header: Some(header),
             name: spec.name.clone(),
             width: spec.width as u32,
             optimizer: Some(wire::Optimizer { kind: kind.into(), beta1, beta2, eps, weight_decay }),
             init: Some(wire::RowInit { seed, std, random_columns, first_column }),
+            lifetime: Some(wire::Lifetime { min_count, expire_after }),
         }
     }
 
@@ -85,11 +87,16 @@ impl wire::CreateTableRequest {
         require(init.std == 0.0 || init.random_columns > 0, "std needs random_columns above 0")?;
         require(is_amount(init.std), "std is finite, and 0 or more")?;
         require(is_amount(optimizer.weight_decay as f32), "weight_decay is finite, and 0 or more")?;
+        let wire::Lifetime { min_count, expire_after } = self.lifetime.unwrap_or_default();
+        let [most_count, most_steps] = [Lifetime::MAX_MIN_COUNT, Lifetime::MAX_EXPIRE_AFTER];
+        require(min_count <= most_count, &format!("min_count is at most {most_count}"))?;
+        require(expire_after <= most_steps, &format!("expire_after is at most {most_steps}"))?;
         Ok(TableSpec {
             name: self.name.clone(),
             width: self.width as usize,
             optimizer: checked_optimizer(optimizer)?,
             weight_decay: optimizer.weight_decay,
+            lifetime: Lifetime { min_count: min_count.max(1), expire_after },
             init: RowInit {
                 seed: init.seed,
                 std: init.std,
@@ -133,6 +140,7 @@ impl push::Kind {
             Self::Gradient | Self::Add => 0..spec.width,
             Self::Assign => 0..spec.stride(),
             Self::AssignState => spec.width..spec.stride(),
+            Self::Sight => 0..0,
         }
     }
 }

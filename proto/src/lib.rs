@@ -33,4 +33,4 @@ pub const MAX_GRAPH_REPLY_BYTES: usize = 64 << 20;
 /// The version of the server's calls, which other programs make too.
 pub const PROTOCOL_VERSION: u32 = 1;
 /// The version of the protocol among a job's own processes, which must all have the same.
-pub const JOB_PROTOCOL_VERSION: u32 = 3;
+pub const JOB_PROTOCOL_VERSION: u32 = 4;

@@ -1,14 +1,18 @@
 //! A server's or worker's link to the scheduler. It has a thread of its own, so heartbeats go on
 //! however long the member computes, and every wait on it ends when the scheduler falls silent.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use futures_util::stream;
 use sparsemill_core::node::NodeId;
-use sparsemill_core::orders::{Order, Report};
+use sparsemill_core::orders::{EpochStats, Order, Report};
 use sparsemill_core::{Failure, FailureKind, Result, Signal};
+use sparsemill_store::checkpoint::Draft;
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
 use crate::prometheus::Metric;
@@ -26,6 +30,7 @@ pub struct Member {
     pub node: NodeId,
     pub welcome: wire::Welcome,
     state: Shared,
+    persisting: Mutex<Option<JoinHandle<()>>>,
     runtime: Runtime,
 }
 
@@ -43,7 +48,13 @@ impl Member {
         };
         runtime.spawn(link.run());
         let welcome = runtime.block_on(wait_for(&state, |state| state.welcome.clone()))?;
-        Ok(Self { node: NodeId { role, rank: welcome.rank }, welcome, state, runtime })
+        Ok(Self {
+            node: NodeId { role, rank: welcome.rank },
+            welcome,
+            state,
+            persisting: Mutex::default(),
+            runtime,
+        })
     }
 
     pub fn report(&self, report: &Report) {
@@ -57,15 +68,45 @@ impl Member {
         }))
     }
 
-    /// As [`Gate::claim`](sparsemill_core::gate::Gate::claim), but it waits for the answer.
-    /// `samples` is for the next heartbeat.
-    pub fn claim(&self, steps: u64, samples: u64) -> Result<u64> {
-        let claim = |state: &mut Membership| {
-            state.samples = samples;
-            state.gate.claim(steps).filter(|_| state.end.is_none())
-        };
+    /// As [`Membership::claim`], but it waits for the answer.
+    pub fn claim(&self, steps: u64, done: &EpochStats) -> Result<u64> {
+        let claim = |state: &mut Membership| state.claim(steps, done);
         poll(&self.state, claim)
             .unwrap_or_else(|| self.runtime.block_on(wait_for(&self.state, claim)))
+    }
+
+    /// Makes the pieces of the current order durable on another thread, and then tells the scheduler.
+    pub fn persist(&self, draft: Draft) {
+        let (state, order) = (self.state.clone(), self.state.borrow().order_number);
+        let mut latest = self.persisting.lock().unwrap_or_else(PoisonError::into_inner);
+        let earlier = latest.take();
+        *latest = Some(self.runtime.spawn(async move {
+            // An abandoned draft is removed once the next is committed, so it must be out of use by then.
+            OptionFuture::from(earlier).await;
+            let persisted =
+                spawn_blocking(|| draft.persist()).await.map_err(Failure::run).flatten();
+            state.send_modify(|state| match persisted {
+                Ok(()) => state.note_persisted(order),
+                Err(failure) => state.fail(&failure),
+            });
+        }));
+    }
+
+    /// The servers' addresses, which change when one is replaced.
+    pub fn server_addresses(&self) -> watch::Receiver<Vec<String>> {
+        let (addresses, watched) = watch::channel(self.welcome.servers.clone());
+        let mut changes = self.state.subscribe();
+        self.runtime.spawn(async move {
+            loop {
+                let latest =
+                    changes.borrow_and_update().welcome.clone().unwrap_or_default().servers;
+                addresses.send_if_modified(|known| std::mem::replace(known, latest) != *known);
+                if changes.changed().await.is_err() {
+                    return;
+                }
+            }
+        });
+        watched
     }
 
     /// Completes when the job ends, with its failure, or with one that says it ended too soon.
@@ -97,7 +138,7 @@ impl Member {
     pub fn gauges(&self) -> impl Fn() -> Vec<Metric> + Send + Sync + use<> {
         let state = self.state.clone();
         move || {
-            let samples = state.borrow().samples as f64;
+            let samples = state.borrow().done.samples as f64;
             let help = "This worker's samples of the current epoch.";
             vec![Metric::new("worker_epoch_samples", help, samples)]
         }

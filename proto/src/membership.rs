@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use sparsemill_core::gate::Gate;
 use sparsemill_core::node::Role;
-use sparsemill_core::orders::{Order, Report};
+use sparsemill_core::orders::{EpochStats, Order, Report};
 use sparsemill_core::settings::{ClusterSettings, Settings};
 use sparsemill_core::{Failure, FailureKind, Result, Signal};
 
@@ -39,13 +39,16 @@ pub struct Membership {
     /// The latest order, until it is taken.
     pub order: Option<Order>,
     pub gate: Gate,
-    /// For the next heartbeat.
-    pub samples: u64,
+    /// A worker's part of the epoch so far, and as far as the servers have answered for its steps.
+    pub done: EpochStats,
+    applied: EpochStats,
+    /// The latest order to save whose pieces are durable.
+    persisted: u64,
     pub end: Option<Result<()>>,
     /// To be sent on the current connection.
     pub outbox: VecDeque<Body>,
     join: wire::Join,
-    order_number: u64,
+    pub order_number: u64,
     resend: Resend,
     scheduler: String,
     timeout: Duration,
@@ -67,7 +70,9 @@ impl Membership {
             welcome: None,
             order: None,
             gate: Gate::default(),
-            samples: 0,
+            done: EpochStats::default(),
+            applied: EpochStats::default(),
+            persisted: 0,
             end: None,
             outbox: VecDeque::new(),
             join: wire::Join {
@@ -126,7 +131,10 @@ impl Membership {
             scheduler_message::Body::Heartbeat(_) => {}
             scheduler_message::Body::Welcome(welcome) => {
                 self.join.incarnation = welcome.incarnation;
-                self.welcome = Some(welcome);
+                // The scheduler counts the steps that a lost server has cost.
+                if self.welcome.replace(welcome).is_some() {
+                    self.beat();
+                }
             }
             scheduler_message::Body::Order(order) if order.number > self.order_number => {
                 match order.read() {
@@ -152,7 +160,7 @@ impl Membership {
 
     fn accept(&mut self, number: u64, order: Order) {
         if let Order::Train(range) = &order {
-            self.samples = range.from.samples;
+            (self.done, self.applied) = (range.from, range.from);
         }
         self.gate = Gate::for_order(&order);
         (self.order_number, self.order) = (number, Some(order));
@@ -167,8 +175,7 @@ impl Membership {
         let message = match self.liveness.outage(self.timeout, now) {
             None => {
                 if self.outbox.is_empty() {
-                    let samples = self.samples;
-                    self.outbox.push_back(Body::Heartbeat(wire::Heartbeat { samples }));
+                    self.beat();
                 }
                 return;
             }
@@ -189,6 +196,28 @@ impl Membership {
             ),
         };
         self.finish(Err(Failure::peer(message)));
+    }
+
+    fn beat(&mut self) {
+        let EpochStats { samples, steps, .. } = self.done;
+        let applied = Some(wire::Numbered::new(self.order_number, &self.applied));
+        let heartbeat = wire::Heartbeat { samples, steps, applied, persisted: self.persisted };
+        self.outbox.push_back(Body::Heartbeat(heartbeat));
+    }
+
+    /// As [`Gate::claim`], but never once the job has ended. A step's push is in flight until the
+    /// next step is `done`.
+    pub fn claim(&mut self, steps: u64, done: &EpochStats) -> Option<u64> {
+        if done.steps > self.done.steps {
+            self.applied = std::mem::replace(&mut self.done, *done);
+        }
+        self.gate.claim(steps).filter(|_| self.end.is_none())
+    }
+
+    /// The pieces that were written for this order are durable.
+    pub fn note_persisted(&mut self, order: u64) {
+        self.persisted = order;
+        self.beat();
     }
 
     /// Answers the latest order.

@@ -9,8 +9,10 @@ use sparsemill_core::traffic::Traffic;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
-    /// Every server and worker has joined.
+    /// Every server and worker has joined, or one has taken the place of another.
     Assembled(Vec<Process>),
+    /// It has died or frozen, and the job waits for another to take its place.
+    Lost(Process),
     /// The epoch has begun, and this many of its samples are done.
     Progress {
         epoch: u32,
@@ -36,6 +38,8 @@ pub struct Process {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EpochSummary {
     pub epoch: u32,
+    /// Under `data.follow`, the one that its rows are from.
+    pub file: Option<String>,
     pub workers: Vec<EpochStats>,
     /// What other workers had done of it, before it was divided again.
     pub earlier: EpochStats,
@@ -43,7 +47,7 @@ pub struct EpochSummary {
     /// Empty if the epoch was not evaluated.
     pub metrics: Metrics,
     pub eval_seconds: f64,
-    /// Since the epoch before was recorded.
+    /// How long training has stood still for checkpoints, since the epoch before was recorded.
     pub checkpoint_seconds: f64,
 }
 

@@ -4,8 +4,10 @@
 //! to sockets and a clock.
 #![doc(hidden)]
 
+mod checkpointing;
 mod early_stopping;
 mod event;
+mod following;
 mod job;
 mod job_progress;
 mod members;

@@ -18,8 +18,9 @@ pub struct Member {
     /// Its latest connection, which may have closed.
     pub connection: Connection,
     pub liveness: Liveness,
-    /// How far a worker is into the epoch.
-    pub samples: u64,
+    /// Its latest.
+    pub heartbeat: wire::Heartbeat,
+    generation: u64,
     role: Role,
     /// What it sent on joining. One that asked for no rank gets it only when the job assembles, so
     /// that it cannot take the rank that a later one asks for.
@@ -31,6 +32,10 @@ impl Member {
     /// The rank is final only once the job has assembled.
     pub fn node(&self) -> NodeId {
         NodeId { role: self.role, rank: self.join.rank.unwrap_or_default() }
+    }
+
+    pub fn process(&self) -> Process {
+        Process { node: self.node(), pid: self.join.pid, address: self.join.address.clone() }
     }
 
     pub fn name(&self) -> String {
@@ -47,8 +52,12 @@ pub enum Admission {
     /// The message came on a connection that a later one has replaced.
     Ignored,
     Refused(Failure),
-    /// A new process asks for the rank of one that has disconnected, which must have died.
-    Replacement(Failure),
+    /// Another process has its rank, or every rank.
+    Crowded(Failure),
+    /// A new process asks for the rank of this member, which has disconnected and so must have died.
+    Succession(NodeId, Failure),
+    /// It has taken the place of a member that was removed.
+    Replacement(NodeId),
 }
 
 pub struct MemberList {
@@ -56,7 +65,11 @@ pub struct MemberList {
     /// How many processes the job has in each role.
     wanted: Vec<(Role, u32)>,
     incarnation: u64,
-    is_assembled: bool,
+    pub is_assembled: bool,
+    /// That of the latest member.
+    generation: u64,
+    /// The servers whose addresses the workers are not to know yet.
+    pub hidden: BTreeSet<NodeId>,
     by_connection: BTreeMap<Connection, Member>,
 }
 
@@ -70,6 +83,8 @@ impl MemberList {
             wanted: roles.into_iter().chain(stages).collect(),
             incarnation,
             is_assembled: false,
+            generation: 1,
+            hidden: BTreeSet::new(),
             by_connection: BTreeMap::new(),
         }
     }
@@ -84,6 +99,16 @@ impl MemberList {
 
     pub fn on_connection(&mut self, connection: Connection) -> Option<&mut Member> {
         self.by_connection.get_mut(&connection)
+    }
+
+    pub fn get(&self, node: NodeId) -> Option<&Member> {
+        self.iter().find(|member| member.node() == node)
+    }
+
+    /// Frees its rank for another process.
+    pub fn remove(&mut self, node: NodeId) -> Option<Member> {
+        let connection = self.get(node)?.connection;
+        self.by_connection.remove(&connection)
     }
 
     /// Before the job has assembled, this frees the rank for another process.
@@ -111,7 +136,10 @@ impl MemberList {
             return self.readmit(earlier, connection, join.attempt, now);
         }
         if join.incarnation != 0 {
-            let problem = "the scheduler has been started again since this process joined";
+            let problem = match join.incarnation == self.incarnation {
+                true => "the job has taken this process for lost, and gone on without it",
+                false => "the scheduler has been started again since this process joined",
+            };
             return Admission::Refused(Failure::peer(problem));
         }
         let role = match (join.role(), join.stage) {
@@ -128,20 +156,31 @@ impl MemberList {
             member.liveness.is_closed()
                 && join.rank.is_none_or(|rank| member.join.rank == Some(rank))
         };
-        if let Some(dead) = self.with_role(role).find(is_replaced) {
+        let crowding = self.check_vacancy(role, join.rank);
+        let dead = self.with_role(role).find(is_replaced).filter(|_| crowding.is_err());
+        if let Some(dead) = dead {
             let death = format!("{} died, and has been started again", dead.name());
-            return Admission::Replacement(Failure::peer(death));
+            return Admission::Succession(dead.node(), Failure::peer(death));
         }
         if let Err(reason) = self.check_rank(role, join.rank) {
             return Admission::Refused(refused(reason));
+        } else if let Err(reason) = crowding {
+            return Admission::Crowded(refused(reason));
         }
         if role == Role::Worker {
             join.address = origin.to_string();
         }
-        let member =
-            Member { connection, liveness: Liveness::new(now), samples: 0, role, join, origin };
+        if self.is_assembled {
+            let is_free = |&rank: &u32| self.get(NodeId { role, rank }).is_none();
+            join.rank = join.rank.or_else(|| (0..).find(is_free));
+            self.generation += 1;
+        }
+        let (liveness, heartbeat, generation) =
+            (Liveness::new(now), Default::default(), self.generation);
+        let member = Member { connection, liveness, heartbeat, generation, role, join, origin };
+        let node = member.node();
         self.by_connection.insert(connection, member);
-        Admission::Admitted
+        if self.is_assembled { Admission::Replacement(node) } else { Admission::Admitted }
     }
 
     fn readmit(
@@ -165,18 +204,17 @@ impl MemberList {
         }
     }
 
-    /// Those still awaited, such as "1 of 2 workers"; `None` when all are here.
+    /// Those that the job has yet to assemble, such as "1 of 2 workers"; `None` when all have come.
     pub fn missing(&self) -> Option<String> {
         let missing = self.wanted.iter().filter_map(|&(role, wanted)| {
             let absent = wanted - self.with_role(role).count() as u32;
-            (absent > 0).then(|| format!("{absent} of {wanted} {role}s"))
+            (absent > 0 && !self.is_assembled).then(|| format!("{absent} of {wanted} {role}s"))
         });
         missing.reduce(|servers, workers| format!("{servers} and {workers}"))
     }
 
-    /// Gives the free ranks to those who have none, and lists everyone by role and rank.
-    pub fn assemble(&mut self) -> Vec<Process> {
-        let mut processes = Vec::new();
+    /// Gives the free ranks to those who have none.
+    pub fn assemble(&mut self) {
         self.is_assembled = true;
         for &(role, _) in &self.wanted {
             let taken: BTreeSet<u32> =
@@ -184,19 +222,24 @@ impl MemberList {
             let mut free = (0..).filter(|rank| !taken.contains(rank));
             for member in self.by_connection.values_mut().filter(|member| member.role == role) {
                 member.join.rank = member.join.rank.or_else(|| free.next());
-                let (pid, address) = (member.join.pid, member.join.address.clone());
-                processes.push(Process { node: member.node(), pid, address });
             }
         }
+    }
+
+    /// By role and rank.
+    pub fn processes(&self) -> Vec<Process> {
+        let mut processes = Vec::from_iter(self.iter().map(Member::process));
         processes.sort_by_key(|process| process.node);
         processes
     }
 
     pub fn welcome(&self, member: &Member) -> wire::Welcome {
         let addresses = |is_wanted: fn(Role) -> bool| {
-            let mut listeners = Vec::from_iter(self.iter().filter(|other| is_wanted(other.role)));
-            listeners.sort_by_key(|other| other.node());
-            listeners.into_iter().map(|other| other.join.address.clone()).collect()
+            let roles = self.wanted.iter().filter(|(role, _)| is_wanted(*role));
+            let nodes =
+                roles.flat_map(|&(role, count)| (0..count).map(move |rank| NodeId { role, rank }));
+            let shown = nodes.map(|node| self.get(node).filter(|_| !self.hidden.contains(&node)));
+            shown.map(|other| other.map(|it| it.join.address.clone()).unwrap_or_default()).collect()
         };
         let neighbours = || self.iter().filter(|other| other.origin.ip() == member.origin.ip());
         let servers_on_host =
@@ -208,6 +251,7 @@ impl MemberList {
         wire::Welcome {
             rank: member.node().rank,
             incarnation: self.incarnation,
+            generation: member.generation,
             servers: addresses(|role| role == Role::Server),
             stages: addresses(is_stage),
             workers_on_host: neighbours().count() as u32 - servers_on_host,
@@ -259,16 +303,27 @@ impl MemberList {
         ))
     }
 
+    /// How many processes the job has in a role, and the key that says so.
+    fn size_of(&self, role: Role) -> (u32, String) {
+        let wanted = self.wanted.iter().filter(|pair| pair.0 == role).map(|pair| pair.1).sum();
+        match role {
+            Role::Stage(_) => (wanted, "cluster.stages".into()),
+            _ => (wanted, format!("cluster.{role}s")),
+        }
+    }
+
     fn check_rank(&self, role: Role, rank: Option<u32>) -> Result<(), String> {
-        let wanted: u32 = self.wanted.iter().filter(|pair| pair.0 == role).map(|pair| pair.1).sum();
-        let key = match role {
-            Role::Stage(_) => "cluster.stages".into(),
-            _ => format!("cluster.{role}s"),
-        };
-        match rank {
-            Some(rank) if rank >= wanted => {
+        match (rank, self.size_of(role)) {
+            (Some(rank), (wanted, key)) if rank >= wanted => {
                 Err(format!("its rank, {rank}, is not below {key}, {wanted}"))
             }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_vacancy(&self, role: Role, rank: Option<u32>) -> Result<(), String> {
+        let (wanted, key) = self.size_of(role);
+        match rank {
             Some(rank) if self.with_role(role).any(|member| member.join.rank == Some(rank)) => {
                 Err(format!("{role} {rank} has joined already; give each {role} its own --rank"))
             }

@@ -1,28 +1,47 @@
 //! Puts together the answers to one order.
 
 use sparsemill_core::metrics::Counts;
-use sparsemill_core::orders::{DataIdentity, EpochStats, Piece, Report};
+use sparsemill_core::orders::{DataIdentity, EpochStats, Report};
 use sparsemill_core::{Failure, Result};
 
 /// Guessing gives 0.69. Weights that give this much are finite, but lost.
 const DIVERGED_LOSS: f64 = 1000.0;
 
-/// The data that all workers have, and an epoch's samples and steps.
-pub fn readiness(reports: Vec<Report>) -> Result<(DataIdentity, u64, u64)> {
+/// What the workers have said of the job.
+#[derive(Default)]
+pub struct Readiness {
+    pub data: DataIdentity,
+    /// Of an epoch.
+    pub samples: u64,
+    pub steps_per_epoch: u64,
+    /// The tables that the servers restore by themselves.
+    pub on_servers: Vec<String>,
+}
+
+pub fn readiness(reports: Vec<Report>) -> Result<Readiness> {
     let mut total = None;
     for (rank, report) in reports.into_iter().enumerate() {
-        let Report::Ready { data, samples, steps_per_epoch } = report else {
+        let Report::Ready { data, samples, steps_per_epoch, on_servers } = report else {
             return Err(out_of_step());
         };
-        let (first, all_samples, _) = total.get_or_insert((data.clone(), 0, steps_per_epoch));
-        if let Some(difference) = data.difference_from(first) {
-            return Err(Failure::input(format!(
-                "worker {rank} has other data than worker 0: {difference}; give every worker the same data.source"
-            )));
-        }
-        *all_samples += samples;
+        let first = Readiness { data: data.clone(), samples: 0, steps_per_epoch, on_servers };
+        let total = total.get_or_insert(first);
+        check_data(rank as u32, &data, ("worker 0", &total.data))?;
+        total.samples += samples;
     }
     total.ok_or_else(out_of_step)
+}
+
+pub fn check_data(
+    rank: u32,
+    data: &DataIdentity,
+    (whose, other): (&str, &DataIdentity),
+) -> Result<()> {
+    data.difference_from(other).map_or(Ok(()), |difference| {
+        Err(Failure::input(format!(
+            "worker {rank} has other data than {whose}: {difference}; give every worker the same data.source"
+        )))
+    })
 }
 
 pub fn training(reports: Vec<Report>) -> Result<Vec<EpochStats>> {
@@ -56,16 +75,6 @@ pub fn counts(reports: Vec<Report>) -> Result<Counts> {
         total.absorb(&counts);
         Ok(total)
     })
-}
-
-pub fn pieces(reports: Vec<Report>) -> Result<Vec<Piece>> {
-    let mut all = Vec::new();
-    for report in reports {
-        let Report::Saved(pieces) = report else { return Err(out_of_step()) };
-        all.extend(pieces);
-    }
-    all.sort_by(|first, second| first.file.cmp(&second.file));
-    Ok(all)
 }
 
 pub fn out_of_step() -> Failure {

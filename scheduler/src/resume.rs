@@ -66,5 +66,13 @@ pub fn position(mut manifest: Manifest, settings: &Settings, notes: &mut Vec<Not
         "Epoch {} restarts from the beginning of its data, with the saved weights, as {reason}",
         epochs_done + 1
     )));
-    Position { epochs_done, steps_before, best: position.best.clone(), ..Position::default() }
+    let Position { best, stream, .. } = manifest.position;
+    Position { epochs_done, steps_before, best, stream, ..Position::default() }
+}
+
+/// Whether the job's first checkpoint can be only the rows that change from this one.
+pub fn can_build_on(manifest: &Manifest, settings: &Settings) -> bool {
+    let now = settings.shared();
+    let places_rows = |key: &&str| key.starts_with("cluster.") || key.starts_with("tables.");
+    !differences([&manifest.settings, &now]).keys().any(places_rows)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use sparsemill_core::node::{NodeId, Role};
-use sparsemill_core::orders::{Order, Report};
+use sparsemill_core::orders::{EpochStats, Order, Report};
 use sparsemill_proto::wire;
 use sparsemill_proto::wire::scheduler_message::Body;
 
@@ -74,6 +74,30 @@ impl Round {
         self.agree_on_pause()
     }
 
+    /// Leaves what is left of a lost worker's order to the one that replaces it. `applied` is how far
+    /// it is known to have come.
+    pub fn hand_over(&mut self, node: NodeId, applied: Option<EpochStats>) {
+        if let Some(Pause::Asking(reached)) = &mut self.pause {
+            reached.remove(&node);
+        }
+        if let Some(Some(Order::Train(range))) = self.awaited.get_mut(&node) {
+            range.from = applied.unwrap_or(range.from);
+            // It could otherwise claim more steps before it hears of the pause, and wait for ever.
+            if let Some(Pause::At(steps)) = self.pause {
+                range.until = range.until.min(steps.max(range.from.steps));
+            }
+        }
+    }
+
+    /// The steps of the epoch that a worker had taken when its training ended, or else began.
+    pub fn steps_of(&self, node: NodeId) -> Option<u64> {
+        match (self.reports.get(&node), self.awaited.get(&node)) {
+            (Some(Report::Trained(stats)), _) => Some(stats.steps),
+            (_, Some(Some(Order::Train(range)))) => Some(range.from.steps),
+            _ => None,
+        }
+    }
+
     fn agree_on_pause(&mut self) -> bool {
         let Some(Pause::Asking(reached)) = &self.pause else { return false };
         if !self.awaited.keys().all(|node| reached.contains_key(node)) {
@@ -101,7 +125,9 @@ impl Round {
         }
         self.noted_at = now;
         let Some((node, order)) = first else {
-            return Some("waiting for the run folder's disk".into());
+            return Some(
+                "waiting for the run folder's disk, or for the store of checkpoints".into(),
+            );
         };
         let others = match self.awaited.len() - 1 {
             0 => String::new(),

@@ -9,29 +9,33 @@ pub struct SaveTimer {
     every: Interval,
     /// The time and the step of the last checkpoint, or of the start.
     last: (Instant, u64),
-    has_checkpoint: bool,
+    pub has_checkpoint: bool,
     /// Whether the job has moved on since then.
     pub is_unsaved: bool,
+    /// Whether one is due whatever the interval.
+    is_overdue: bool,
 }
 
 impl SaveTimer {
     pub fn new(every: Interval, now: Instant) -> Self {
-        Self { every, last: (now, 0), has_checkpoint: false, is_unsaved: false }
+        Self { every, last: (now, 0), has_checkpoint: false, is_unsaved: false, is_overdue: false }
     }
 
     /// The job has been loaded or saved at `position`.
-    pub fn restart(&mut self, position: &Position, has_checkpoint: bool, now: Instant) {
-        *self = Self {
-            last: (now, position.least_steps()),
-            has_checkpoint,
-            is_unsaved: false,
-            ..*self
-        };
+    pub fn start_at(&mut self, position: &Position, now: Instant) {
+        (self.last, self.is_unsaved, self.is_overdue) =
+            ((now, position.least_steps()), false, false);
+    }
+
+    /// Makes one due the next time that the job stands still.
+    pub fn demand(&mut self) {
+        (self.is_unsaved, self.is_overdue) = (true, true);
     }
 
     pub fn is_due(&self, position: &Position, is_trained: bool, now: Instant) -> bool {
         let Position { epochs_done, worker_stats, best, .. } = position;
         match self.every {
+            _ if self.is_overdue => true,
             _ if best.as_ref().is_some_and(|best| best.checkpoint.is_none()) => true,
             // Continuing the run must not go back to a checkpoint that is older than its model.
             Interval::Never => self.has_checkpoint && is_trained,

@@ -26,6 +26,8 @@ use crate::{Action, Event, FolderTask, Input, Job, TaskResult};
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 const INBOX_MESSAGES: usize = 1024;
 const OUTBOX_MESSAGES: usize = 64;
+/// A commit, and one task that the job waits for.
+const QUEUED_TASKS: usize = 2;
 /// How long members get to hear that the job is over.
 const STOP_WAIT: Duration = Duration::from_secs(1);
 
@@ -59,7 +61,8 @@ impl Service {
     pub fn new(
         mut writer: impl FnMut(FolderTask) -> Result<TaskResult> + Send + 'static,
     ) -> Result<Self> {
-        let ((inbox, receiver), (tasks, due)) = (mpsc::channel(INBOX_MESSAGES), sync_channel(1));
+        let ((inbox, receiver), (tasks, due)) =
+            (mpsc::channel(INBOX_MESSAGES), sync_channel(QUEUED_TASKS));
         let handle = Handle(inbox.clone());
         let work =
             move || due.into_iter().for_each(|task| handle.send(Input::TaskResult(writer(task))));

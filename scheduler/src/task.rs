@@ -1,9 +1,10 @@
-//! What the scheduler needs done in the run folder. It goes on only when that is done, and keeps
-//! its heartbeats going meanwhile.
+//! What the scheduler needs done in the run folder. It keeps its heartbeats going meanwhile, and but
+//! for a commit, goes on only when the task is done.
 
 use sparsemill_core::Notice;
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_store::checkpoint::Manifest;
+use sparsemill_core::stream::{Findings, StreamPosition};
+use sparsemill_store::checkpoint::{Committed, Manifest};
 
 use crate::EpochSummary;
 
@@ -12,10 +13,14 @@ pub enum FolderTask {
     /// Find where to start, and forget the epochs that were recorded beyond there.
     Open(DataIdentity),
     Record(Box<EpochSummary>),
+    /// As [`Chain::commit`](sparsemill_store::checkpoint::Chain::commit).
     Commit {
         draft: String,
+        partial: Vec<String>,
         manifest: Box<Manifest>,
     },
+    /// Wait a moment for a file that has new rows.
+    Look(Box<StreamPosition>),
     /// A signal ends the job, and all is saved.
     Stop,
     /// The model is written.
@@ -31,7 +36,7 @@ pub enum TaskResult {
     },
     /// The folder holds the finished run already, as the line says.
     Finished(String),
-    /// With the checkpoint's name.
-    Committed(String),
+    Committed(Committed),
+    Looked(Findings),
     Done,
 }

@@ -4,12 +4,14 @@ use std::time::{Duration, Instant};
 
 use sparsemill_core::metrics::MetricSet;
 use sparsemill_core::node::Role;
-use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report};
+use sparsemill_core::orders::{DataIdentity, EpochStats, Order, Report, Saved};
 use sparsemill_core::random::unique_number;
 use sparsemill_core::settings::{Settings, for_tests};
 use sparsemill_core::{Failure, FailureKind, Signal};
 use sparsemill_proto::wire::{self, member_message, scheduler_message};
 use sparsemill_proto::{JOB_PROTOCOL_VERSION, Wakeup};
+
+use sparsemill_store::checkpoint::Committed;
 
 use crate::{Action, Event, FolderTask, Input, Job, TaskResult};
 
@@ -33,8 +35,8 @@ fn request(role: Role, rank: Option<u32>, settings: &Settings) -> wire::Join {
 }
 
 fn ready(fingerprint: &str) -> Report {
-    let data = DataIdentity { fingerprint: fingerprint.into(), size: "3 rows".into() };
-    Report::Ready { data, samples: 10, steps_per_epoch: 4 }
+    let data = DataIdentity::new(fingerprint, "3 rows");
+    Report::Ready { data, samples: 10, steps_per_epoch: 4, on_servers: Vec::new() }
 }
 
 fn notes(actions: Vec<Action>) -> Vec<String> {
@@ -242,10 +244,20 @@ fn a_signal_during_a_commit_still_has_the_run_folder_brought_up_to_date() {
     both(&mut bench, Report::Trained(EpochStats { steps: 4, samples: 10, ..Default::default() }));
     finish(&mut bench, TaskResult::Done).unwrap();
     both(&mut bench, Report::Done);
-    both(&mut bench, Report::Saved(vec![]));
-    bench.report(2, Report::Saved(vec![])).unwrap();
+    both(&mut bench, Report::Saved(Saved::default()));
+    let persisted = bench.order.0;
+    bench.report(2, Report::Saved(Saved::default())).unwrap();
+    assert!(matches!(bench.order.1, Some(Order::Train(_))), "training goes on before the commit");
+    let commits = [0, 1, 2].map(|member| {
+        let heartbeat = wire::Heartbeat { persisted, ..Default::default() };
+        let actions = bench.say(member, member_message::Body::Heartbeat(heartbeat)).unwrap();
+        matches!(actions[..], [Action::Do(FolderTask::Commit { .. })])
+    });
+    assert_eq!(commits, [false, false, true]);
     bench.handle(Input::Signal(Signal::Terminate)).unwrap();
-    let actions = finish(&mut bench, TaskResult::Committed("000001".into())).unwrap();
+    both(&mut bench, Report::Trained(EpochStats::default()));
+    let committed = Committed { name: "000001".into(), needs_whole: false };
+    let actions = finish(&mut bench, TaskResult::Committed(committed)).unwrap();
     assert_eq!(actions, [Action::Do(FolderTask::Stop)]);
     assert!(finish(&mut bench, TaskResult::Done).unwrap_err().message.contains("--resume"));
 }

@@ -1,5 +1,7 @@
 //! Which step each worker has reached. Nothing here does I/O, or knows what a step holds.
 
+const UNHEARD: u64 = u64::MAX;
+
 /// The latest step of each worker that has been applied.
 pub struct Progress {
     steps: Vec<u64>,
@@ -11,6 +13,12 @@ impl Progress {
         Self { steps: vec![0; workers as usize], slowest: 0 }
     }
 
+    /// For a server that replaces a lost one. A worker that has ended its steps sends it none, so
+    /// nobody waits for a worker before it has been heard.
+    pub fn unknown(workers: u32) -> Self {
+        Self { steps: vec![UNHEARD; workers as usize], slowest: 0 }
+    }
+
     pub fn slowest(&self) -> u64 {
         self.slowest
     }
@@ -20,7 +28,10 @@ impl Progress {
         let (Some(latest), before) = (self.steps.get_mut(rank as usize), self.slowest) else {
             return false;
         };
-        if std::mem::replace(latest, step.max(*latest)) == before {
+        let is_first = *latest == UNHEARD;
+        if std::mem::replace(latest, if is_first { step } else { step.max(*latest) }) == before
+            || is_first
+        {
             self.slowest = self.steps.iter().copied().min().unwrap_or(before);
         }
         self.slowest != before
@@ -62,6 +73,14 @@ impl<T> StepClock<T> {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct SessionRules {
+    /// In a job, the process that takes a rank over has a higher id, which shuts the earlier one out.
+    pub ascend: bool,
+    /// Whether this server has taken the place of one that had their earlier requests.
+    pub are_under_way: bool,
+}
+
 /// Which of a worker's requests have been applied, so that one sent again is not applied again.
 #[derive(Default)]
 pub struct Session {
@@ -71,8 +90,15 @@ pub struct Session {
 
 impl Session {
     /// Whether request `sequence` of the session `id` is new, and not the latest one repeated.
-    pub fn is_new(&self, id: u64, sequence: u64) -> Result<bool, String> {
-        let due = if id == self.id { self.applied } else { 0 };
+    pub fn is_new(&self, id: u64, sequence: u64, rules: SessionRules) -> Result<bool, String> {
+        let due = match self.id {
+            known if known == id => self.applied,
+            known if known > id && rules.ascend => {
+                return Err("this worker has been replaced".into());
+            }
+            0 if rules.are_under_way => sequence,
+            _ => 0,
+        };
         match due.checked_sub(sequence) {
             Some(behind @ 0..=1) => Ok(behind == 0),
             _ => Err(format!("the header's sequence is {sequence}, but this server expects {due}")),

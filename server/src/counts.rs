@@ -33,13 +33,22 @@ impl UpdateCounts {
     }
 
     pub fn grow(&mut self, rows: usize) -> Result<(), TryReserveError> {
-        self.counts.try_reserve(rows - self.counts.len())?;
-        self.counts.resize(rows, Count::default());
+        self.counts.try_reserve(rows.saturating_sub(self.counts.len()))?;
+        self.counts.resize(rows.max(self.counts.len()), Count::default());
         Ok(())
     }
 
+    /// A key that has no row has had none.
     pub fn of(&self, slot: u32) -> u32 {
-        self.counts[slot as usize].updates
+        self.counts.get(slot as usize).map_or(0, |count| count.updates)
+    }
+
+    /// The row has left its slot, and its count starts anew. A copy that has relied on notices gets one.
+    pub fn forget(&mut self, key: u64, slot: u32) {
+        let count = self.counts.get_mut(slot as usize).map(std::mem::take).unwrap_or_default();
+        if count.updates >= Staleness::UPDATES_PER_MISSING_UPDATE {
+            self.notify(key);
+        }
     }
 
     pub fn add(&mut self, key: u64, slot: u32, updates: u32, staleness: Staleness) {
@@ -53,12 +62,16 @@ impl UpdateCounts {
         }
         count.since_notice = 0;
         if staleness.gets_notices(count.updates) {
-            if self.notices.len() >= self.counts.len().min(MAX_NOTICES) {
-                self.notices.pop_front();
-            }
-            self.notices.push_back(key);
-            self.issued += 1;
+            self.notify(key);
         }
+    }
+
+    fn notify(&mut self, key: u64) {
+        if self.notices.len() >= self.counts.len().min(MAX_NOTICES) {
+            self.notices.pop_front();
+        }
+        self.notices.push_back(key);
+        self.issued += 1;
     }
 
     /// The notices after the first `since`, unless they are more than `most` or no longer kept.

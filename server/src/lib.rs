@@ -1,6 +1,7 @@
 //! Serves named tables of rows under `u64` keys, and a part of a graph. Knows no models.
 #![doc(hidden)]
 
+mod checkpoints;
 mod clock;
 mod counts;
 mod graph;
@@ -11,6 +12,8 @@ mod server;
 mod service;
 mod tables;
 
+pub use checkpoints::Share;
 pub use graph::GraphLoader;
 pub use server::{JobIdentity, Server};
 pub use service::{serve, serve_with_graph};
+pub use tables::RowStorage;

@@ -43,7 +43,8 @@ pub struct RequestSize {
 impl RequestSize {
     pub fn add(&mut self, part: &ExchangeRequest) -> Result<(), Status> {
         let pushes = part.pushes.iter().map(|push| (&push.table, &push.keys));
-        for (table, keys) in pushes.chain(part.pulls.iter().map(|pull| (&pull.table, &pull.keys))) {
+        let pulls = part.pulls.iter().chain(&part.read_ahead);
+        for (table, keys) in pushes.chain(pulls.map(|pull| (&pull.table, &pull.keys))) {
             self.bytes += table.len();
             self.keys += keys.len();
             self.lists += 1;

@@ -14,7 +14,7 @@ pub struct Push {
     pub table: Arc<SharedTable>,
     pub kind: Kind,
     pub keys: Vec<u64>,
-    /// The keys' slots, once [`Tables::make_room`] has found them.
+    /// The keys' slots, once they have been found.
     pub slots: Vec<u32>,
     pub values: Bytes,
     pub updates: Vec<u32>,
@@ -30,6 +30,8 @@ pub struct Pull {
     pub with_state: bool,
     pub with_updates: bool,
     pub creates_rows: bool,
+    /// Whether a key that has no row gives zeros, and not its first values.
+    pub gives_zeros: bool,
 }
 
 pub struct Watch {
@@ -41,6 +43,7 @@ pub struct Request {
     pub pushes: Vec<Push>,
     pub pulls: Vec<Pull>,
     pub watches: Vec<Watch>,
+    pub read_ahead: Vec<Pull>,
     pub optimizer_step: Option<OptimizerStep>,
     pub is_synchronous: bool,
     pub await_step: u64,
@@ -51,6 +54,7 @@ impl Request {
         let pushes = request.pushes.into_iter().map(|push| Push::check(push, tables));
         let pushes: Vec<Push> = pushes.collect::<Result<_, _>>()?;
         let pulls = request.pulls.into_iter().map(|pull| Pull::check(pull, tables));
+        let read_ahead = request.read_ahead.into_iter().map(|pull| Pull::check(pull, tables));
         let watches = request
             .watches
             .into_iter()
@@ -68,14 +72,19 @@ impl Request {
             pushes,
             pulls,
             watches: watches.collect::<Result<_, Status>>()?,
+            read_ahead: read_ahead.collect::<Result<_, Status>>()?,
             optimizer_step: check_step(request.step, has_gradients)?,
             is_synchronous: request.step.is_some_and(|step| step.synchronous),
         })
     }
 
     pub fn key_lists(&mut self) -> impl Iterator<Item = KeyList<'_>> {
-        let pushed = self.pushes.iter_mut().map(|Push { table, keys, slots, updates, .. }| {
-            KeyList { table, keys, slots, counts_updates: !updates.is_empty(), creates_rows: true }
+        let pushed = self.pushes.iter_mut().map(|push| KeyList {
+            counts_updates: push.counts_updates(),
+            creates_rows: push.creates_rows() || push.kind == Kind::Sight,
+            table: &push.table,
+            keys: &push.keys,
+            slots: &mut push.slots,
         });
         let pulled = self.pulls.iter_mut().map(|pull| KeyList {
             table: &pull.table,
@@ -127,12 +136,29 @@ impl Push {
         if !push.updates.is_empty() && push.updates.len() != push.keys.len() {
             return Err(Status::invalid_argument("updates needs one number for each key, or none"));
         }
+        if kind == Kind::Sight && push.updates.len() != push.keys.len() {
+            return Err(Status::invalid_argument("SIGHT needs a number in updates for each key"));
+        }
         if push.keep != 0.0 && !(kind == Kind::AssignState && (0.0..=1.0).contains(&push.keep)) {
             return Err(Status::invalid_argument("keep is from 0 to 1, and only for ASSIGN_STATE"));
         }
         let wire::Push { keys, values, updates, keep, staleness, .. } = push;
         let staleness = staleness.unwrap_or_default();
         Ok(Self { table, kind, keys, slots: Vec::new(), values, updates, keep, staleness })
+    }
+
+    pub fn counts_updates(&self) -> bool {
+        !self.updates.is_empty() && self.kind != Kind::Sight
+    }
+
+    /// If not, what it has for a key without a row is dropped.
+    pub fn creates_rows(&self) -> bool {
+        let spec = &self.table.spec;
+        match self.kind {
+            Kind::Assign => true,
+            Kind::AssignState => !spec.is_transient(),
+            Kind::Gradient | Kind::Add | Kind::Sight => !spec.lifetime.counts_sightings(),
+        }
     }
 }
 
@@ -142,8 +168,17 @@ impl Pull {
         if with_updates && without_creating {
             return Err(Status::invalid_argument("with_updates does not go with without_creating"));
         }
-        let (table, creates_rows) = (tables.get(&table)?, !without_creating);
-        Ok(Self { table, keys, slots: Vec::new(), with_state, with_updates, creates_rows })
+        let (table, gives_zeros) = (tables.get(&table)?, without_creating);
+        let creates_rows = !without_creating && !table.spec.is_transient();
+        Ok(Self {
+            table,
+            keys,
+            slots: Vec::new(),
+            with_state,
+            with_updates,
+            creates_rows,
+            gives_zeros,
+        })
     }
 
     pub fn reply_bytes(&self) -> usize {

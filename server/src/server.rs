@@ -1,13 +1,9 @@
 //! What a server does with a whole request. It needs no socket, clock or runtime.
 
-use std::path::Path;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use sparsemill_core::node::NodeId;
-use sparsemill_core::orders::Piece;
-use sparsemill_core::{Result, machine};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::PROTOCOL_VERSION;
 use sparsemill_proto::listener::{Call, Reservation};
@@ -15,34 +11,38 @@ use sparsemill_proto::prometheus::Metric;
 use sparsemill_proto::wire::{
     CreateTableRequest, ExchangeReply, ExchangeRequest, Header, ListKeysReply, ListKeysRequest,
 };
-use sparsemill_store::OptimizerStep;
+use sparsemill_store::{OptimizerStep, Table};
 use tokio::sync::watch;
 use tonic::Status;
 
-use crate::clock::{Progress, Session, StepClock};
+use crate::clock::{Progress, Session, SessionRules, StepClock};
 use crate::request::{Pull, Push, Request};
-use crate::tables::{Tables, lock};
+use crate::tables::{RowStorage, Tables, exhausted, lock};
 use crate::{limits, push_pull};
 
 /// The job that a server belongs to.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct JobIdentity {
     /// 0 for a server on its own, whose clients may leave out the header.
     pub incarnation: u64,
     pub workers: u32,
     /// Clients with the ranks after the workers', whose steps nobody waits for.
     pub helpers: u32,
+    /// Whether the server takes the place of a lost one. It then answers only once it is restored.
+    pub is_replacement: bool,
 }
 
 pub struct Server {
     job: JobIdentity,
-    tables: Tables,
+    pub(crate) tables: Tables,
+    pub(crate) is_restoring: AtomicBool,
     /// By rank. Each is held while a request of that rank is applied.
     sessions: Vec<Mutex<Session>>,
     clock: Mutex<StepClock<StepPart>>,
     applied: watch::Sender<Applied>,
     /// Requests, and the keys that they have pushed and pulled.
     counts: [AtomicU64; 3],
+    changes: AtomicU64,
 }
 
 /// One worker's part of a synchronous step.
@@ -61,23 +61,28 @@ struct Applied {
 }
 
 impl Server {
-    /// With no `memory_bytes`, the tables may take nine tenths of the machine.
-    pub fn new(job: JobIdentity, level: SimdLevel, memory_bytes: Option<u64>) -> Self {
-        let memory_bytes = memory_bytes.or_else(|| Some(machine::memory_bytes()? / 10 * 9));
-        let applied = Applied { progress: Progress::new(job.workers), sync_step: (0, Ok(())) };
+    pub fn new(job: JobIdentity, level: SimdLevel, storage: RowStorage) -> Self {
+        let progress =
+            if job.is_replacement { Progress::unknown } else { Progress::new }(job.workers);
+        let applied = Applied { progress, sync_step: (0, Ok(())) };
         Self {
             job,
-            tables: Tables::new(level, memory_bytes.unwrap_or(u64::MAX)),
+            tables: Tables::new(level, storage),
+            is_restoring: job.is_replacement.into(),
             sessions: (0..job.workers + job.helpers).map(|_| Mutex::default()).collect(),
             clock: Mutex::new(StepClock::new(job.workers)),
             applied: watch::Sender::new(applied),
             counts: Default::default(),
+            changes: AtomicU64::default(),
         }
     }
 
     pub fn create_table(&self, request: &CreateTableRequest) -> Result<(), Status> {
         self.check_header(request.header)?;
-        self.tables.create(request.spec().map_err(Status::invalid_argument)?)
+        let _applying = self.tables.begin_step(0)?;
+        self.tables.create(request.spec().map_err(Status::invalid_argument)?)?;
+        self.changes.fetch_add(1, Relaxed);
+        Ok(())
     }
 
     pub fn list_keys(&self, request: &ListKeysRequest) -> Result<ListKeysReply, Status> {
@@ -85,10 +90,10 @@ impl Server {
         self.check_header(header)?;
         let shared = self.tables.get(table)?;
         let contents = lock(&shared.contents)?;
-        let keys = match contents.table.index() {
-            _ if parts == 0 => Vec::new(),
+        let keys = match parts {
+            0 => Vec::new(),
             _ if part >= parts => return Err(Status::invalid_argument("part is not below parts")),
-            index => Vec::from_iter(index.part(part, parts).take(limits::LISTED_KEYS.most + 1)),
+            _ => contents.table.keys(part, parts, limits::LISTED_KEYS.most).map_err(exhausted)?,
         };
         limits::LISTED_KEYS.check(keys.len())?;
         Ok(ListKeysReply { keys, rows: contents.table.row_count() as u64 })
@@ -98,7 +103,17 @@ impl Server {
         let [bytes, limit] = self.tables.memory();
         let slowest = self.applied.borrow().progress.slowest();
         let [requests, pushed, pulled] = self.counts.each_ref().map(|count| count.load(Relaxed));
+        let rows = |count: fn(&Table) -> usize| {
+            let tables = self.tables.all();
+            tables.iter().filter_map(|it| Some(count(&lock(&it.contents).ok()?.table) as u64)).sum()
+        };
         let all = [
+            ("server_rows", "Rows of all the tables.", rows(Table::row_count)),
+            (
+                "server_rows_in_memory",
+                "Those of them that are not on disk alone.",
+                rows(Table::rows_in_memory),
+            ),
             ("server_requests_total", "Requests that were well formed.", requests),
             ("server_pushed_rows_total", "Keys in their pushes.", pushed),
             ("server_pulled_rows_total", "Keys in their pulls.", pulled),
@@ -109,9 +124,9 @@ impl Server {
         all.map(|(name, help, value)| Metric::new(name, help, value as f64)).into()
     }
 
-    /// Writes every row into a checkpoint's folder. No request may be under way.
-    pub fn save(&self, folder: &Path, node: NodeId) -> Result<Vec<Piece>> {
-        self.tables.save(folder, node)
+    /// It grows before the answer to each request that may have changed a table.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Relaxed)
     }
 
     /// The pushes are applied, or handed to the step's barrier, before the first wait. So a request
@@ -120,15 +135,18 @@ impl Server {
     /// If a worker never comes, the scheduler notices its silence and ends the job, and the wait
     /// with it.
     pub async fn answer(&self, request: ExchangeRequest) -> Result<ExchangeReply, Status> {
-        self.answer_within(request, None).await
+        let (reply, coming) = self.answer_within(request, None).await?;
+        self.tables.read_ahead(&coming);
+        Ok(reply)
     }
 
-    /// As `answer`, within the budget of the `call` that the request came on.
+    /// As `answer`, within the budget of the `call` that the request came on. It leaves the reading
+    /// ahead to the caller.
     pub(crate) async fn answer_within(
         &self,
         request: ExchangeRequest,
         call: Option<&Call>,
-    ) -> Result<ExchangeReply, Status> {
+    ) -> Result<(ExchangeReply, Vec<Pull>), Status> {
         let Header { rank, session, sequence, .. } = self.check_header(request.header)?;
         if (request.step.is_some() || session != 0) && rank >= self.job.workers + self.job.helpers {
             let workers = self.job.workers;
@@ -138,7 +156,7 @@ impl Server {
         let request = &mut Request::check(request, &self.tables)?;
         let reply_bytes = request.pulls.iter().map(Pull::reply_bytes).sum();
         call.map_or(Ok(()), |call| call.check_reply(reply_bytes))?;
-        let pushed = request.pushes.iter().map(|push| push.keys.len()).sum();
+        let pushed: usize = request.pushes.iter().map(|push| push.keys.len()).sum();
         let counts = [1, pushed, request.pulls.iter().map(|pull| pull.keys.len()).sum()];
         for (total, count) in self.counts.iter().zip(counts) {
             total.fetch_add(count as u64, Relaxed);
@@ -147,7 +165,11 @@ impl Server {
             self.apply(rank, request, call)?;
         } else {
             let mut known = lock(&self.sessions[rank as usize])?;
-            if known.is_new(session, sequence).map_err(Status::failed_precondition)? {
+            let rules = SessionRules {
+                ascend: self.job.incarnation != 0,
+                are_under_way: self.job.is_replacement,
+            };
+            if known.is_new(session, sequence, rules).map_err(Status::failed_precondition)? {
                 self.apply(rank, request, call)?;
                 known.note_applied(session, sequence);
             } else {
@@ -162,8 +184,13 @@ impl Server {
         }
         // The notices are read first, so that every row of this reply is at least as new.
         let notices = push_pull::watch(&request.watches)?;
-        let values = push_pull::pull(&request.pulls)?;
-        Ok(ExchangeReply { values, more: false, slowest_step, notices })
+        let values = self.tables.pull(&mut request.pulls)?;
+        self.changes.fetch_add(u64::from(pushed > 0 || request.optimizer_step.is_some()), Relaxed);
+        request.read_ahead.retain(|_| self.tables.has_disk());
+        Ok((
+            ExchangeReply { values, more: false, slowest_step, notices },
+            std::mem::take(&mut request.read_ahead),
+        ))
     }
 
     fn check_header(&self, header: Option<Header>) -> Result<Header, Status> {
@@ -177,6 +204,9 @@ impl Server {
                 Err(Status::failed_precondition(format!(
                     "the header's {field} is {given}, but this server expects {expected}"
                 )))
+            }
+            _ if self.is_restoring.load(Relaxed) => {
+                Err(Status::unavailable("the server is restoring its rows"))
             }
             _ => Ok(given),
         }
@@ -196,10 +226,10 @@ impl Server {
                 let part = StepPart { pushes, samples: step.samples, _reservation: reservation };
                 self.arrive(rank, part, step)
             }
-            Some(step) => push_pull::push(&pushes, Some(step)).map(|()| {
+            Some(step) => self.tables.push(pushes, Some(step)).map(|()| {
                 self.applied.send_if_modified(|applied| applied.progress.advance(rank, step.step));
             }),
-            None => push_pull::push(&pushes, None),
+            None => self.tables.push(pushes, None),
         }
     }
 
@@ -209,7 +239,7 @@ impl Server {
         if let Some(parts) = arrival.map_err(Status::failed_precondition)? {
             let samples = parts.iter().fold(0u64, |sum, part| sum.saturating_add(part.samples));
             let pushes = Vec::from_iter(parts.into_iter().flat_map(|part| part.pushes));
-            let result = push_pull::push(&pushes, Some(OptimizerStep { samples, ..step }));
+            let result = self.tables.push(pushes, Some(OptimizerStep { samples, ..step }));
             self.applied.send_modify(|applied| {
                 (0..self.job.workers)
                     .for_each(|rank| _ = applied.progress.advance(rank, step.step));

@@ -14,6 +14,7 @@ use sparsemill_proto::wire::{
     ListKeysRequest,
 };
 use sparsemill_proto::{Access, transport};
+use tokio::task::{JoinHandle, spawn_blocking};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -72,16 +73,28 @@ impl ParameterServer for Service {
         request: Request<Streaming<ExchangeRequest>>,
     ) -> Result<Response<Self::ExchangeStream>, Status> {
         let call = Call::of(&request)?;
-        let start = (Arc::clone(&self.0), call, request.into_inner(), 0);
-        let replies = stream::try_unfold(start, |(server, call, mut incoming, count)| async move {
-            call.begin_request();
-            let Some(request) = receive(&mut incoming, count).await? else {
-                return Ok::<_, Status>(None);
-            };
-            call.end_request();
-            let parts = server.answer_within(request, Some(&call)).await?.into_parts().map(Ok);
-            Ok(Some((stream::iter(parts), (server, call, incoming, count + 1))))
-        });
+        let start = (Arc::clone(&self.0), call, request.into_inner(), 0, None::<JoinHandle<()>>);
+        let replies =
+            stream::try_unfold(start, |(server, call, mut incoming, count, reading)| async move {
+                call.begin_request();
+                let Some(request) = receive(&mut incoming, count).await? else {
+                    return Ok::<_, Status>(None);
+                };
+                call.end_request();
+                // At most one of a stream's requests is being read ahead for.
+                if let Some(reading) = reading {
+                    reading.await.map_err(|_| Status::data_loss("an earlier request panicked"))?;
+                }
+                let (reply, coming) = server.answer_within(request, Some(&call)).await?;
+                let reading = (!coming.is_empty()).then(|| {
+                    let server = Arc::clone(&server);
+                    spawn_blocking(move || server.tables.read_ahead(&coming))
+                });
+                Ok(Some((
+                    stream::iter(reply.into_parts().map(Ok)),
+                    (server, call, incoming, count + 1, reading),
+                )))
+            });
         Ok(Response::new(replies.try_flatten().boxed()))
     }
 }

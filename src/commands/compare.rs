@@ -8,7 +8,6 @@ use sparsemill_core::Result;
 use sparsemill_core::metrics::{Shown, VALIDATION_PREFIX};
 use sparsemill_core::settings::{Settings, shapes_the_data};
 use sparsemill_core::text::escape_controls;
-use sparsemill_store::checkpoint::CheckpointDir;
 
 use crate::cli::CompareArgs;
 use crate::commands::defaults::plain;
@@ -90,9 +89,9 @@ impl Run {
         let refit = model.as_ref().and_then(|model| model.get("refit"));
         let fingerprint = match refit.or(model.as_ref()) {
             Some(measured) => measured["split_fingerprint"].as_str().map(String::from),
-            None => {
-                CheckpointDir::of(run).newest_manifest()?.map(|manifest| manifest.data.fingerprint)
-            }
+            None => run_folder::checkpoints::of(run)?
+                .newest_manifest()?
+                .map(|manifest| manifest.data.fingerprint),
         };
         let line = match run_folder::line_of_model(run)? {
             None => run_folder::read_metrics(run)?

@@ -281,12 +281,17 @@ fn for_labels(mut raw: RawSettings, purpose: Purpose) -> Result<RawSettings> {
         return Ok(raw);
     }
     let is_none = |raw: &RawSettings, key| raw.value(key).is_some_and(|value| value == "none");
+    let follows = raw.value("data.follow").is_some_and(|follow| *follow == true);
+    if follows {
+        raw.set_default("data.holdout", "none")?;
+    }
     if skips_evaluation(&raw) && purpose != Purpose::Tune {
         raw.set_default("data.holdout", "none")?;
     }
-    let wants_every_row =
-        skips_evaluation(&raw) || is_none(&raw, "data.holdout") && !raw.is_set("data.test");
-    if purpose == Purpose::Tune || !wants_every_row {
+    let wants_every_row = follows
+        || skips_evaluation(&raw)
+        || is_none(&raw, "data.holdout") && !raw.is_set("data.test");
+    if (purpose == Purpose::Tune && !follows) || !wants_every_row {
         raw.set_default("data.validation", "10%")?;
     }
     let validates = raw.is_set("data.validation") && !is_none(&raw, "data.validation");

@@ -25,7 +25,7 @@ use sparsemill_family::Workload;
 
 use crate::console::{self, LoadingView};
 use crate::figures::Figures;
-use crate::run_folder::merged;
+use crate::run_folder::{checkpoints, merged};
 use crate::{families, run_folder};
 
 /// Loads the data, which may set the defaults that depend on it.
@@ -36,6 +36,10 @@ fn load_workload(settings: &mut Settings) -> Result<Box<dyn Workload>> {
 /// The same for a job that may go on in the folder `resumed`. Once that has something to go on from,
 /// the models of `train.init_from` are needed only if the run's copy of their history is lost.
 fn load_for_run(settings: &mut Settings, resumed: Option<&Path>) -> Result<Box<dyn Workload>> {
+    if let Some(run) = resumed.filter(|_| settings.data.follow) {
+        let manifest = checkpoints::open(run, settings)?.newest_manifest()?;
+        settings.data.known_columns = manifest.and_then(|manifest| manifest.data.columns);
+    }
     let is_warm = settings.task == Task::Ranking && !settings.train.init_from.is_empty();
     let warm_run = resumed.filter(|_| is_warm);
     let Some((run, split)) = warm_run.zip(warm_run.map_or(Ok(None), merged::trained_split)?) else {

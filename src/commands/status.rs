@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sparsemill_core::Result;
-use sparsemill_store::checkpoint::CheckpointDir;
 
 use crate::cli::StatusArgs;
 use crate::figures::Figures;
 use crate::run_folder::tuning::{self, Search};
-use crate::run_folder::{self, CONFIG_FILE, Progress, earlier, refit};
+use crate::run_folder::{self, CONFIG_FILE, Progress, checkpoints, earlier, refit};
 use crate::supervisor::describe_wait;
 use crate::{console, families};
 
@@ -24,7 +23,14 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<()> {
     let config = of_members.unwrap_or_else(|| run.join(CONFIG_FILE));
     let settings = run_folder::read_settings(run, &config)?;
     let (epochs, search) = (settings.train.epochs, Search::read(run)?);
-    let manifest = CheckpointDir::of(run).newest_manifest()?;
+    let manifest = match checkpoints::open(run, &settings).and_then(|it| it.newest_manifest()) {
+        Err(failure) if settings.checkpoint.url.is_some() => {
+            console::warn(format_args!("the checkpoint is not known: {failure}"));
+            None
+        }
+        manifest => manifest?,
+    };
+    let epochs = (!settings.data.follow).then_some(epochs);
     let is_finished = match &search {
         Some(search) => search.is_finished,
         None => families::open_model(run).is_ok_and(|model| {
@@ -67,8 +73,9 @@ pub fn run(StatusArgs { run, json }: &StatusArgs) -> Result<()> {
             "refit": refit, "trials": trials,
         }));
     }
-    let done = trials
-        .map_or(format!("{epochs_done} of {epochs} epochs"), |count| format!("{count} trials"));
+    let done = epochs
+        .map_or(format!("{epochs_done} files"), |all| format!("{epochs_done} of {all} epochs"));
+    let done = trials.map_or(done, |count| format!("{count} trials"));
     let mut lines = vec![format!("{}: {state}, with {done} done", run.display())];
     lines.extend(refit.map(|refit| format!("Refit on every row: {refit}")));
     lines.extend(progress.into_iter().flat_map(describe_progress));

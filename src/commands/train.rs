@@ -8,7 +8,6 @@ use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_family::{Workload, folder};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::Access;
-use sparsemill_store::checkpoint::CheckpointDir;
 use sparsemill_worker::{Assignment, Engine, Worker};
 
 use super::local_scheduler::LocalScheduler;
@@ -19,7 +18,7 @@ use crate::commands::device::{self, Choice};
 use crate::console::{self, JobView};
 use crate::plan::{Plan, describe_mode};
 use crate::run_folder::refit::{self, Measured};
-use crate::run_folder::{self, CONFIG_FILE, earlier};
+use crate::run_folder::{self, CONFIG_FILE, checkpoints, earlier};
 use crate::shutdown::Shutdown;
 use crate::supervisor::Supervisor;
 use crate::{families, logging, memory, profile, token};
@@ -43,6 +42,8 @@ pub fn run(args: &TrainArgs, shutdown: &Shutdown) -> Result<()> {
     }
     if !args.dry_run {
         check_tools(settings)?;
+        // The folder's owner is the one to refuse an earlier run.
+        checkpoints::check_url(settings, args.job.resume || !owns_folder(settings))?;
     }
 
     // Loading here reports bad data before any process starts, and leaves it cached for them.
@@ -92,7 +93,8 @@ pub fn run(args: &TrainArgs, shutdown: &Shutdown) -> Result<()> {
 /// What the user should know of the data and of the first weights, which this checks.
 fn remarks(args: &TrainArgs, workload: &dyn Workload) -> Result<Vec<Notice>> {
     let resumed = args.out.as_deref().filter(|_| args.job.resume);
-    let starts_fresh = resumed.map_or(Ok(true), |run| CheckpointDir::of(run).is_empty())?;
+    let starts_fresh =
+        resumed.map_or(Ok(true), |run| checkpoints::open(run, workload.settings())?.is_empty())?;
     Ok([workload.data().describe(), workload.check(!starts_fresh)?].concat())
 }
 
@@ -223,8 +225,16 @@ impl Training<'_> {
             let assignment = Assignment { model: &*workload, level, rank: 0, workers_here: 1 };
             let scheduler = &mut LocalScheduler::new(run, settings, new_view(), shutdown)?;
             let engine = device.map_or(Engine::Cpu(None), |choice| choice.engine);
-            return workload
-                .train(Worker { assignment, run_folder: run, scheduler, member: None }, engine);
+            let checkpoints = scheduler.checkpoints.clone();
+            let worker = Worker {
+                assignment,
+                run_folder: run,
+                checkpoints,
+                scheduler,
+                member: None,
+                transport: None,
+            };
+            return workload.train(worker, engine);
         };
         let serves_graph = settings.task == Task::Nodes && cluster.launch.servers > 0;
         if cluster.launch.workers > 0 || serves_graph {

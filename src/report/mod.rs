@@ -66,6 +66,9 @@ impl Report<'_> {
                 "Finished after {} epochs; the model is that of epoch {epoch}",
                 self.lines.len()
             ),
+            None if settings.data.follow => {
+                format!("Following the folder: {} files when this was written", self.lines.len())
+            }
             None => format!(
                 "Not finished: {} of {} epochs when this was written",
                 self.lines.len(),

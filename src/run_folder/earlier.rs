@@ -7,8 +7,9 @@ use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::{Settings, differences, shapes_the_data};
 use sparsemill_core::{Failure, Result};
 use sparsemill_family::folder::{self, SavedModel};
-use sparsemill_store::checkpoint::{CheckpointDir, Manifest};
+use sparsemill_store::checkpoint::Manifest;
 
+use super::checkpoints;
 use crate::families;
 
 /// Refuses a job that is not the earlier one's. Returns a line that says so if that one is finished.
@@ -21,8 +22,18 @@ pub fn inspect(run: &Path, settings: &Settings, data: &DataIdentity) -> Result<O
         ))
     };
     let (checkpoints, now, epochs) =
-        (CheckpointDir::of(run), settings.shared(), settings.train.epochs);
+        (checkpoints::open(run, settings)?, settings.shared(), settings.train.epochs);
     let manifest = checkpoints.newest_manifest()?;
+    let earlier_url = checkpoints::stored_url(run);
+    if manifest.is_none()
+        && earlier_url != settings.checkpoint.url
+        && !checkpoints::of(run)?.is_empty()?
+    {
+        let url = earlier_url.unwrap_or("null".into());
+        return Err(refuse(format!(
+            "its checkpoints are not at this checkpoint.url; set that back to {url}"
+        )));
+    }
     if let Some(Manifest { settings: then, data: saved, .. }) = &manifest {
         let is_fixed = |key: &str| key.starts_with("model.") || key == "train.optimizer";
         compare([(&now, data), (then, saved)], is_fixed).map_err(refuse)?;
@@ -39,7 +50,11 @@ pub fn inspect(run: &Path, settings: &Settings, data: &DataIdentity) -> Result<O
         if let Some(finished) = how_finished(&model, manifest.as_ref(), settings) {
             return Ok(Some(format!("{} {finished} to go on", run.display())));
         }
-        if checkpoints.is_empty()? && model.epochs() < epochs.into() {
+        if checkpoints.is_empty()? && settings.data.follow {
+            return Err(refuse(
+                "it has a model, but no checkpoint to go on from; restore the checkpoints".into(),
+            ));
+        } else if checkpoints.is_empty()? && model.epochs() < epochs.into() {
             return Err(refuse(format!(
                 "it has finished, and has no checkpoint to go on from; set train.epochs back to {}",
                 model.epochs()

@@ -33,7 +33,7 @@ impl Progress {
             Event::Progress { epoch, samples, of } => (epoch, samples as f64 / of.max(1) as f64),
             Event::Epoch(ref summary) => (summary.epoch, 1.0),
             Event::Note(ref note) => return self.note = Some(note.to_string()),
-            Event::Assembled(_) => return self.note = None,
+            Event::Assembled(_) | Event::Lost(_) => return self.note = None,
             Event::Idle => return,
         };
         if (epoch, share_done) != (self.epoch, self.share_done) {
@@ -56,7 +56,9 @@ impl ProgressFile {
     /// A failed write is ignored, since only `status` needs the file.
     pub fn take(&mut self, event: &Event) {
         self.progress.take(event);
-        if Instant::now() >= self.due || matches!(event, Event::Note(_) | Event::Assembled(_)) {
+        if Instant::now() >= self.due
+            || matches!(event, Event::Note(_) | Event::Assembled(_) | Event::Lost(_))
+        {
             self.due = Instant::now() + INTERVAL;
             let write = AtomicWrite::to(&self.path).via(self.path.with_file_name(PARTIAL_FILE));
             let _ = write.write(format!("{}\n", serde_json::json!(self.progress)));

@@ -4,12 +4,10 @@
 use std::fs;
 use std::path::Path;
 
+use crate::families;
 use sparsemill_core::{Failure, Result};
 use sparsemill_datasets::Dataset;
 use sparsemill_family::Workload;
-use sparsemill_store::checkpoint::CheckpointDir;
-
-use crate::families;
 
 pub(super) const FILE: &str = "merged.dataset";
 
@@ -30,7 +28,7 @@ pub fn save(run: &Path, workload: &dyn Workload) -> Result<()> {
 /// The fingerprint of the split that `run` has been trained on, if it has anything to go on from.
 pub fn trained_split(run: &Path) -> Result<Option<String>> {
     let of_model = || families::open_model(run).ok()?.measured_split().map(String::from);
-    let manifest = CheckpointDir::of(run).newest_manifest()?;
+    let manifest = super::checkpoints::of(run)?.newest_manifest()?;
     Ok(manifest.map(|manifest| manifest.data.fingerprint).or_else(of_model))
 }
 

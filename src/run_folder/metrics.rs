@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -39,6 +40,30 @@ impl Metrics {
 
     pub fn sync(&self) -> Result<()> {
         self.file.sync_data().map_err(|cause| Failure::writing(&self.path, cause))
+    }
+
+    /// Its end, up to a size that one request can carry. The first line may be cut.
+    pub fn tail(&self) -> Result<Vec<u8>> {
+        const MAX_BYTES: u64 = 8 << 20;
+        let read = || {
+            let end = self.file.metadata()?.len();
+            let mut bytes = vec![0; end.min(MAX_BYTES) as usize];
+            let start = end - bytes.len() as u64;
+            self.file.read_exact_at(&mut bytes, start).map(|()| bytes)
+        };
+        read().map_err(|cause| Failure::reading(&self.path, cause))
+    }
+
+    /// Takes the lines of a [`Self::tail`] in place of its own from the same epoch on.
+    pub fn catch_up_with(&mut self, tail: &[u8]) -> Result<()> {
+        let lines =
+            tail.split(|&byte| byte == b'\n').filter_map(|it| serde_json::from_slice(it).ok());
+        let lines = Vec::from_iter(lines.filter(|line: &Value| line["epoch"].is_u64()));
+        let Some(first) = lines.first().and_then(|line| line["epoch"].as_u64()) else {
+            return Ok(());
+        };
+        self.cut_back_to((first as u32).saturating_sub(1))?;
+        lines.iter().try_for_each(|line| self.append(line))
     }
 
     /// Removes what follows the line of `epoch`, and returns whether there was anything.
@@ -87,6 +112,9 @@ pub fn epoch_json(summary: &EpochSummary) -> Value {
         "network_bytes": traffic.bytes,
         "checkpoint_seconds": summary.checkpoint_seconds,
     });
+    if let Some(file) = &summary.file {
+        line["file"] = file.clone().into();
+    }
     if !summary.metrics.is_empty() {
         summary.metrics.iter().for_each(|(name, value)| line[name] = value.clone());
         line["eval_seconds"] = summary.eval_seconds.into();

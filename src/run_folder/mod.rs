@@ -1,5 +1,6 @@
 //! The run folder: who may use it, and the files that the scheduler keeps in it.
 
+pub mod checkpoints;
 pub mod earlier;
 mod live;
 mod members;

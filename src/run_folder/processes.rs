@@ -56,7 +56,8 @@ pub fn check_shared(run: &Path, node: NodeId) -> Result<()> {
 pub fn not_shared(run: &Path) -> Failure {
     Failure::input(format!(
         "on this host {} is not the job's run folder; give the same --out, on a file system that the \
-         hosts share, or set checkpoint.every to never, so that only worker 0 needs it",
+         hosts share, or set checkpoint.url, or set checkpoint.every to never, so that only worker 0 \
+             needs it",
         run.display()
     ))
 }

@@ -12,7 +12,7 @@ use sparsemill_family::Workload;
 use sparsemill_family::folder::{self, DESCRIPTION_FILE};
 use sparsemill_store::checkpoint::{CheckpointDir, OwnFiles};
 
-use super::{CONFIG_FILE, REPORT_FILE, metrics, replace, tensorboard};
+use super::{CONFIG_FILE, REPORT_FILE, checkpoints, metrics, replace, tensorboard};
 use crate::{families, logging, token};
 
 pub(super) const FOLDER: &str = "refit.partial";
@@ -46,7 +46,7 @@ impl Measured {
 
     /// Of the job that has just ended in `run`.
     pub fn read(run: &Path, workload: &dyn Workload) -> Result<Self> {
-        let manifest = CheckpointDir::of(run).newest_manifest()?;
+        let manifest = checkpoints::open(run, workload.settings())?.newest_manifest()?;
         let best = manifest.and_then(|manifest| manifest.position.best);
         let epoch = best.map_or(workload.settings().train.epochs, |best| best.epoch);
         let line = metrics::read_metrics(run)?.into_iter().find(|line| line["epoch"] == epoch);
@@ -55,7 +55,19 @@ impl Measured {
 
     /// The refit of the job that was measured. The source is not read again, as it may have changed.
     pub fn refit_of(&self, measured: &dyn Workload) -> Result<Box<dyn Workload>> {
+        // A refit that followed another measurement may have left its checkpoints in the bucket.
+        let own_url = |url: &String| {
+            format!(
+                "{}/refit-{:08x}",
+                url.trim_end_matches('/'),
+                crc32c::crc32c(json!(self).to_string().as_bytes())
+            )
+        };
         let settings = measured.settings().with([
+            &format!(
+                "checkpoint.url={}",
+                json!(measured.settings().checkpoint.url.as_ref().map(own_url))
+            ),
             "data={holdout: none, validation: none, test: null}",
             &format!("train={{epochs: {}, refit: false}}", self.kept_epoch),
             "eval=null",
@@ -126,7 +138,7 @@ pub fn remove(run: &Path) {
         return drop(fs::remove_dir(nested));
     }
     super::remove_transient_files(&nested);
-    CheckpointDir::of(&nested).remove_all();
+    checkpoints::of(&nested).iter().for_each(CheckpointDir::remove_all);
     remove_model(&nested);
     let is_log = |name: &str| name.ends_with(".log") || logging::is_name_of_member(name);
     OwnFiles(is_log).remove_from(&nested.join(logging::FOLDER));

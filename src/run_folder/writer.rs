@@ -4,14 +4,18 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::Settings;
-use sparsemill_core::{Notice, Result};
+use sparsemill_core::settings::{Settings, Source};
+use sparsemill_core::{Failure, Notice, Result};
+use sparsemill_datasets::clicks::FolderWatch;
 use sparsemill_scheduler::{EpochSummary, FolderTask, TaskResult};
-use sparsemill_store::checkpoint::CheckpointDir;
+use sparsemill_store::checkpoint::{Chain, CheckpointDir};
 
 use super::metrics::{Metrics, epoch_json};
 use super::tensorboard::EventFile;
-use super::{CONFIG_FILE, REPORT_FILE, earlier, ownership, read_metrics, replace, write_settings};
+use super::{
+    CONFIG_FILE, REPORT_FILE, checkpoints, earlier, ownership, read_metrics, replace,
+    write_settings,
+};
 use crate::families;
 use crate::report::Report;
 
@@ -22,7 +26,10 @@ pub struct RunWriter {
     run: PathBuf,
     settings: Settings,
     metrics: Metrics,
-    checkpoints: CheckpointDir,
+    pub checkpoints: CheckpointDir,
+    chain: Chain,
+    /// Under `data.follow`.
+    watch: Option<FolderWatch>,
     /// Made when the first epoch is recorded.
     events: Option<EventFile>,
     data_size: String,
@@ -31,11 +38,20 @@ pub struct RunWriter {
 
 impl RunWriter {
     pub fn new(run: &Path, settings: &Settings) -> Result<Self> {
+        let checkpoints = checkpoints::open(run, settings)?;
+        let watch = match &settings.data.source {
+            Source::Path(folder) if settings.data.follow => {
+                Some(FolderWatch::new(folder, Some(run)))
+            }
+            _ => None,
+        };
         Ok(Self {
             run: run.into(),
             settings: settings.clone(),
             metrics: Metrics::open(run)?,
-            checkpoints: CheckpointDir::of(run),
+            chain: Chain::new(checkpoints.clone(), settings.checkpoint.keep),
+            checkpoints,
+            watch,
             events: None,
             data_size: String::new(),
             report_due: Instant::now(),
@@ -43,15 +59,22 @@ impl RunWriter {
     }
 
     pub fn run_task(&mut self, task: FolderTask) -> Result<TaskResult> {
+        if let FolderTask::Stop | FolderTask::Close = task {
+            self.chain.close()?;
+        }
         match task {
             FolderTask::Open(data) => self.open(&data),
             FolderTask::Record(summary) => self.record(&summary).map(|()| TaskResult::Done),
-            FolderTask::Commit { draft, manifest } => {
+            FolderTask::Commit { draft, partial, manifest } => {
                 // The epochs before a checkpoint are never recorded again.
                 self.metrics.sync()?;
-                let name =
-                    self.checkpoints.commit(&draft, &manifest, self.settings.checkpoint.keep)?;
-                Ok(TaskResult::Committed(name))
+                let lines =
+                    if self.checkpoints.is_remote() { self.metrics.tail()? } else { Vec::new() };
+                self.chain.commit((&draft, &partial), *manifest, &lines).map(TaskResult::Committed)
+            }
+            FolderTask::Look(position) => {
+                let watch = self.watch.as_mut().ok_or(Failure::run("the job follows no folder"))?;
+                watch.look(&position).map(TaskResult::Looked)
             }
             FolderTask::Stop if self.events.is_none() => Ok(TaskResult::Done),
             FolderTask::Stop => self.write_report(None).map(|()| TaskResult::Done),
@@ -94,6 +117,15 @@ impl RunWriter {
             self.checkpoints.newest_valid(|warning| notes.push(Notice::Warning(warning)))?;
         let epochs_done =
             checkpoint.as_ref().map_or(0, |(_, manifest)| manifest.position.epochs_done);
+        if let Some((name, manifest)) = &checkpoint {
+            self.chain.start_from(name, manifest);
+            // The job may have gone on in another run folder since this one was used.
+            if let Some(lines) =
+                self.checkpoints.metrics(name)?.filter(|_| self.checkpoints.is_remote())
+            {
+                self.metrics.catch_up_with(&lines)?;
+            }
+        }
         if self.metrics.cut_back_to(epochs_done)? && checkpoint.is_none() {
             notes
                 .push(Notice::info("There is no checkpoint, so the job starts from the beginning"));

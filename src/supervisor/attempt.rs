@@ -11,6 +11,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use sparsemill_core::node::{NodeId, Role};
+use sparsemill_core::settings::OnFailure;
 use sparsemill_core::{Failure, FailureKind, Notice, Result, tasks};
 use sparsemill_scheduler::{Event, Process};
 
@@ -57,6 +58,11 @@ pub struct Attempt<'a> {
     /// The indexes in `reports` of the children that have not exited.
     running: BTreeSet<usize>,
     pub has_assembled: bool,
+    /// The job's restarts so far, among which each replacement counts.
+    pub restarts: u32,
+    scheduler: String,
+    /// The children that the scheduler has given up.
+    lost: BTreeSet<usize>,
     /// The job's members, as the scheduler has listed them.
     members: Vec<Process>,
     failures: Vec<(Source, Failure)>,
@@ -69,6 +75,7 @@ impl<'a> Attempt<'a> {
         job: Supervisor<'a>,
         children: &'a Children,
         notes: &'a mut HashSet<Notice>,
+        restarts: u32,
     ) -> Self {
         let ((sender, receiver), (reports, members, failures)) =
             (mpsc::sync_channel(QUEUED_MESSAGES), Default::default());
@@ -79,6 +86,9 @@ impl<'a> Attempt<'a> {
             reports,
             running: BTreeSet::new(),
             has_assembled: false,
+            restarts,
+            scheduler: job.cluster.scheduler.clone(),
+            lost: BTreeSet::new(),
             members,
             failures,
             sender,
@@ -121,12 +131,18 @@ impl<'a> Attempt<'a> {
         match sent {
             Some(SupervisorMessage::Listening(_)) if self.job.cluster.has_other_hosts() => {}
             Some(SupervisorMessage::Listening(address)) => {
-                let commands = self.job.member_commands(&address)?;
+                self.scheduler = address;
+                let commands = self.job.member_commands(&self.scheduler)?;
                 commands.into_iter().try_for_each(|command| self.start(command))?;
             }
             Some(SupervisorMessage::Joined) => self.has_assembled = true,
             Some(SupervisorMessage::Event(Event::Assembled(members))) => {
                 (self.has_assembled, self.members) = (true, members)
+            }
+            Some(SupervisorMessage::Event(Event::Lost(Process { node, pid, .. }))) => {
+                let own =
+                    self.running.iter().filter(|&&at| self.reports[at].0 == Child::Node(node));
+                self.lost.extend(own.filter(|&&at| self.children.kill(at, pid)));
             }
             Some(SupervisorMessage::Event(event)) => view.show(&event)?,
             Some(SupervisorMessage::Note(note)) if self.notes.insert(note.clone()) => {
@@ -137,12 +153,40 @@ impl<'a> Attempt<'a> {
             None => {
                 return Ok(match self.reap(child) {
                     None => Duration::MAX,
+                    Some(source) if self.replace(child, source)? => Duration::MAX,
                     Some(Source::Crash | Source::Member) => SHORT_CAUSE_WAIT,
                     Some(_) => CAUSE_WAIT,
                 });
             }
         }
         Ok(if self.failures.is_empty() { Duration::MAX } else { CAUSE_WAIT })
+    }
+
+    /// Starts another in the place of a child that has just failed, if the job goes on without it.
+    fn replace(&mut self, index: usize, source: Source) -> Result<bool> {
+        let (cluster, has_scheduler) = (self.job.cluster, self.running.contains(&0));
+        let (role, rank) = match self.reports[index].0 {
+            Child::Node(NodeId { role, rank }) if has_scheduler => (role, Some(rank)),
+            Child::Unranked(role) => (role, None),
+            _ => return Ok(false),
+        };
+        let replaces = cluster.on_failure == OnFailure::Replace
+            && (source == Source::Crash || self.lost.contains(&index))
+            && self.has_assembled
+            && self.failures.len() == 1
+            && self.restarts < cluster.max_restarts
+            && self.job.shutdown.signal().is_none();
+        if replaces {
+            self.restarts += 1;
+            self.failures.drain(..).for_each(|(_, cause)| tracing::info!("{cause}"));
+            let (child, command) = self.job.member_command(role, rank, &self.scheduler)?;
+            console::note(format_args!(
+                "Starting {child} again ({} of {})",
+                self.restarts, cluster.max_restarts
+            ));
+            self.start((child, command))?;
+        }
+        Ok(replaces)
     }
 
     /// The first child that is still running: the scheduler, if that is one.

@@ -79,6 +79,14 @@ impl Children {
         }
     }
 
+    /// Kills the child if it has this process id, and returns whether it has.
+    pub fn kill(&self, child: usize, pid: u32) -> bool {
+        let mut state = self.lock();
+        let found = state.processes.get_mut(child).filter(|(process, _)| process.id() == pid);
+        // It may be gone already.
+        found.map(|(process, _)| process.kill()).is_some()
+    }
+
     /// Asks each child, once, to save and stop. This goes through stdin, since a child that has had
     /// the signal itself would take another for the order to stop at once.
     pub fn forward_signal(&self, signal: sparsemill_core::Signal) {

@@ -48,26 +48,39 @@ impl Supervisor<'_> {
 
     /// Members on the scheduler's host get the first ranks, so that the model is written there.
     pub(super) fn member_commands(&self, scheduler: &str) -> Result<Vec<(Child, Command)>> {
-        let address = format!("--set=cluster.scheduler=\"{scheduler}\"");
         let (launch, mut commands) = (&self.cluster.launch, Vec::new());
         let ranks = if self.cluster.mode.uses_mpi() { launch.workers } else { 0 };
         let roles = BTreeSet::from_iter(launch.members());
         for role in roles.into_iter().filter(|&role| role != Role::Worker || ranks == 0) {
             for rank in 0..launch.count(role) {
-                commands.push(match launch.scheduler {
-                    true => (
-                        Child::Node(NodeId { role, rank }),
-                        self.daemon(role, &[&address, &format!("--rank={rank}")])?,
-                    ),
-                    false => (Child::Unranked(role), self.daemon(role, &[&address])?),
-                });
+                commands.push(self.member_command(
+                    role,
+                    launch.scheduler.then_some(rank),
+                    scheduler,
+                )?);
             }
         }
         if ranks > 0 {
-            let program = self.program("worker", &[&address])?;
+            let program = self.program("worker", &[&address_flag(scheduler)])?;
             commands.push((Child::Mpirun, mpirun::of_workers(self.cluster, &program)?));
         }
         Ok(commands)
+    }
+
+    pub(super) fn member_command(
+        &self,
+        role: Role,
+        rank: Option<u32>,
+        scheduler: &str,
+    ) -> Result<(Child, Command)> {
+        let address = &address_flag(scheduler);
+        Ok(match rank {
+            Some(rank) => (
+                Child::Node(NodeId { role, rank }),
+                self.daemon(role, &[address, &format!("--rank={rank}")])?,
+            ),
+            None => (Child::Unranked(role), self.daemon(role, &[address])?),
+        })
     }
 
     /// This program and its arguments.
@@ -102,4 +115,8 @@ impl Supervisor<'_> {
             Child::Mpirun => logging::path(self.run, "mpirun"),
         }
     }
+}
+
+fn address_flag(scheduler: &str) -> String {
+    format!("--set=cluster.scheduler=\"{scheduler}\"")
 }

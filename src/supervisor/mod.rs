@@ -1,4 +1,4 @@
-//! Runs a cluster's processes, and starts them all again when one dies or freezes.
+//! Runs a cluster's processes, and when one dies or freezes, starts them all again or only that one.
 
 mod attempt;
 mod children;
@@ -54,8 +54,9 @@ impl Supervisor<'_> {
             console::note(describe_wait(self.cluster));
         }
         loop {
-            let mut attempt = Attempt::new(self, &children, &mut notes);
+            let mut attempt = Attempt::new(self, &children, &mut notes, restarts);
             let Err(cause) = attempt.run(&mut new_view()) else { return Ok(()) };
+            restarts = attempt.restarts;
             children.end_all();
             // Processes that are started elsewhere and never came will not come for a second try.
             let can_restart = cause.kind == FailureKind::Peer

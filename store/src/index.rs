@@ -15,8 +15,6 @@ struct Bucket {
 }
 
 const PREFETCH_KEYS_AHEAD: usize = 24;
-const SORTED_RUN_KEYS: usize = 1 << 18;
-const MAX_SORTED_RUNS: usize = 16;
 const REHASH_RUN_BUCKETS: usize = 1 << 20;
 
 /// Open addressing with linear probing.
@@ -40,26 +38,8 @@ impl KeyIndex {
     }
 
     /// Each key and its slot, in no useful order.
-    fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+    pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
         self.buckets.iter().filter_map(|bucket| Some((bucket.key, bucket.number.checked_sub(1)?)))
-    }
-
-    /// Gives `take` every key and its slot, in runs that ascend. A large index is gone through
-    /// several times, so that sorting takes little memory beside it.
-    pub fn for_each_sorted(&self, mut take: impl FnMut(&[(u64, u32)]) -> Result<()>) -> Result<()> {
-        let runs = self.count.div_ceil(SORTED_RUN_KEYS).clamp(1, MAX_SORTED_RUNS);
-        // The buckets' order has nothing to do with the keys', so the first are a fair sample.
-        let mut sample = Vec::from_iter(self.entries().take(runs << 10).map(|(key, _)| key));
-        sample.sort_unstable();
-        let (boundary, mut entries) = (|run| sample[sample.len() * run / runs], Vec::new());
-        (0..runs).try_for_each(|run| {
-            let first = if run == 0 { 0 } else { boundary(run) };
-            let last = if run + 1 == runs { u64::MAX } else { boundary(run + 1) - 1 };
-            entries.clear();
-            entries.extend(self.entries().filter(|(key, _)| (first..=last).contains(key)));
-            entries.sort_unstable();
-            take(&entries)
-        })
     }
 
     /// The keys whose [`Self::hash_of`] is in one of `parts` equal ranges, in no useful order. They lie
@@ -207,14 +187,11 @@ mod tests {
             assert_eq!(index.count(), map.len());
             assert!(map.iter().all(|(&key, &slot)| index.find(key) == Some(slot)));
 
-            let (mut expected, mut sorted) = (Vec::from_iter(map), Vec::new());
+            let (mut expected, mut entries) =
+                (Vec::from_iter(map), Vec::from_iter(index.entries()));
             expected.sort_unstable();
-            let append = |run: &[(u64, u32)]| {
-                sorted.extend_from_slice(run);
-                Ok(())
-            };
-            index.for_each_sorted(append).unwrap();
-            assert!(sorted == expected);
+            entries.sort_unstable();
+            assert!(entries == expected);
             for parts in [1, 7, 1000] {
                 let mut listed =
                     Vec::from_iter((0..parts).flat_map(|part| index.part(part, parts)));

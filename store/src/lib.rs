@@ -1,14 +1,21 @@
 //! Rows with their optimizer state, for servers and workers alike. Knows no network.
 #![doc(hidden)]
 
+mod bit_set;
 pub mod checkpoint;
+pub mod disk;
 mod index;
+mod row_index;
+mod sightings;
 mod slab;
 mod spec;
 mod table;
 pub mod tensors;
 
+pub use bit_set::BitSet;
 pub use index::KeyIndex;
+pub use row_index::RowIndex;
+pub use sightings::Sightings;
 pub use slab::Slab;
 pub use spec::{OptimizerStep, RowInit, TableSpec};
-pub use table::Table;
+pub use table::{Table, Use};

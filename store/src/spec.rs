@@ -2,23 +2,25 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use sparsemill_core::random::Stream;
-use sparsemill_core::settings::Optimizer;
+use sparsemill_core::settings::{Lifetime, Optimizer};
 use sparsemill_core::sharding::{Sharding, TablePlan};
 use sparsemill_kernels::Rule;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TableSpec {
     pub name: String,
     pub width: usize,
     pub optimizer: Optimizer,
     pub weight_decay: f64,
     pub init: RowInit,
+    pub lifetime: Lifetime,
 }
 
 /// A new row's first `random_columns` are normal with deviation `std`, and the rest zero. A table
 /// may hold a part of each row only, from `first_column` on.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RowInit {
     pub seed: u64,
     pub std: f32,
@@ -37,6 +39,22 @@ pub struct OptimizerStep {
 }
 
 impl TableSpec {
+    /// Its rows start as zeros, take plain gradient steps, and stay.
+    pub fn plain(name: impl Into<String>, width: usize) -> Self {
+        let (optimizer, init, lifetime) = (Optimizer::Sgd, RowInit::default(), Lifetime::FOREVER);
+        Self { name: name.into(), width, optimizer, weight_decay: 0.0, init, lifetime }
+    }
+
+    /// Which of a whole row's columns it has.
+    pub fn columns(&self) -> Range<usize> {
+        self.init.first_column..self.init.first_column + self.width
+    }
+
+    /// Whether its rows come and go. Reading one then never creates it.
+    pub fn is_transient(&self) -> bool {
+        self.lifetime != Lifetime::FOREVER
+    }
+
     /// The floats of a row with its optimizer state.
     pub fn stride(&self) -> usize {
         self.optimizer.stride(self.width)
@@ -69,16 +87,29 @@ impl TableSpec {
         }
     }
 
-    /// The shards of a job's table number `index`. A row whose weights share their state is never
-    /// cut, so a grid then spreads whole rows over all its servers.
+    /// The shards of a job's table number `index`.
     pub fn plan(&self, sharding: Sharding, servers: usize, index: usize) -> TablePlan {
-        let sharding = match (sharding, self.optimizer) {
-            (Sharding::Grid { rows, columns }, Optimizer::RowwiseAdagrad { .. }) => {
+        self.sharding(sharding).plan(servers, index, self.width)
+    }
+
+    /// The row group that a server has of it, and how many there are.
+    pub fn row_group(&self, sharding: Sharding, server: usize) -> [usize; 2] {
+        match self.sharding(sharding) {
+            Sharding::Table => [0, 1],
+            Sharding::Grid { rows, columns } => [server / columns, rows],
+        }
+    }
+
+    /// A row is never cut if its weights share their state, or if one server must decide whether it
+    /// exists. A grid then spreads whole rows over all its servers.
+    fn sharding(&self, of_job: Sharding) -> Sharding {
+        let is_rowwise = matches!(self.optimizer, Optimizer::RowwiseAdagrad { .. });
+        match of_job {
+            Sharding::Grid { rows, columns } if is_rowwise || self.is_transient() => {
                 Sharding::Grid { rows: rows * columns, columns: 1 }
             }
-            _ => sharding,
-        };
-        sharding.plan(servers, index, self.width)
+            _ => of_job,
+        }
     }
 
     /// The table that holds these columns of this one.

@@ -25,6 +25,7 @@ mod input_limits;
 mod later_data;
 mod libraries;
 mod load;
+mod long_runs;
 mod many_workers;
 mod model_folder;
 mod monitoring;

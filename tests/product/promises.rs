@@ -12,14 +12,14 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use sparsemill_core::Failure;
 use sparsemill_core::random::Stream;
-use sparsemill_core::settings::{CachePolicy, Consistency, Optimizer};
+use sparsemill_core::settings::{CachePolicy, Consistency};
 use sparsemill_core::sharding::Sharding;
 use sparsemill_kernels::{Gradients, SimdLevel, Team, Updater};
 use sparsemill_proto::{Access, transport};
 use sparsemill_server::{JobIdentity, Server};
-use sparsemill_store::{OptimizerStep, RowInit, TableSpec};
+use sparsemill_store::{OptimizerStep, TableSpec};
 use sparsemill_worker::{
-    BetweenSteps, CacheRules, Contact, ParameterStore, Partners, Placement, ServerClient,
+    BetweenSteps, CacheRules, Contact, Links, ParameterStore, Partners, Placement, ServerClient,
 };
 
 use crate::harness::wait_for;
@@ -67,15 +67,10 @@ impl Case {
     }
 
     fn store(&self, rank: usize, addresses: &[String]) -> Result<ParameterStore, Failure> {
-        let spec = |name: &str| TableSpec {
-            name: name.into(),
-            width: WIDTH,
-            optimizer: Optimizer::Sgd,
-            weight_decay: 0.0,
-            init: RowInit::default(),
-        };
+        let spec = |name: &str| TableSpec::plain(name, WIDTH);
         let contact = Contact {
-            addresses: addresses.into(),
+            addresses: addresses.to_vec().into(),
+            session: 1,
             access: Access::default(),
             incarnation: 1,
             rank: rank as u32,
@@ -86,7 +81,12 @@ impl Case {
             }),
         };
         let specs = ["first", "second"].map(spec);
-        let remote = ServerClient::connect(contact, &specs, self.sharding, self.consistency)?;
+        let remote = ServerClient::new(
+            Box::new(Links::connect(contact)?),
+            &specs,
+            self.sharding,
+            self.consistency,
+        )?;
         let placement = self.cache.map_or(Placement::Pulled, |rules| {
             Placement::Cached(CacheRules { writers: self.workers as u32, ..rules })
         });
@@ -204,8 +204,12 @@ impl Case {
         let start_server = |_| {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             let address = listener.local_addr().unwrap().to_string();
-            let job = JobIdentity { incarnation: 1, workers: self.workers as u32, helpers: 0 };
-            let server = Server::new(job, SimdLevel::best(), None).into();
+            let job = JobIdentity {
+                incarnation: 1,
+                workers: self.workers as u32,
+                ..JobIdentity::default()
+            };
+            let server = Server::new(job, SimdLevel::best(), Default::default()).into();
             runtime.spawn(sparsemill_server::serve(listener, server, Access::default()));
             address
         };

@@ -165,16 +165,20 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
         team: &mut Team,
     ) -> Result<&[Slice<S::Batch>]> {
         let slices = &mut self.steps[0];
-        for table in (0..self.tables.len()).filter(|&at| self.tables[at].held_from.is_none()) {
-            let lists = slices.iter_mut().map(|slice| &mut slice.keys[table]);
+        for (table, Indexing { held_from, .. }) in self.tables.iter().enumerate() {
+            let (lists, step) =
+                (slices.iter_mut().map(|slice| &mut slice.keys[table]), store.step());
             if let Some(keyed) = store.keyed(table) {
                 let lists = lists.map(|keys| (&keys.distinct[..], &mut keys.slots));
-                keyed.find_or_create(lists.collect(), team)?;
-                continue;
+                keyed.find_or_create(lists.collect(), step, team)?;
+            } else if held_from.is_none() {
+                let slot_of_place = store.slots(resident, table);
+                let places = lists.flat_map(|keys| &mut keys.slots);
+                places.for_each(|place| *place = slot_of_place[*place as usize]);
             }
-            let slot_of_place = store.slots(resident, table);
-            let places = lists.flat_map(|keys| &mut keys.slots);
-            places.for_each(|place| *place = slot_of_place[*place as usize]);
+            for SliceKeys { slots, places, .. } in slices.iter().map(|slice| &slice.keys[table]) {
+                store.note_uses(table, slots, places);
+            }
         }
         Ok(slices)
     }

@@ -32,7 +32,7 @@ pub use crate::parameters::{
     BetweenSteps, CacheRules, CachedRows, Collective, NOT_PLACED, ParameterStore, Partners,
     Placement, ReadOnlyCache, Resident, RowSource, WriteBack,
 };
-pub use crate::remote::{Contact, FRAMING_BYTES, GraphClient, ServerClient};
+pub use crate::remote::{Contact, FRAMING_BYTES, GraphClient, Links, ServerClient, Transport};
 pub use crate::schedule::TrainStep;
 pub use crate::steps::{ActiveRange, SchedulerLink, sampled_steps};
 pub use crate::trainer::Worker;

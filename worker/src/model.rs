@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::path::Path;
 
-use sparsemill_core::Result;
 use sparsemill_core::metrics::Counts;
 use sparsemill_core::orders::DataIdentity;
 use sparsemill_core::settings::Settings;
+use sparsemill_core::stream::{Reading, Segment};
 use sparsemill_core::traffic::Traffic;
+use sparsemill_core::{Failure, Result};
 use sparsemill_kernels::{SimdLevel, Team};
 use sparsemill_store::TableSpec;
 use sparsemill_store::tensors::{ReadRows, Tensor};
@@ -140,6 +141,11 @@ pub trait Sampler: Sync {
     /// From now on its share is these positions of the whole job's order. It is called only if the
     /// job's task [has one order](sparsemill_core::settings::Task::has_one_order).
     fn set_share(&mut self, _positions: Vec<Range<u64>>) {}
+
+    /// Under `data.follow`: from now on, the rows of `segment` are the job's order.
+    fn read_segment(&mut self, _segment: &Segment) -> Result<Reading> {
+        Err(Failure::run("this model cannot follow a folder"))
+    }
 
     fn cost(&self) -> SamplingCost {
         SamplingCost::Light

@@ -44,15 +44,21 @@ impl<'a> StepSchedule<'a> {
         Self { settings, rank: rank as usize, groups, steps_per_epoch, steps_done_before: 0 }
     }
 
-    /// For what is left of an epoch after `done`, with this worker's positions in its order.
-    pub fn divided(assignment: Assignment<'a>, done: &[Vec<u64>]) -> (Self, Vec<Range<u64>>) {
+    /// For what is left of an epoch after `done`, with this worker's positions in its order. `total` is
+    /// the epoch's groups, if they are not the model's.
+    pub fn divided(
+        assignment: Assignment<'a>,
+        total: Option<u64>,
+        done: &[Vec<u64>],
+    ) -> (Self, Vec<Range<u64>>) {
         let whole = Self::new(assignment);
-        let (total, workers) = (whole.groups.iter().sum(), whole.groups.len());
+        let (total, workers) = (total.unwrap_or(whole.groups.iter().sum()), whole.groups.len());
         let share = |rank| division::share_of(total, done, (rank, workers));
         let groups = Vec::from_iter((0..workers).map(|rank| division::len_of(&share(rank))));
         let most = groups.iter().copied().max().unwrap_or(0);
-        let steps_done_before =
-            whole.steps_per_epoch - most.div_ceil(whole.settings.groups_per_step() as u64);
+        let steps_done_before = whole
+            .steps_per_epoch
+            .saturating_sub(most.div_ceil(whole.settings.groups_per_step() as u64));
         (Self { groups, steps_done_before, ..whole }, share(whole.rank))
     }
 

@@ -1,9 +1,10 @@
 //! Taking a range of steps, as far as the scheduler lets a worker go.
 
 use sparsemill_core::Result;
-use sparsemill_core::orders::{Order, Report, StepRange};
+use sparsemill_core::orders::{EpochStats, Order, Report, StepRange};
 use sparsemill_core::profile::Phase;
 use sparsemill_proto::Member;
+use sparsemill_store::checkpoint::Draft;
 
 use crate::batches::BatchQueue;
 use crate::compute::{Compute, Resources};
@@ -16,8 +17,11 @@ pub trait SchedulerLink {
     fn answer(&mut self, report: Report) -> Result<Order>;
 
     /// Asks to go on to `steps` of the epoch's steps, and returns how far the worker may go.
-    /// `samples` are its samples of the epoch so far.
-    fn claim(&mut self, steps: u64, samples: u64) -> Result<u64>;
+    /// `done` is its part of the epoch so far.
+    fn claim(&mut self, steps: u64, done: &EpochStats) -> Result<u64>;
+
+    /// Has the current order's draft made durable, while the worker goes on.
+    fn persist(&mut self, draft: Draft);
 }
 
 impl SchedulerLink for &Member {
@@ -26,8 +30,12 @@ impl SchedulerLink for &Member {
         self.next_order()
     }
 
-    fn claim(&mut self, steps: u64, samples: u64) -> Result<u64> {
-        Member::claim(self, steps, samples)
+    fn claim(&mut self, steps: u64, done: &EpochStats) -> Result<u64> {
+        Member::claim(self, steps, done)
+    }
+
+    fn persist(&mut self, draft: Draft) {
+        Member::persist(self, draft)
     }
 }
 
@@ -38,8 +46,8 @@ pub struct ActiveRange<'a> {
     pub(crate) tables: &'a [Table],
     pub(crate) schedule: &'a StepSchedule<'a>,
     pub(crate) scheduler: &'a mut dyn SchedulerLink,
-    /// The optimizer's steps when the worker loaded its tables, until it has taken another.
-    pub(crate) steps_at_start: &'a mut Option<u64>,
+    /// The optimizer's steps when the range began, if this is the worker's first and has had no step.
+    pub(crate) steps_at_start: Option<u64>,
 }
 
 impl ActiveRange<'_> {
@@ -50,7 +58,7 @@ impl ActiveRange<'_> {
             tracing::info!("the first step is done");
         }
         let wanted = (from.steps + count).min(*until);
-        let granted = self.scheduler.claim(wanted, from.samples)?;
+        let granted = self.scheduler.claim(wanted, from)?;
         *until = if granted < wanted { granted } else { *until };
         Ok(from.steps < *until)
     }

@@ -39,6 +39,7 @@ section! {
         scheduler: String = "127.0.0.1:0" => scheduler(),
         timeout: Duration = "30s" => timeout(),
         max_restarts: u32 = 3 => count(0..=1_000_000),
+        on_failure: OnFailure = restart => choice(&["restart", "replace"]),
         metrics: Option<String> = null => metrics(),
     }
 }
@@ -110,6 +111,16 @@ impl fmt::Display for Consistency {
     }
 }
 
+/// What follows the loss of a server or a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnFailure {
+    /// Every process starts again, from the last checkpoint.
+    Restart,
+    /// Only the lost one does.
+    Replace,
+}
+
 /// Where the rows live that only one worker uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -136,6 +147,7 @@ pub struct ClusterSettings {
     pub scheduler: String,
     pub timeout: Duration,
     pub max_restarts: u32,
+    pub on_failure: OnFailure,
     /// The most that a server's tables may take; `None` for `auto`.
     pub server_memory: Option<u64>,
     /// Where this process serves Prometheus.
@@ -172,6 +184,7 @@ impl ClusterSettings {
             scheduler: keys.scheduler,
             timeout: keys.timeout,
             max_restarts: keys.max_restarts,
+            on_failure: keys.on_failure,
             server_memory: None,
             metrics: keys.metrics,
             access: AccessSettings::read(job)?,
@@ -187,7 +200,34 @@ impl ClusterSettings {
             cluster.cache = CacheSettings::read(job)?;
             cluster.server_memory = job.read::<MemoryKeys>()?.server_memory;
         }
+        if cluster.on_failure == OnFailure::Replace {
+            cluster.prepare_replacement(job)?;
+        }
         cluster.check_launch(job).map(|()| Some(cluster))
+    }
+
+    /// A worker can be replaced only if it keeps no rows of its own, and shares no step with others.
+    fn prepare_replacement(&mut self, job: &Resolver) -> Result<()> {
+        let problem = if self.mode != Mode::Ps {
+            "but that needs cluster.mode ps"
+        } else if self.consistency == Consistency::Bsp {
+            "but under bsp only a restart keeps the result exact; set cluster.consistency to asp or ssp"
+        } else if self.has_other_hosts() {
+            "but mpirun, which starts cluster.hosts, ends every process when one dies; start the \
+             daemons with systemd or Kubernetes, or run one `train` on each machine"
+        } else if self.owned_rows == OwnedRows::Worker {
+            "but a lost worker would take its users' rows with it; remove cluster.user_rows"
+        } else {
+            self.owned_rows = OwnedRows::Servers;
+            return Ok(());
+        };
+        Err(job.complain("cluster.on_failure", problem))
+    }
+
+    /// How long the job waits for a process to take the place of a lost one. Kubernetes puts off a
+    /// restart by up to five minutes.
+    pub fn replacement_timeout(&self) -> Duration {
+        10 * self.timeout
     }
 
     fn check_launch(&self, job: &Resolver) -> Result<()> {

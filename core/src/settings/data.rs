@@ -73,6 +73,8 @@ section! {
         pub validation: Holdout = none => split::validation(),
         pub seed: u64 = 0 => any("a whole number, 0 or more"),
         pub on_bad_row: OnBadRow = error => choice(&["error", "skip"]),
+        /// Whether the job trains on files as they appear in the source, and never ends.
+        pub follow: bool => parsed("true or false", |value| value.as_bool().or(value.is_null().then_some(false))),
     } derived {
         pub table: TableSettings,
         pub features: FeatureSettings,
@@ -80,6 +82,8 @@ section! {
         pub nodes: Option<PathBuf>,
         /// Whether the rows are added to a saved model's history, so that all may be dislikes.
         pub adds_to_history: bool,
+        /// Under `follow`, what a checkpoint says of the columns.
+        pub known_columns: Option<serde_json::Value>,
     }
 }
 

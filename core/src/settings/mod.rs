@@ -19,6 +19,7 @@ mod model;
 mod pipeline;
 mod raw;
 mod section;
+mod tables;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -37,7 +38,7 @@ pub use self::access::{AccessSettings, Tls, TlsSettings};
 pub use self::address::{check_address, is_unspecified, join_address};
 pub use self::cache::{CachePolicy, CacheSettings, Capacity};
 pub use self::checkpoint::{CheckpointSettings, Interval};
-pub use self::cluster::{ClusterSettings, Consistency, Dense, Mode, OwnedRows};
+pub use self::cluster::{ClusterSettings, Consistency, Dense, Mode, OnFailure, OwnedRows};
 pub use self::data::{
     ALL_NEGATIVES, ARCHIVE_NAMES, ColumnChoice, ColumnValues, DataLayout, DataSettings,
     FeatureSettings, Holdout, MinRating, OGB_PRODUCTS, OnBadRow, Order, Quoting, STANDARD_INPUT,
@@ -51,6 +52,7 @@ pub use self::model::{Defaults, FamilySchema, ModelOutline};
 pub use self::pipeline::{FIRST_LATER_STAGE, Stage};
 pub use self::raw::RawSettings;
 pub use self::section::{Key, Resolver, Section};
+pub use self::tables::{Lifetime, TablesSettings};
 pub use self::task::{MAX_FANOUT, Task};
 pub use self::train::{Device, Loss, Optimizer, TrainSettings};
 
@@ -63,6 +65,7 @@ pub struct Settings {
     pub eval: EvalSettings,
     /// `None` in local mode.
     pub cluster: Option<ClusterSettings>,
+    pub tables: TablesSettings,
     pub checkpoint: CheckpointSettings,
     pub debug: DebugSettings,
     /// Every key that applies to the job, with the value in force.
@@ -80,11 +83,14 @@ impl RawSettings {
         let (family, kind) = raw.read_kind(&mut job)?;
         let train = TrainSettings::read(&mut job, &data)?;
         let model = (family.check)(&mut job, kind, &data, &train)?;
+        let eval = EvalSettings::read(&mut job, &data)?;
+        let cluster = ClusterSettings::read(&mut job, model.pipeline_layers)?;
         let settings = Settings {
             task: family.task,
-            eval: EvalSettings::read(&mut job, &data)?,
-            cluster: ClusterSettings::read(&mut job, model.pipeline_layers)?,
-            checkpoint: job.read()?,
+            eval,
+            tables: TablesSettings::read(&mut job, family.task, cluster.as_ref())?,
+            checkpoint: CheckpointSettings::read(&mut job, cluster.as_ref())?,
+            cluster,
             debug: DebugSettings::read(&mut job, &model)?,
             data,
             model,
@@ -117,8 +123,13 @@ impl RawSettings {
     /// The keys of every section and every family.
     fn known_keys(&self) -> impl Iterator<Item = &'static str> {
         let names = |keys: &'static [Key]| keys.iter().map(|key| key.name);
-        let others =
-            [TrainSettings::KEYS, EvalSettings::KEYS, CheckpointSettings::KEYS, debug::Keys::KEYS];
+        let others = [
+            TrainSettings::KEYS,
+            EvalSettings::KEYS,
+            TablesSettings::KEYS,
+            CheckpointSettings::KEYS,
+            debug::Keys::KEYS,
+        ];
         let sections = data::SECTIONS.into_iter().chain(cluster::SECTIONS).chain(others);
         let families = self.families.iter().map(|family| family.keys);
         sections.flat_map(names).chain([model::KIND_KEY]).chain(families.flat_map(names))
@@ -129,7 +140,7 @@ const MIN_SAMPLES_PER_THREAD: u32 = 64;
 const FITTED_KEY: &str = "train.fitted";
 
 /// How the keys begin that may differ between the processes of one job.
-const PER_PROCESS_KEYS: [&str; 17] = [
+const PER_PROCESS_KEYS: [&str; 18] = [
     "data.source",
     "data.edges",
     "data.nodes",
@@ -146,6 +157,7 @@ const PER_PROCESS_KEYS: [&str; 17] = [
     "cluster.metrics",
     "cluster.allow_no_token",
     "cluster.tls",
+    "tables.disk",
     "debug.profile",
 ];
 
@@ -157,6 +169,10 @@ impl Settings {
     /// Into how many parts a whole graph is cut: one for each server.
     pub fn graph_parts(&self) -> usize {
         self.cluster.as_ref().map_or(1, |cluster| cluster.servers.max(1) as usize)
+    }
+
+    pub fn replaces_lost_members(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|it| it.on_failure == OnFailure::Replace)
     }
 
     pub fn shards_dense_weights(&self) -> bool {
@@ -191,8 +207,8 @@ impl Settings {
     }
 
     pub fn evaluates_after(&self, epoch: u32) -> bool {
-        self.eval.every != 0
-            && (epoch.is_multiple_of(self.eval.every) || epoch == self.train.epochs)
+        let is_due = |every| epoch.is_multiple_of(every) || epoch == self.train.epochs;
+        self.data.follow || (self.eval.every != 0 && is_due(self.eval.every))
     }
 
     /// Whether neither the user nor a stored run or model has chosen the value of `key`.
@@ -293,7 +309,7 @@ impl Settings {
 
 /// Whether a setting changes what is read, or how it is split.
 pub fn shapes_the_data(key: &str) -> bool {
-    key.starts_with("data.") && key != "data.negatives"
+    key.starts_with("data.") && !["data.negatives", "data.follow"].contains(&key)
 }
 
 /// Where two results of [`Settings::shared`] differ: each key, with its value in either.

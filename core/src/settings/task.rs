@@ -54,6 +54,9 @@ impl Task {
     pub(super) fn check(self, job: &mut Resolver, settings: &Settings) -> Result<()> {
         let Settings { data, model, cluster, .. } = settings;
         let kind = format!("to model.kind {}", model.kind);
+        if self != Self::Clicks {
+            job.exclude_unless("data.follow", false, &format!("{kind}, only to click models"))?;
+        }
         if self != Self::Nodes {
             job.exclude(&["data.edges", "data.nodes"], &format!("{kind}, only to sage"))?;
             if data.source == Source::Archive(OGB_PRODUCTS) {
@@ -83,6 +86,19 @@ impl Task {
             }
             _ if !is_path && !is_graph => {
                 ("data.source", "a table with a label, which `data synth criteo` can make,")
+            }
+            _ if data.follow && (data.has_test() || data.has_validation()) => {
+                let key = if data.has_validation() {
+                    "data.validation"
+                } else if job.is_set("data.test") {
+                    "data.test"
+                } else {
+                    "data.holdout"
+                };
+                return job.refuse(
+                    key,
+                    "under data.follow, which scores each row before it trains on it",
+                );
             }
             (Holdout::Last | Holdout::After(_), _) => ("data.holdout", "none or a share"),
             (_, Holdout::Last | Holdout::File(_)) if is_graph => {

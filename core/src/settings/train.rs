@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_yaml::Mapping;
 
 use super::check::{
@@ -16,7 +16,8 @@ use crate::{Result, section};
 
 const MAX_THREADS: u64 = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Optimizer {
     Sgd,
     Momentum {
@@ -142,6 +143,12 @@ section! {
 impl TrainSettings {
     pub(super) fn read(job: &mut Resolver, data: &DataSettings) -> Result<Self> {
         let mut train: Self = job.read()?;
+        if data.follow {
+            let reason = "under data.follow, which trains on each row once and never ends";
+            job.exclude_unless("train.epochs", 1, reason)?;
+            job.exclude_unless("train.schedule", "constant", reason)?;
+            (train.epochs, train.schedule) = (u32::MAX, Schedule::Constant);
+        }
         let (name, unused): (_, &[_]) = match &mut train.optimizer {
             Optimizer::Sgd => ("sgd", &["train.betas", "train.eps", "train.momentum"]),
             Optimizer::Momentum { momentum } => {

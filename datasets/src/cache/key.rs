@@ -47,6 +47,8 @@ impl Key {
             table,
             features,
             nodes: _,
+            follow: _,
+            known_columns: _,
             adds_to_history,
         } = settings;
         Ok(Self {

@@ -6,6 +6,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use sparsemill_columns::{Part, listed, shown};
@@ -38,6 +39,8 @@ pub(super) struct Sources<'a> {
     pub schema: Option<&'a Schema>,
     pub source: Files,
     pub held_out: Vec<(Split, Files)>,
+    /// For a file of a followed folder, the numbers of the rows that are wanted. There may be none.
+    pub segment: Option<Range<u64>>,
 }
 
 impl Sources<'_> {
@@ -68,6 +71,8 @@ impl Sources<'_> {
             counts: [[0; 2]; 3],
             fingerprints: [0; 2],
             summary,
+            wanted: self.segment.clone().unwrap_or(0..u64::MAX),
+            seen: 0,
         };
         splitter.read(&parts.tables, &schema, None)?;
         let (of_source, source_fingerprints) = (splitter.rows_by_class(), splitter.fingerprints);
@@ -139,7 +144,7 @@ impl Sources<'_> {
         let LogSummary { rows, positives, training_rows, training_positives, schema, .. } = summary;
         let label = shown(schema.label.column.as_bytes());
         let rarer = *positives.min(&(rows - positives));
-        let problem = if *rows == 0 {
+        let problem = if *rows == 0 && self.segment.is_none() {
             "has no row left; check data.keep, data.drop and the rows that are skipped".into()
         } else if self.schema.is_some() {
             return Ok(());

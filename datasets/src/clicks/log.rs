@@ -16,6 +16,7 @@ use sparsemill_core::{Failure, Result};
 use super::blocks::{BLOCK_ROWS, Row, Section, rows_in};
 use super::schema::Schema;
 use super::summary::LogSummary;
+use crate::summary::counted;
 
 /// Its last byte is the version of the layout, and of how a file is parsed, split and shuffled.
 const MAGIC: u64 = u64::from_le_bytes(*b"SPMLLOG1");
@@ -39,6 +40,9 @@ pub(super) struct Description {
     pub source_fingerprint: u64,
     pub fingerprint: u64,
     pub source_files: Vec<PathBuf>,
+    /// Whether it has no rows, and only describes the first file of a followed folder.
+    #[serde(default)]
+    pub is_followed: bool,
 }
 
 pub struct ClickLog {
@@ -93,7 +97,12 @@ impl ClickLog {
 
     pub fn identity(&self) -> DataIdentity {
         let fingerprint = format!("{:016x}", self.description.fingerprint);
-        DataIdentity { fingerprint, size: self.summary().size() }
+        if !self.description.is_followed {
+            return DataIdentity::new(fingerprint, self.summary().size());
+        }
+        let size =
+            counted(self.schema().features().count() as u64, "feature") + " in a followed folder";
+        DataIdentity { fingerprint, size, columns: serde_json::to_value(self.summary()).ok() }
     }
 
     /// Of the source's rows, however they are split.

@@ -5,12 +5,14 @@
 //!   `splitter` gives those their classes and splits.
 //! - The log: `build` shuffles the rows into one file of `blocks`, which a [`ClickLog`]
 //!   reads. Nothing here holds more than a fixed number of rows.
+//! - A followed folder: `watch` finds the files with new rows, and `follow` makes a log of each.
 
 mod blocks;
 mod build;
 mod classes;
 mod detect;
 mod distinct;
+mod follow;
 mod key;
 mod label_column;
 mod leaks;
@@ -22,6 +24,7 @@ mod schema;
 mod source;
 mod splitter;
 mod summary;
+mod watch;
 
 pub use self::blocks::{BLOCK_ROWS, Row};
 pub use self::key::key_of;
@@ -30,3 +33,4 @@ pub use self::open::for_each_unlabelled;
 pub use self::scaling::Scaling;
 pub use self::schema::{Label, Multi, Numeric, Schema};
 pub use self::summary::LogSummary;
+pub use self::watch::FolderWatch;

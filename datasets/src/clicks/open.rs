@@ -1,7 +1,8 @@
 //! The ways into a click log: parsed once by way of the cache folder, or streamed to be scored.
 
+use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sparsemill_columns::{Batch, listed};
 use sparsemill_core::settings::{DataSettings, Holdout, Source};
@@ -43,7 +44,8 @@ impl DatasetLoader {
                 held_out.push((split, Files::locate(path)?));
             }
         }
-        let sources = Sources { settings, schema, source: locate(settings)?, held_out };
+        let sources =
+            Sources { settings, schema, source: locate(settings)?, held_out, segment: None };
         let (files, variant) = (sources.paths(), format!("clicks {schema:?}"));
         let folder = self.parsed_folder().filter(|folder| cache::make_private(folder).is_ok());
         let build = |out: &_, scratch: &Path| {
@@ -59,17 +61,24 @@ impl DatasetLoader {
         self.prune();
         let mut log = match opened? {
             Some(log) => log,
-            None => {
-                let scratch = folder.filter(|it| tempfile::tempfile_in(it).is_ok());
-                let scratch = &scratch.unwrap_or_else(std::env::temp_dir);
-                let file = tempfile::tempfile_in(scratch).map_err(unwritable(scratch))?;
-                build(&file, scratch)?;
-                let lost = || unwritable(scratch)(io::ErrorKind::InvalidData.into());
-                ClickLog::of_file(file, None).ok_or_else(lost)?
-            }
+            None => self.build_unnamed(build)?,
         };
         log.description.summary.source = settings.source.to_string();
         Ok(log)
+    }
+
+    /// Has `build` fill a file with no name, and gives it a folder for its temporary files.
+    pub(super) fn build_unnamed(
+        &self,
+        build: impl FnOnce(&File, &Path) -> Result<(), DataError>,
+    ) -> Result<ClickLog, DataError> {
+        let is_usable =
+            |it: &PathBuf| cache::make_private(it).is_ok() && tempfile::tempfile_in(it).is_ok();
+        let scratch = &self.parsed_folder().filter(is_usable).unwrap_or_else(std::env::temp_dir);
+        let file = tempfile::tempfile_in(scratch).map_err(unwritable(scratch))?;
+        build(&file, scratch)?;
+        let lost = || unwritable(scratch)(io::ErrorKind::InvalidData.into());
+        ClickLog::of_file(file, None).ok_or_else(lost)
     }
 }
 

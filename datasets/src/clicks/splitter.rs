@@ -1,6 +1,7 @@
 //! Gives each parsed row its class and its split.
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use sparsemill_columns::{Batch, Form, Part, shown};
@@ -47,6 +48,9 @@ pub(super) struct Splitter<'a> {
     /// One for either class being the positive one.
     pub fingerprints: [u64; 2],
     pub summary: LogSummary,
+    /// The numbers of the rows that are wanted, and how many good rows there have been.
+    pub wanted: Range<u64>,
+    pub seen: u64,
 }
 
 impl Splitter<'_> {
@@ -126,6 +130,10 @@ impl Splitter<'_> {
                     continue;
                 }
             };
+            self.seen += 1;
+            if !self.wanted.contains(&(self.seen - 1)) {
+                continue;
+            }
             let place = start.wrapping_add(number.wrapping_mul(GOLDEN_RATIO));
             let to = split.unwrap_or(match place.checked_sub(test) {
                 None => Split::Test,
@@ -140,6 +148,8 @@ impl Splitter<'_> {
                 *fingerprint = mix(*fingerprint ^ hash).wrapping_add(marks);
             }
         }
+        // What follows the wanted rows may be half written.
+        parsed.bad_rows.retain(|_| self.seen < self.wanted.end);
         self.summary.rows_left_out += if split.is_none() { parsed.rows_left_out } else { 0 };
         self.summary.rows_skipped += parsed.bad_rows.len() as u64;
         let Some((line, problem)) = parsed.bad_rows.into_iter().min() else { return Ok(()) };

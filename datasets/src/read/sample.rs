@@ -29,14 +29,16 @@ impl Files {
     /// In the order of their names, with `part2` before `part10`.
     pub fn parts(&self, settings: &DataSettings) -> Result<Parts, DataError> {
         let mut parts = Parts::of(&self.0, &settings.table)?;
-        parts.tables.sort_by_cached_key(|part| {
-            let runs =
-                part.place.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-            let digits = |run: &[u8]| if run[0].is_ascii_digit() { run.len() } else { 0 };
-            Vec::from_iter(runs.map(|run| (digits(run), run.to_vec())))
-        });
+        parts.tables.sort_by_cached_key(|part| natural_order(&part.place));
         Ok(parts)
     }
+}
+
+/// A key that sorts `part2` before `part10`.
+pub(crate) fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let digits = |run: &[u8]| if run[0].is_ascii_digit() { run.len() } else { 0 };
+    runs.map(|run| (digits(run), run.to_vec())).collect()
 }
 
 pub(crate) fn table_options(table: &TableSettings) -> Options<'_> {

@@ -1,6 +1,9 @@
 //! Rows of a log, as a network's input.
 
+use std::sync::{Arc, Mutex};
+
 use sparsemill_core::Failure;
+use sparsemill_core::metrics::Counts;
 use sparsemill_datasets::clicks::{Numeric, Row, Schema, key_of};
 use sparsemill_kernels::Dropout;
 
@@ -26,6 +29,9 @@ pub struct Batch {
     pub dropout: Option<Dropout>,
     /// Why the rows could not be read. The step reports it, since sampling cannot fail.
     pub fault: Option<Failure>,
+    /// If its rows are to be scored before they are trained on: where to count them, and how many rows
+    /// are counted there in all.
+    pub scores: Option<(Arc<Mutex<Counts>>, u64)>,
     /// Room for a block of the log.
     pub buffer: Vec<u64>,
 }

@@ -70,6 +70,10 @@ impl Family for Click {
     fn load(&self, settings: &mut Settings, observer: &dyn Observer) -> Result<Box<dyn Workload>> {
         let earlier = first_weights::open_earlier(settings)?;
         let schema = earlier.as_ref().map(|earlier| &earlier.description.features);
+        if settings.data.follow {
+            let log = DatasetLoader::from_env().open_followed(&settings.data, schema, observer)?;
+            return Ok(Box::new(Job::new(settings, log)?));
+        }
         let log = DatasetLoader::from_env().open_clicks(&settings.data, schema, observer)?;
         let fitting =
             (log.rows(Split::Training) / MIN_STEPS / u64::from(settings.workers())).max(1);

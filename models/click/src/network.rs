@@ -10,6 +10,7 @@
 //! | `dlrm` | head(deep(z, each pair's dot product among z and the fields)), z = bottom(numbers) | Naumov et al., 2019 |
 
 use std::ops::Range;
+use std::sync::PoisonError;
 
 use sparsemill_core::Result;
 use sparsemill_nn::{
@@ -19,6 +20,7 @@ use sparsemill_nn::{
 
 use crate::architecture::{Architecture, DENSE, EMBEDDING};
 use crate::batch::Batch;
+use crate::metrics::{self, TEST};
 use crate::settings::Kind;
 
 /// A model's weights during one step.
@@ -67,11 +69,29 @@ impl Network for Architecture {
     ) -> Result<()> {
         inputs.batch.fault.clone().map_or(Ok(()), Err)?;
         let weights = &self.load(nn, inputs.rows)?;
+        let (Batch { scores, dropout, labels, .. }, mut scored) = (inputs.batch, Vec::new());
         for tile in self.tiles(&inputs, nn.tile_rows()) {
             let (logits, trace) = self.forward(nn, weights, &tile)?;
+            if scores.is_some() {
+                let undropped = Tile { masks: Masks(None, tile.masks.1), ..tile };
+                let logits = if dropout.is_some() {
+                    self.forward(nn, weights, &undropped)?.0
+                } else {
+                    logits
+                };
+                scored.extend(nn.download(logits)?);
+            }
             let of_logits = nn.logistic_loss(logits, tile.labels)?;
             self.backward_from(nn, (weights, &tile, &trace), of_logits, gradients)?;
             nn.free_after(weights.bias);
+        }
+        if let Some((counts, rows)) = scores {
+            metrics::count(
+                &mut counts.lock().unwrap_or_else(PoisonError::into_inner),
+                (TEST, *rows),
+                &scored,
+                labels,
+            );
         }
         let mut layers = weights
             .bottom

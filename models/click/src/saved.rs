@@ -36,6 +36,9 @@ pub struct Description {
     pub split_fingerprint: String,
     pub source_fingerprint: String,
     pub features: Schema,
+    /// Whether it was trained under `data.follow`, on whatever its source held.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub followed: bool,
 }
 
 /// Writes the model folder of the run folder `run`, a run of rows at a time.

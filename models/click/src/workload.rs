@@ -5,7 +5,7 @@ use std::path::Path;
 
 use sparsemill_core::metrics::{Counts, Metrics};
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::{Holdout, Settings};
+use sparsemill_core::settings::{Holdout, Settings, Source};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::clicks::Split;
 use sparsemill_family::folder::SavedModel;
@@ -100,9 +100,13 @@ impl Workload for Job {
         let model = &mut LoadedModel::new(Saved::open(model)?)?;
         let (description, log) = (&model.saved.description, &self.log);
         let is_own_split = description.split_fingerprint == log.identity().fingerprint;
+        let is_from_followed_folder = description.followed
+            && matches!((&model.saved.settings.data.source, &self.settings.data.source), (Source::Path(folder), Source::Path(path)) if path.starts_with(folder));
         let parts = if is_own_split && log.rows(Split::Test) + log.rows(Split::Validation) > 0 {
             self.held_out(0, 1)
-        } else if description.source_fingerprint == log.source_fingerprint() {
+        } else if description.source_fingerprint == log.source_fingerprint()
+            || is_from_followed_folder
+        {
             return Err(Failure::input(
                 "the model was trained on these rows, and none that it held out are among them; \
                  --data scores it on rows that it has not seen",
@@ -150,7 +154,9 @@ impl Model for Job {
     }
 
     fn share(&self, rank: u32) -> Share {
-        Share { groups: Sampler::new(self, rank).samples(), owned_keys: 0..0 }
+        // A followed folder has no rows yet, but its steps will be full.
+        let least = if self.settings.data.follow { self.settings.groups_per_step() } else { 0 };
+        Share { groups: Sampler::new(self, rank).samples().max(least as u64), owned_keys: 0..0 }
     }
 
     fn host_bytes(&self, _: &Share, threads: usize) -> u64 {
@@ -180,6 +186,11 @@ impl Model for Job {
         team: &mut Team,
         may_go_on: MayGoOn,
     ) -> Result<Option<Counts>> {
+        if self.settings.data.follow {
+            let mut counts = empty_counts(self.base_rate());
+            counts.absorb(&std::mem::take(&mut *self.scores.lock().map_err(Failure::run)?));
+            return Ok(Some(counts));
+        }
         let parts = (self.held_out(rank, self.settings.workers()), empty_counts(self.base_rate()));
         evaluate(self, parts, weights, (level, team), may_go_on)
     }
@@ -189,7 +200,7 @@ impl Model for Job {
     }
 
     fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
-        let DataIdentity { fingerprint, size } = self.log.identity();
+        let DataIdentity { fingerprint, size, .. } = self.log.identity();
         let description = Description {
             keys: weights.count_keys(EMBEDDING)?,
             synthetic_data: self.log.summary().synthetic,
@@ -198,6 +209,7 @@ impl Model for Job {
             split_fingerprint: fingerprint,
             source_fingerprint: self.log.source_fingerprint(),
             features: self.log.schema().clone(),
+            followed: self.settings.data.follow,
         };
         saved::write(run, (&self.settings, &self.architecture), (&description, epoch), weights)
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use sparsemill_core::metrics::{Counts, Metrics};
 use sparsemill_core::orders::DataIdentity;
-use sparsemill_core::settings::{Optimizer, Settings};
+use sparsemill_core::settings::{Lifetime, Optimizer, Settings};
 use sparsemill_core::{Failure, Notice, Result};
 use sparsemill_datasets::Dataset;
 use sparsemill_family::folder::SavedModel;
@@ -54,6 +54,7 @@ impl Job {
             optimizer: Optimizer::Sgd,
             weight_decay: 0.0,
             init,
+            lifetime: Lifetime::FOREVER,
         };
         let tables =
             [Table { spec, rows: data.items().into(), kind: TableKind::Shared, step_keys: 0 }];

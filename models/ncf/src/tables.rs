@@ -3,7 +3,7 @@
 
 use sparsemill_core::Result;
 use sparsemill_core::random::Stream;
-use sparsemill_core::settings::Settings;
+use sparsemill_core::settings::{Lifetime, Settings};
 use sparsemill_store::{RowInit, TableSpec};
 
 use crate::settings::NcfSettings;
@@ -15,6 +15,7 @@ pub fn table_specs(Settings { train, .. }: &Settings, model: &NcfSettings) -> [T
         width: model.shape.row_width(),
         optimizer: train.optimizer.for_rows(),
         weight_decay: 0.0,
+        lifetime: Lifetime::FOREVER,
         init: RowInit {
             seed: train.seed,
             std: model.init_std as f32,
@@ -28,6 +29,7 @@ pub fn table_specs(Settings { train, .. }: &Settings, model: &NcfSettings) -> [T
         optimizer: train.optimizer.for_dense(),
         weight_decay: train.weight_decay,
         init: RowInit::default(),
+        lifetime: Lifetime::FOREVER,
     };
     [users, items, dense]
 }

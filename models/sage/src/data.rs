@@ -79,6 +79,7 @@ impl LabelledGraph {
         }
         let summary = self.graph.summary();
         DataIdentity {
+            columns: None,
             fingerprint: format!("{:016x}", hash.state()),
             size: format!("{} nodes and {} edges", summary.nodes, summary.edges),
         }

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use sparsemill_core::settings::Settings;
+use sparsemill_core::settings::{Lifetime, Settings};
 use sparsemill_core::{Failure, Result};
 use sparsemill_datasets::graphs::Graph;
 use sparsemill_nn::dense_table;
@@ -43,7 +43,14 @@ impl Job {
             let init = RowInit { seed: train.seed, std, random_columns: width, first_column: 0 };
             let (optimizer, weight_decay) = (train.optimizer.for_rows(), train.embedding_l2);
             tables.push(Table {
-                spec: TableSpec { name: "node".into(), width, optimizer, weight_decay, init },
+                spec: TableSpec {
+                    name: "node".into(),
+                    width,
+                    optimizer,
+                    weight_decay,
+                    init,
+                    lifetime: Lifetime::FOREVER,
+                },
                 rows: graph.nodes().into(),
                 kind: TableKind::Shared,
                 step_keys: most_targets(graph, &keys.fanout, settings.groups_per_step())

@@ -59,7 +59,7 @@ pub fn tensors(Job { data, network, .. }: &Job) -> Vec<Tensor> {
 /// Writes the model folder of the run folder `run`.
 pub fn write(run: &Path, job: &Job, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
     let (Job { settings, data, .. }, graph) = (job, &job.data.graph);
-    let DataIdentity { fingerprint, size } = data.identity();
+    let DataIdentity { fingerprint, size, .. } = data.identity();
     let description = Description {
         synthetic_data: graph.summary().synthetic,
         data_size: size,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use sparsemill_core::Result;
-use sparsemill_core::settings::Settings;
+use sparsemill_core::settings::{Lifetime, Settings};
 use sparsemill_datasets::Dataset;
 use sparsemill_nn::{NegativeSampler, dense_table, log_count};
 use sparsemill_store::{RowInit, TableSpec};
@@ -44,6 +44,7 @@ impl Job {
                 optimizer: train.optimizer.for_rows(),
                 weight_decay: 0.0,
                 init,
+                lifetime: Lifetime::FOREVER,
             },
             rows: data.items().into(),
             kind: TableKind::Shared,

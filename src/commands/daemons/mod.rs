@@ -11,7 +11,9 @@ use std::path::Path;
 use sparsemill_collective::Session;
 use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::random::unique_number;
-use sparsemill_core::settings::{ClusterSettings, FIRST_LATER_STAGE, Interval, Settings};
+use sparsemill_core::settings::{
+    CheckpointSettings, ClusterSettings, FIRST_LATER_STAGE, Interval, Settings,
+};
 use sparsemill_core::{Failure, Notice, Result, tasks};
 use sparsemill_proto::prometheus::{self, Metric};
 use sparsemill_proto::{Access, JoinRequest, Member, is_beyond_loopback, transport};
@@ -217,10 +219,12 @@ impl<'a> Daemon<'a> {
         }
     }
 
-    /// Worker 0 needs the run folder for the model, and every member needs it for checkpoints.
+    /// Worker 0 needs the run folder for the model, and every member needs it for checkpoints. With
+    /// those in a bucket, worker 0 writes the model into its own.
     fn check_shared(&self, node: NodeId) -> Result<()> {
         let writes_model = node == NodeId { role: Role::Worker, rank: 0 };
-        match writes_model || self.settings.checkpoint.every != Interval::Never {
+        let CheckpointSettings { every, url, .. } = &self.settings.checkpoint;
+        match url.is_none() && (writes_model || *every != Interval::Never) {
             true => run_folder::check_shared(&self.args.out, node),
             false => Ok(()),
         }

@@ -30,6 +30,7 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         supervisor_link::send(&SupervisorMessage::Listening(address.clone()));
     } else {
         run_folder::tuning::refuse(&args.out)?;
+        run_folder::checkpoints::check_url(settings, args.job.resume)?;
         run_folder::create_for_daemon(&args.out)?;
         run_folder::acquire(&args.out, args.job.resume, shutdown)?;
         // An earlier run's settings stay until the workers' data has been checked against it.

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use indicatif::HumanBytes;
 use sparsemill_core::node::Role;
-use sparsemill_core::orders::{Order, Report};
+use sparsemill_core::orders::Order;
 use sparsemill_core::settings::{Consistency, Task};
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_datasets::DatasetLoader;
 use sparsemill_datasets::graphs::{Graph, Parts};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::{Member, transport};
-use sparsemill_server::{JobIdentity, Server};
-use sparsemill_store::checkpoint;
+use sparsemill_server::{JobIdentity, RowStorage, Server, Share};
+use sparsemill_store::disk::Folder;
 
 use super::Daemon;
 use crate::addresses::{self, BoundListener};
@@ -34,8 +34,11 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         incarnation: welcome.incarnation,
         workers: cluster.workers + stages - helpers,
         helpers,
+        is_replacement: welcome.generation > 1,
     };
-    let server = Arc::new(Server::new(job, level, cluster.server_memory));
+    let disk = open_disk(daemon, &member).map_err(|failure| member.fail(failure))?;
+    let storage = RowStorage { memory_bytes: cluster.server_memory, disk, is_saved: true };
+    let server = Arc::new(Server::new(job, level, storage));
     let (runtime, shutdown) =
         (transport::runtime("server", threads as usize)?, daemon.shutdown.clone());
     let (served, access) = (Arc::clone(&server), daemon.access.clone());
@@ -53,6 +56,14 @@ pub fn run(daemon: &Daemon) -> Result<()> {
     // Waiting for requests in progress would only delay the exit.
     runtime.shutdown_background();
     end.map_err(|failure| member.fail(failure))
+}
+
+fn open_disk(daemon: &Daemon, member: &Member) -> Result<Option<Folder>> {
+    let Some(path) = daemon.settings.tables.disk.clone() else { return Ok(None) };
+    let folder = Folder::open(path, &member.node.label())?;
+    let own = folder.clone();
+    daemon.shutdown.before_exit(move || own.remove_files());
+    Ok(Some(folder))
 }
 
 /// This server's parts of the job's graph.
@@ -82,9 +93,12 @@ fn follow_orders(daemon: &Daemon, member: &Member, server: &Arc<Server>) -> Resu
     let measured = Arc::clone(server);
     let _metrics = daemon.expose(member.node, move || measured.gauges())?;
     daemon.check_shared(member.node)?;
-    while let Order::Save { folder } = member.next_order()? {
-        let folder = checkpoint::folder_of(&daemon.args.out, &folder)?;
-        member.report(&Report::Saved(server.save(&folder, member.node)?));
+    let checkpoints = run_folder::checkpoints::open(&daemon.args.out, &daemon.settings)?;
+    let share = Share { sharding: daemon.cluster.sharding, rank: member.node.rank as usize };
+    while let order @ (Order::Save { .. } | Order::Restore { .. }) = member.next_order()? {
+        let (report, draft) = server.carry_out(&order, &checkpoints, share)?;
+        draft.into_iter().for_each(|draft| member.persist(draft));
+        member.report(&report);
     }
     Ok(())
 }

@@ -62,7 +62,9 @@ fn train(
             families::of(&settings).load_snapshot(&settings, &run_folder::snapshot_of(config))?
         }
         None => {
-            let workload = load_for_run(&mut settings, args.job.resume.then_some(&args.out))?;
+            // One that replaces another joins a job that has a checkpoint.
+            let resumes = args.job.resume || member.welcome.generation > 1;
+            let workload = load_for_run(&mut settings, resumes.then_some(&args.out))?;
             run_folder::restrict(&args.out, &run_folder::inputs(&*workload))?;
             if rank == 0 {
                 run_folder::merged::save(&args.out, &*workload)?;
@@ -83,5 +85,10 @@ fn train(
     }
     daemon.show_notices(notes);
     let (scheduler, member) = (&mut { member }, Some((member, access)));
-    workload.train(Worker { assignment, run_folder: &args.out, scheduler, member }, engine)
+    let (run_folder, checkpoints) =
+        (&*args.out, run_folder::checkpoints::open(&args.out, &settings)?);
+    workload.train(
+        Worker { assignment, run_folder, checkpoints, scheduler, member, transport: None },
+        engine,
+    )
 }

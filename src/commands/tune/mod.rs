@@ -105,7 +105,9 @@ fn read_job(args: &TuneArgs, earlier: Option<&Search>) -> Result<Job> {
     args.source.apply_flags(&mut raw)?;
     let job = Job::resolve(raw, Purpose::Tune)?;
     let Settings { data, cluster, checkpoint, debug, .. } = &job.settings;
-    let problem = if cluster.is_some() {
+    let problem = if data.follow {
+        "data.follow does not apply to `tune`, which needs rows to validate on; add --set data.follow=false"
+    } else if cluster.is_some() {
         "the `cluster` section does not apply to `tune`, whose trials run in this process; add --set \
          cluster=null, and give those settings to `train -c RUN/best.yaml`"
     } else if *debug != job.settings.with(["debug=null"])?.debug {

@@ -10,6 +10,7 @@ use sparsemill_core::{Failure, Result};
 use sparsemill_family::Workload;
 use sparsemill_kernels::SimdLevel;
 use sparsemill_scheduler::{EpochSummary, Event, check_loss};
+use sparsemill_store::checkpoint::{CheckpointDir, Draft};
 use sparsemill_worker::{Assignment, SchedulerLink, Worker};
 
 use super::budget::Budget;
@@ -93,10 +94,16 @@ impl<'a> Runner<'a> {
         let assignment = Assignment { model: workload, level, rank: 0, workers_here: 1 };
         let device = device::for_training(assignment, 0, None)?;
         device.notes.iter().filter(|_| self.trial.number == 1).for_each(console::show);
-        workload.train(
-            Worker { assignment, run_folder: folder, scheduler: self, member: None },
-            device.engine,
-        )
+        let (run_folder, checkpoints) = (folder, CheckpointDir::of(folder));
+        let worker = Worker {
+            assignment,
+            run_folder,
+            checkpoints,
+            scheduler: self,
+            member: None,
+            transport: None,
+        };
+        workload.train(worker, device.engine)
     }
 
     pub fn into_trial(self) -> Trial {
@@ -218,7 +225,7 @@ impl SchedulerLink for Runner<'_> {
             (Phase::Starting, Report::Ready { samples, steps_per_epoch: steps, .. }) => {
                 self.size = EpochStats { steps, samples, ..EpochStats::default() };
                 self.trial.costs.start = seconds;
-                (Phase::Loading, Order::Load { checkpoint: None, steps: 0 })
+                (Phase::Loading, Order::Load { checkpoint: None })
             }
             (Phase::Loading, _) => {
                 self.trial.costs.start += seconds;
@@ -251,7 +258,10 @@ impl SchedulerLink for Runner<'_> {
         Ok(order)
     }
 
-    fn claim(&mut self, steps: u64, samples: u64) -> Result<u64> {
+    /// It never has a checkpoint saved.
+    fn persist(&mut self, _: Draft) {}
+
+    fn claim(&mut self, steps: u64, &EpochStats { samples, .. }: &EpochStats) -> Result<u64> {
         let (granted, now) = (self.gate.claim(steps), self.budget.now());
         if let Phase::Training = self.phase.0 {
             if self.summary.epoch == 1 {

@@ -16,10 +16,16 @@ impl<F: Fn(&str) -> bool + Copy> OwnFiles<F> {
     /// Removes them, and then the folder if that has left it empty. Returns whether there were any.
     /// What cannot be removed only takes up room.
     pub fn remove_from(self, folder: &Path) -> bool {
+        let had_any = self.remove_within(folder);
+        let _ = fs::remove_dir(folder);
+        had_any
+    }
+
+    /// The same, but the folder stays.
+    pub fn remove_within(self, folder: &Path) -> bool {
         let mut own = entries(folder).unwrap_or_default();
         own.retain(|entry| self.include(entry));
         own.iter().for_each(|entry| _ = fs::remove_file(entry.path()));
-        let _ = fs::remove_dir(folder);
         !own.is_empty()
     }
 

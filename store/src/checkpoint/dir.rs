@@ -1,31 +1,47 @@
 //! A run's checkpoints: finding the newest sound one, committing a draft, and pruning. Only the
 //! process that has claimed the run folder changes anything here.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
 
+use sparsemill_core::orders::Piece;
 use sparsemill_core::{Failure, Result};
 
-use super::{FOLDER, Fault, Manifest, OwnFiles, child, manifest, piece};
+use super::records::{self, PIECE_BYTES, PieceReader};
+use super::{FOLDER, Fault, Listed, LocalFolder, Manifest, Storage, manifest, path_of};
 
 const DRAFT_PREFIX: &str = "partial-";
+/// For a folder that holds pieces alone, which checkpoints refer to.
+pub(super) const ROWS_PREFIX: &str = "rows-";
 const DAMAGED_SUFFIX: &str = ".damaged";
-const CHECKPOINT_FILES: OwnFiles =
-    OwnFiles(|name| name == manifest::FILE || name.ends_with(piece::ENDING));
+/// A remote checkpoint has a copy of the run's figures, since the run folder may be lost.
+const METRICS_FILE: &str = "metrics.jsonl";
 
-/// A process left from an earlier start of the job cannot write into a later one's draft.
-pub fn draft_name(incarnation: u64, number: u64) -> String {
-    format!("{DRAFT_PREFIX}{incarnation:016x}-{number}")
+/// A process left from an earlier start of the job cannot write into a later one's draft. A bucket
+/// cannot rename a folder, so there the pieces stay where they are written.
+pub fn draft_name(is_remote: bool, incarnation: u64, number: u64) -> String {
+    let prefix = if is_remote { ROWS_PREFIX } else { DRAFT_PREFIX };
+    format!("{prefix}{incarnation:016x}-{number}")
 }
 
+#[derive(Clone)]
 pub struct CheckpointDir {
-    folder: PathBuf,
+    pub(super) storage: Arc<dyn Storage>,
 }
 
 impl CheckpointDir {
+    pub fn new(storage: Arc<dyn Storage>) -> Self {
+        Self { storage }
+    }
+
+    /// Those in a run folder.
     pub fn of(run: &Path) -> Self {
-        Self { folder: run.join(FOLDER) }
+        Self::new(Arc::new(LocalFolder(run.join(FOLDER))))
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.storage.is_remote()
     }
 
     pub fn is_empty(&self) -> Result<bool> {
@@ -35,7 +51,7 @@ impl CheckpointDir {
     /// The newest manifest that is whole, whatever the state of its pieces.
     pub fn newest_manifest(&self) -> Result<Option<Manifest>> {
         for name in self.committed()? {
-            match Manifest::read(&self.folder.join(name)) {
+            match Manifest::read(&*self.storage, &name) {
                 Ok(manifest) => return Ok(Some(manifest)),
                 Err(Fault::Damaged(_)) => {}
                 Err(Fault::Unreadable(failure)) => return Err(failure),
@@ -44,36 +60,40 @@ impl CheckpointDir {
         Ok(None)
     }
 
+    /// The run's figures as a remote checkpoint has them.
+    pub fn metrics(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.storage.read(&path_of(name, METRICS_FILE)?, None)
+    }
+
     /// The newest checkpoint that passes its checksums, and its name. Newer ones are reported to
     /// `warn` and set aside. If there are only damaged ones, that is a failure.
     pub fn newest_valid(&self, mut warn: impl FnMut(String)) -> Result<Option<(String, Manifest)>> {
-        let mut damaged = Vec::<(PathBuf, String)>::new();
+        let mut damaged = Vec::<(String, String)>::new();
         for name in self.committed()? {
-            let folder = self.folder.join(&name);
-            match verify(&folder) {
-                Err(Fault::Damaged(damage)) => damaged.push((folder, damage)),
+            match self.verify(&name) {
+                Err(Fault::Damaged(damage)) => damaged.push((name, damage)),
                 Err(Fault::Unreadable(failure)) => return Err(failure),
                 Ok(mut manifest) => {
                     self.check_best(&name, &mut manifest, &mut warn)?;
-                    for (folder, damage) in damaged {
-                        let aside = folder.with_extension(&DAMAGED_SUFFIX[1..]);
-                        fs::rename(&folder, &aside)
-                            .map_err(|cause| Failure::writing(&aside, cause))?;
+                    for (name, damage) in damaged {
+                        let aside = format!("{name}{DAMAGED_SUFFIX}");
+                        self.storage.rename(&name, &aside)?;
                         warn(format!(
                             "the checkpoint {} is damaged ({damage}), so an earlier one is used; it is now {}",
-                            folder.display(),
-                            aside.display()
+                            self.storage.locate(&name),
+                            self.storage.locate(&aside)
                         ));
                     }
                     return Ok(Some((name, manifest)));
                 }
             }
         }
-        damaged.first().map_or(Ok(None), |(folder, damage)| {
+        damaged.first().map_or(Ok(None), |(name, damage)| {
+            let other = if self.is_remote() { "checkpoint.url" } else { "--out" };
             Err(Failure::input(format!(
                 "the checkpoint {} is damaged ({damage}), and no earlier one is sound; restore it from \
-                 a copy, or start anew with another --out",
-                folder.display()
+                 a copy, or start anew with another {other}",
+                self.storage.locate(name)
             )))
         })
     }
@@ -87,7 +107,7 @@ impl CheckpointDir {
     ) -> Result<()> {
         let Some(best) = &mut manifest.position.best else { return Ok(()) };
         let kept = best.checkpoint.get_or_insert(name.into());
-        match (kept != name).then_some(child(&self.folder, kept)?).map(|folder| verify(&folder)) {
+        match (kept != name).then(|| self.verify(kept)) {
             Some(Err(Fault::Unreadable(failure))) => return Err(failure),
             Some(Err(Fault::Damaged(damage))) => {
                 warn(format!(
@@ -102,56 +122,117 @@ impl CheckpointDir {
         Ok(())
     }
 
-    /// Makes a draft the newest checkpoint, and returns its name. Only then does it remove all but
-    /// the newest `keep`, the best epochs that those name, and any with a file that was added.
-    pub fn commit(&self, draft: &str, manifest: &Manifest, keep: u32) -> Result<String> {
-        let draft = child(&self.folder, draft)?;
+    fn verify(&self, name: &str) -> Result<Manifest, Fault> {
+        let manifest = Manifest::read(&*self.storage, name)?;
+        self.check_sizes(name, &manifest.pieces)?;
         for piece in &manifest.pieces {
-            piece::open(&draft, piece).map_err(|fault| match fault {
-                Fault::Unreadable(failure) => Failure::run(failure),
-                Fault::Damaged(damage) => Failure::run(format!(
-                    "cannot commit a checkpoint: as the scheduler sees {}, {damage}; give every process \
-                     the same --out, on a file system that the hosts share",
-                    draft.display()
-                )),
-            })?;
+            let mut reader = PieceReader::new(&*self.storage, name, piece)?;
+            while reader.next_run(PIECE_BYTES)?.is_some() {}
         }
-        manifest.write(&draft)?;
-        let serials = self
-            .names()?
-            .into_iter()
-            .filter_map(|name| serial(name.trim_end_matches(DAMAGED_SUFFIX)));
+        Ok(manifest)
+    }
+
+    fn check_sizes(&self, home: &str, pieces: &[Piece]) -> Result<(), Fault> {
+        let mut sizes = BTreeMap::new();
+        for folder in BTreeSet::from_iter(pieces.iter().map(|piece| folder_of(piece, home))) {
+            path_of(folder, manifest::FILE).map_err(|failure| Fault::Damaged(failure.message))?;
+            sizes.extend(
+                self.storage.list(folder)?.into_iter().map(|it| ((folder, it.name), it.bytes)),
+            );
+        }
+        pieces.iter().try_for_each(|piece @ Piece { file, bytes, .. }| {
+            match sizes.get(&(folder_of(piece, home), file.clone())) {
+                None => Err(Fault::Damaged(format!("{file} is missing"))),
+                Some(Some(found)) if found != bytes => {
+                    Err(Fault::Damaged(format!("{file} has {found} bytes, not {bytes}")))
+                }
+                Some(_) => Ok(()),
+            }
+        })
+    }
+
+    /// Makes a draft the newest checkpoint, and returns its name. The pieces that name no folder are
+    /// the draft's.
+    pub(super) fn commit(
+        &self,
+        draft: &str,
+        manifest: &mut Manifest,
+        metrics: &[u8],
+    ) -> Result<String> {
+        self.check_sizes(draft, &manifest.pieces).map_err(|fault| match fault {
+            Fault::Unreadable(failure) => Failure::run(failure),
+            Fault::Damaged(damage) => Failure::run(format!(
+                "cannot commit a checkpoint: as the scheduler sees {}, {damage}; {}",
+                self.storage.locate(draft),
+                match self.is_remote() {
+                    true =>
+                        "give every process the same store, and each job its own checkpoint.url",
+                    false =>
+                        "give every process the same --out, on a file system that the hosts share",
+                }
+            )),
+        })?;
+        let folders = self.storage.folders()?;
+        let serials = folders.iter().filter_map(|it| serial(it.trim_end_matches(DAMAGED_SUFFIX)));
         let name = format!("{:06}", serials.max().map_or(1, |last| last.saturating_add(1)));
-        let folder = self.folder.join(&name);
-        let sync = |folder: &Path| File::open(folder)?.sync_all();
-        sync(&draft)
-            .and_then(|()| fs::rename(&draft, &folder))
-            .and_then(|()| sync(&self.folder))
-            .and_then(|()| sync(&self.folder.join("..")))
-            .map_err(|cause| Failure::writing(&folder, cause))?;
-        self.prune(keep as usize).map(|()| name)
+        if self.is_remote() {
+            manifest.pieces.iter_mut().for_each(|it| _ = it.folder.get_or_insert(draft.into()));
+            // The manifest comes first, as a folder without one would count as a damaged checkpoint.
+            manifest.write(&*self.storage, &name)?;
+            let path = path_of(&name, METRICS_FILE)?;
+            self.storage.stage(&path, metrics).and_then(|()| self.storage.persist(&path))?;
+        } else {
+            manifest.write(&*self.storage, draft)?;
+            self.storage.rename(draft, &name)?;
+        }
+        Ok(name)
     }
 
     /// Removes every checkpoint but those with a file that was added.
     pub fn remove_all(&self) {
         // What cannot be removed only takes up room.
-        let _ = self.prune(0).map(|()| fs::remove_dir(&self.folder));
+        let _ = self.prune(0, None).and_then(|()| self.storage.remove("", &[]));
     }
 
-    fn prune(&self, keep: usize) -> Result<()> {
-        let committed = self.committed()?;
-        let (kept, older) = committed.split_at(keep.min(committed.len()));
-        let best_of =
-            |name| Manifest::read(&self.folder.join(name)).ok()?.position.best?.checkpoint;
-        let is_removable = |&old: &&String| {
-            kept.iter().all(|name| best_of(name).as_ref() != Some(old))
-                && CHECKPOINT_FILES.are_all_of(&self.folder.join(old))
-        };
-        // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
-        for old in older.iter().filter(is_removable) {
-            let (old, renamed) = (self.folder.join(old), format!("{DRAFT_PREFIX}{old}"));
-            fs::rename(&old, self.folder.join(renamed))
-                .map_err(|cause| Failure::writing(&old, cause))?;
+    /// Keeps the newest `keep` checkpoints, the best epochs that those name, any with a file that was
+    /// added, and the folder `in_use`. Of the others, only the pieces stay that those refer to.
+    pub(super) fn prune(&self, keep: usize, in_use: Option<&str>) -> Result<()> {
+        let (mut kept, mut needed, mut others) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        for (at, name) in self.committed()?.into_iter().enumerate() {
+            let files = self.storage.list(&name)?;
+            if at >= keep && !kept.contains(&name) && files.iter().all(|file| self.is_own(file)) {
+                others.push((name, files));
+                continue;
+            }
+            match Manifest::read(&*self.storage, &name) {
+                Ok(Manifest { position, pieces, .. }) => {
+                    kept.extend(
+                        position.best.and_then(|best| best.checkpoint).filter(|_| at < keep),
+                    );
+                    needed.extend(pieces.into_iter().filter_map(|it| Some((it.folder?, it.file))));
+                }
+                Err(Fault::Damaged(_)) => {}
+                Err(Fault::Unreadable(failure)) => return Err(failure),
+            }
+        }
+        let mut of_rows = self.storage.folders()?;
+        of_rows.retain(|name| holds_rows(name) && Some(&**name) != in_use);
+        for name in of_rows {
+            let files = self.storage.list(&name)?;
+            others.push((name, files));
+        }
+        for (name, mut files) in others {
+            let count = files.len();
+            files.retain(|file| {
+                self.is_own(file) && !needed.contains(&(name.clone(), file.name.clone()))
+            });
+            if files.len() == count && !self.is_remote() {
+                // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
+                self.storage.rename(&name, &format!("{DRAFT_PREFIX}{name}"))?;
+            } else {
+                files.sort_by_key(|file| file.name != manifest::FILE);
+                self.storage.remove(&name, &Vec::from_iter(files.into_iter().map(|it| it.name)))?;
+            }
         }
         self.remove_drafts();
         Ok(())
@@ -159,43 +240,51 @@ impl CheckpointDir {
 
     /// What cannot be removed now does no harm, and is tried again later.
     pub fn remove_drafts(&self) {
-        for name in self.names().iter().flatten().filter(|name| name.starts_with(DRAFT_PREFIX)) {
+        let folders = self.storage.folders().unwrap_or_default();
+        for name in folders.iter().filter(|name| name.starts_with(DRAFT_PREFIX)) {
+            let own_files = |name: &str| {
+                let files = self
+                    .storage
+                    .list(name)
+                    .ok()
+                    .filter(|it| it.iter().all(|file| self.is_own(file)))?;
+                Some(Vec::from_iter(files.into_iter().map(|file| file.name)))
+            };
             // Renamed first, since a commit on another thread must get all of a draft or none.
-            let draft = self.folder.join(name);
-            let renamed = draft.with_extension("removed");
-            if CHECKPOINT_FILES.are_all_of(&draft) && fs::rename(draft, &renamed).is_ok() {
-                CHECKPOINT_FILES.remove_from(&renamed);
+            let renamed = format!("{}.removed", name.trim_end_matches(".removed"));
+            if !self.is_remote()
+                && own_files(name).is_some()
+                && self.storage.rename(name, &renamed).is_ok()
+            {
+                let _ = self.storage.remove(&renamed, &own_files(&renamed).unwrap_or_default());
             }
         }
+    }
+
+    fn is_own(&self, Listed { name, bytes }: &Listed) -> bool {
+        let is_copy = self.is_remote() && name == METRICS_FILE;
+        bytes.is_some() && (name == manifest::FILE || name.ends_with(records::ENDING) || is_copy)
     }
 
     /// Newest first.
     fn committed(&self) -> Result<Vec<String>> {
-        let mut names = self.names()?;
+        let mut names = self.storage.folders()?;
         names.retain(|name| serial(name).is_some());
         names.sort_by_key(|name| std::cmp::Reverse(serial(name)));
         Ok(names)
     }
+}
 
-    fn names(&self) -> Result<Vec<String>> {
-        let name =
-            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
-        match fs::read_dir(&self.folder).and_then(|entries| entries.map(name).collect()) {
-            Err(cause)
-                if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                Ok(Vec::new())
-            }
-            names => names.map_err(|cause| Failure::reading(&self.folder, cause)),
-        }
-    }
+fn folder_of<'a>(piece: &'a Piece, home: &'a str) -> &'a str {
+    piece.folder.as_deref().unwrap_or(home)
+}
+
+/// Whether the program has named this folder for pieces alone.
+fn holds_rows(name: &str) -> bool {
+    let incarnation = name.strip_prefix(ROWS_PREFIX).and_then(|rest| rest.split_once('-'));
+    incarnation.is_some_and(|(it, _)| it.len() == 16 && u64::from_str_radix(it, 16).is_ok())
 }
 
 fn serial(name: &str) -> Option<u64> {
     name.parse().ok()
-}
-
-fn verify(folder: &Path) -> Result<Manifest, Fault> {
-    let manifest = Manifest::read(folder)?;
-    manifest.pieces.iter().try_for_each(|piece| piece::verify(folder, piece)).map(|()| manifest)
 }

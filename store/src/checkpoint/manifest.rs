@@ -2,21 +2,20 @@
 //! them must still read every earlier version.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use sparsemill_core::orders::{DataIdentity, EpochStats, Piece};
+use sparsemill_core::stream::StreamPosition;
 use sparsemill_core::{Failure, Result};
 
-use super::Fault;
+use super::{Fault, Storage, path_of};
+use crate::TableSpec;
 
 pub(super) const FILE: &str = "manifest.json";
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub position: Position,
     pub data: DataIdentity,
@@ -24,6 +23,12 @@ pub struct Manifest {
     pub settings: BTreeMap<String, String>,
     pub global_batch_size: u64,
     pub pieces: Vec<Piece>,
+    /// For each table whose rows expire: a record that was last updated before this step does not count.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub expired_before: BTreeMap<String, u64>,
+    /// Those of a server on its own, which has no job to describe them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<TableSpec>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,6 +45,9 @@ pub struct Position {
     pub earlier_stats: Vec<Vec<EpochStats>>,
     pub train_seconds: f64,
     pub best: Option<Best>,
+    /// Under `data.follow`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stream: Option<StreamPosition>,
 }
 
 /// The epoch that has done best on validation.
@@ -58,6 +66,11 @@ impl Position {
     /// The optimizer's steps that every worker has taken.
     pub fn least_steps(&self) -> u64 {
         self.steps_before + self.worker_stats.iter().map(|stats| stats.steps).min().unwrap_or(0)
+    }
+
+    /// The optimizer's steps that the worker who is furthest has taken.
+    pub fn latest_step(&self) -> u64 {
+        self.steps_before + self.most_steps()
     }
 
     /// The sum of `earlier_stats`.
@@ -98,28 +111,38 @@ struct Version {
 }
 
 impl Manifest {
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(FILE);
-        let write = || {
-            let checkpoint = &RawValue::from_string(serde_json::to_string_pretty(self)?)?;
-            let crc32 = crc32fast::hash(checkpoint.get().as_bytes());
-            let envelope = Envelope { format_version: FORMAT_VERSION, crc32, checkpoint };
-            let mut file = File::create(&path)?;
-            file.write_all((serde_json::to_string_pretty(&envelope)? + "\n").as_bytes())?;
-            file.sync_all()
-        };
-        write().map_err(|cause| Failure::writing(&path, cause))
+    /// The lowest that can express it.
+    fn format_version(&self) -> u64 {
+        let is_plain = |it: &Piece| it.folder.is_none() && it.layer == 0 && !it.has_last_updates;
+        let is_of_job = self.tables.is_empty() && self.position.stream.is_none();
+        if is_of_job && self.pieces.iter().all(is_plain) { 1 } else { FORMAT_VERSION }
     }
 
-    pub(super) fn read(folder: &Path) -> Result<Self, Fault> {
-        let path = folder.join(FILE);
-        let text = fs::read(&path).map_err(|cause| Fault::reading(&path, cause))?;
+    /// Returns once it is durable.
+    pub(super) fn write(&self, storage: &dyn Storage, folder: &str) -> Result<()> {
+        let text = || {
+            let checkpoint = &RawValue::from_string(serde_json::to_string_pretty(self)?)?;
+            let crc32 = crc32fast::hash(checkpoint.get().as_bytes());
+            let format_version = self.format_version();
+            serde_json::to_string_pretty(&Envelope { format_version, crc32, checkpoint })
+        };
+        let (path, text) = (path_of(folder, FILE)?, text().map_err(Failure::run)? + "\n");
+        storage.stage(&path, text.as_bytes()).and_then(|()| storage.persist(&path))
+    }
+
+    pub(super) fn read(storage: &dyn Storage, folder: &str) -> Result<Self, Fault> {
+        let path = path_of(folder, FILE)?;
+        let text =
+            storage.read(&path, None)?.ok_or(Fault::Damaged(format!("{FILE} is missing")))?;
         let damaged = |cause: serde_json::Error| Fault::Damaged(format!("in {FILE}, {cause}"));
         let Version { format_version } = serde_json::from_slice(&text).map_err(damaged)?;
         if format_version > FORMAT_VERSION {
             let problem =
                 format!("its format_version, {format_version}, needs a newer sparsemill; upgrade");
-            return Err(Fault::Unreadable(Failure::reading(&path, problem)));
+            return Err(Fault::Unreadable(Failure::reading(
+                storage.locate(&path).as_ref(),
+                problem,
+            )));
         }
         let Envelope { crc32, checkpoint, .. } = serde_json::from_slice(&text).map_err(damaged)?;
         if format_version == 0 || crc32fast::hash(checkpoint.get().as_bytes()) != crc32 {

@@ -1,188 +1,124 @@
 //! Reads rows back from the pieces of a checkpoint, however its writers were sharded.
 
-use std::fs::File;
-use std::io;
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use sparsemill_core::Result;
 use sparsemill_core::orders::Piece;
-use sparsemill_core::{Failure, Result};
-use sparsemill_kernels::Distinct;
+use sparsemill_core::sharding::row_group_of;
 
-use super::piece::{BUFFER_BYTES, open};
-use super::{Fault, Manifest};
+use super::records::{KEY_BYTES, PIECE_BYTES, PieceReader, key_in};
+use super::{CheckpointDir, Fault, Manifest, Record, Storage};
 use crate::TableSpec;
 
-const KEY_BYTES: usize = size_of::<u64>();
-/// The most floats in a run of an open table's rows.
-const RUN_FLOATS: u64 = 1 << 20;
+/// What a read of a run of keys takes from a piece at first. Each further one takes twice as much.
+const FIRST_READ_BYTES: usize = 1 << 16;
+const REPLAYED_AT_ONCE: usize = 4096;
 
-/// The rows of a checkpoint that has been verified.
 pub struct SavedRows {
-    folder: PathBuf,
-    pieces: Vec<Piece>,
+    storage: Arc<dyn Storage>,
+    name: String,
+    /// Its pieces ascend by layer.
+    pub manifest: Manifest,
+}
+
+impl CheckpointDir {
+    pub fn rows(&self, name: &str) -> Result<SavedRows> {
+        let manifest = Manifest::read(&*self.storage, name);
+        let mut manifest = manifest.map_err(|fault| fault.within(&*self.storage, name))?;
+        manifest.pieces.sort_by_key(|piece| piece.layer);
+        Ok(SavedRows { storage: Arc::clone(&self.storage), name: name.into(), manifest })
+    }
 }
 
 impl SavedRows {
-    pub fn open(folder: PathBuf) -> Result<Self> {
-        let manifest = Manifest::read(&folder).map_err(|fault| unusable(&folder, fault))?;
-        Ok(Self { folder, pieces: manifest.pieces })
+    /// The latest step that any worker had taken.
+    pub fn step(&self) -> u64 {
+        self.manifest.position.latest_step()
     }
 
     /// Sets `rows` to the whole rows from the key `first` on. One that no process had touched gets
     /// its first values.
     pub fn read(&self, spec: &TableSpec, first: u64, rows: &mut [f32]) -> Result<()> {
         let stride = spec.stride();
-        let mut columns_found = vec![0; rows.len() / stride];
-        let keys = u128::from(first)..u128::from(first) + columns_found.len() as u128;
-        for records in self.records_of(spec) {
-            let records = records?;
-            records.visit(&keys, |key, floats| {
-                let at = (key - first) as usize;
-                columns_found[at] += records.copy(floats, &mut rows[at * stride..][..stride], spec);
-            })?;
-        }
-        let initialize = spec.initializer();
-        for ((row, key), found) in rows.chunks_mut(stride).zip(first..).zip(columns_found) {
-            if found == 0 {
-                row.fill(0.0);
-                initialize(key, row);
-            } else {
-                self.check_whole(spec, key, found)?;
+        let mut is_new = vec![true; rows.len() / stride];
+        let end = first + is_new.len() as u64;
+        let may_have =
+            |piece: &Piece| piece.keys.is_none_or(|[low, high]| low < end && first <= high);
+        self.for_each_piece(spec, may_have, |mut reader| {
+            reader.seek(first)?;
+            let mut bytes = FIRST_READ_BYTES;
+            while let Some(run) = reader.next_run(bytes)? {
+                for record in run.chunks(reader.record_bytes).filter(|it| key_in(it) >= first) {
+                    let record = Record::new(record, reader.piece, 0);
+                    let at = (record.key - first) as usize;
+                    let Some(is_new) = is_new.get_mut(at) else { return Ok(()) };
+                    record.restore(
+                        &mut rows[at * stride..][..stride],
+                        spec,
+                        std::mem::take(is_new),
+                    );
+                }
+                bytes = PIECE_BYTES.min(2 * bytes);
             }
+            Ok(())
+        })?;
+        let (initialize, rows) = (spec.initializer(), rows.chunks_mut(stride).zip(first..));
+        for ((row, key), _) in rows.zip(is_new).filter(|(_, is_new)| *is_new) {
+            row.fill(0.0);
+            initialize(key, row);
         }
         Ok(())
     }
 
-    /// Gives `take` runs of keys with their whole rows: all those in one of `parts` equal ranges of
-    /// the 64-bit keys.
-    pub fn for_each_run(
+    /// Gives `take` every record of a row group that has not expired, in runs that have no key twice.
+    /// A later record of a key replaces the columns that it has.
+    pub fn replay(
         &self,
         spec: &TableSpec,
-        (part, parts): (u32, u32),
-        mut take: impl FnMut(&[u64], &[f32]) -> Result<()>,
+        [group, groups]: [usize; 2],
+        mut take: impl FnMut(&[Record]) -> Result<()>,
     ) -> Result<()> {
-        let pieces: Vec<Records> = self.records_of(spec).collect::<Result<_>>()?;
-        let boundary = |part: u32| (u128::from(part) << u64::BITS) / u128::from(parts);
-        let (mut ranges, stride) =
-            (Vec::from_iter(std::iter::once(boundary(part)..boundary(part + 1))), spec.stride());
-        let (mut distinct, mut rows) = (Distinct::<u64>::default(), Vec::new());
-        while let Some(keys) = ranges.pop() {
-            let count = |records: &Records| records.places(&keys).map(|it| it.end - it.start);
-            let count = pieces.iter().map(count).sum::<Result<u64>>()?;
-            if count * stride as u64 > RUN_FLOATS && keys.end - keys.start > 1 {
-                let middle = keys.start.midpoint(keys.end);
-                ranges.extend([middle..keys.end, keys.start..middle]);
-                continue;
+        let may_have =
+            |piece: &Piece| piece.row_group.is_none_or(|it| it[1] != groups || it[0] == group);
+        let expired_before = self.manifest.expired_before.get(&spec.name).copied().unwrap_or(0);
+        let is_wanted = |record: &Record| {
+            record.last_update >= expired_before && row_group_of(record.key, groups) == group
+        };
+        self.for_each_piece(spec, may_have, |mut reader| {
+            while let Some(run) = reader.next_run(PIECE_BYTES)? {
+                for run in run.chunks(REPLAYED_AT_ONCE * reader.record_bytes) {
+                    let records = run.chunks(reader.record_bytes);
+                    let records = records.map(|it| Record::new(it, reader.piece, self.step()));
+                    take(&Vec::from_iter(records.filter(is_wanted)))?;
+                }
             }
-            let mut columns_found = vec![0; count as usize];
-            distinct.reset(columns_found.len());
-            rows.resize(columns_found.len() * stride, 0.0);
-            for records in &pieces {
-                records.visit(&keys, |key, floats| {
-                    let at = distinct.place(key) as usize;
-                    let row = &mut rows[at * stride..][..stride];
-                    columns_found[at] += records.copy(floats, row, spec);
-                })?;
-            }
-            let found = distinct.values();
-            let mut pairs = found.iter().zip(columns_found);
-            pairs.try_for_each(|(&key, columns)| self.check_whole(spec, key, columns))?;
-            take(found, &rows[..found.len() * stride])?;
-        }
-        Ok(())
-    }
-
-    fn records_of(&self, spec: &TableSpec) -> impl Iterator<Item = Result<Records>> {
-        self.pieces.iter().filter(|piece| piece.table == spec.name).map(|piece| {
-            let (path, file) = open(&self.folder, piece).map_err(|f| unusable(&self.folder, f))?;
-            let (columns, count) = (piece.columns.clone(), piece.rows);
-            let record_bytes = KEY_BYTES + spec.optimizer.stride(columns.len()) * size_of::<f32>();
-            if columns.is_empty()
-                || columns.end > spec.width
-                || count.checked_mul(record_bytes as u64) != Some(piece.bytes)
-            {
-                return Err(Failure::reading(&path, "its rows are not those of this model"));
-            }
-            Ok(Records { path, file, columns, count, record_bytes })
+            Ok(())
         })
     }
 
-    fn check_whole(&self, spec: &TableSpec, key: u64, found: usize) -> Result<()> {
-        let TableSpec { name, width, .. } = spec;
-        if found == *width {
-            return Ok(());
-        }
-        let problem = format!("it has {found} of the {width} columns of {name} {key}");
-        Err(Failure::reading(&self.folder, problem))
-    }
-}
-
-fn unusable(folder: &Path, fault: Fault) -> Failure {
-    match fault {
-        Fault::Damaged(damage) => Failure::reading(folder, damage),
-        Fault::Unreadable(failure) => failure,
-    }
-}
-
-/// One piece. Its ranges of keys are wider than keys are, so that one can end after the last.
-struct Records {
-    path: PathBuf,
-    file: File,
-    columns: Range<usize>,
-    count: u64,
-    record_bytes: usize,
-}
-
-impl Records {
-    fn count_below(&self, key: u128) -> io::Result<u64> {
-        let (mut low, mut high, mut found) = (0, self.count, [0; KEY_BYTES]);
-        while low < high {
-            let middle = low.midpoint(high);
-            self.file.read_exact_at(&mut found, middle * self.record_bytes as u64)?;
-            let is_below = u128::from(u64::from_le_bytes(found)) < key;
-            if is_below { low = middle + 1 } else { high = middle }
-        }
-        Ok(low)
-    }
-
-    fn places(&self, keys: &Range<u128>) -> Result<Range<u64>> {
-        let place = |key| self.count_below(key).map_err(|cause| self.fault(cause));
-        let start = place(keys.start)?;
-        Ok(start..place(keys.end)?.max(start))
-    }
-
-    /// Calls `take` with the key and the floats of each record that has one of `keys`.
-    fn visit(&self, keys: &Range<u128>, mut take: impl FnMut(u64, &[u8])) -> Result<()> {
-        let Range { start, end } = self.places(keys)?;
-        let (per_read, mut buffer) = (BUFFER_BYTES.div_ceil(self.record_bytes), Vec::new());
-        for first in (start..end).step_by(per_read) {
-            buffer.resize(per_read.min((end - first) as usize) * self.record_bytes, 0);
-            let read = self.file.read_exact_at(&mut buffer, first * self.record_bytes as u64);
-            read.map_err(|cause| self.fault(cause))?;
-            for (key, floats) in
-                buffer.chunks(self.record_bytes).flat_map(<[u8]>::split_first_chunk)
-            {
-                let key = Some(u64::from_le_bytes(*key)).filter(|&key| keys.contains(&key.into()));
-                take(key.ok_or_else(|| self.fault("its keys are out of order"))?, floats);
+    /// Of those that have some columns of `spec`.
+    fn for_each_piece(
+        &self,
+        spec: &TableSpec,
+        is_wanted: impl Fn(&Piece) -> bool,
+        mut visit: impl FnMut(PieceReader) -> Result<(), Fault>,
+    ) -> Result<()> {
+        let own = spec.columns();
+        let overlaps =
+            |piece: &Piece| piece.columns.start < own.end && own.start < piece.columns.end;
+        let pieces = self.manifest.pieces.iter().filter(|it| it.table == spec.name && it.rows > 0);
+        let visited = pieces.filter(|it| overlaps(it) && is_wanted(it)).try_for_each(|piece| {
+            let reader = PieceReader::new(&*self.storage, &self.name, piece)?;
+            let floats = spec.optimizer.stride(piece.columns.len());
+            let words = 1 + usize::from(piece.has_last_updates);
+            if reader.record_bytes != words * KEY_BYTES + floats * size_of::<f32>() {
+                let file = &piece.file;
+                return Err(Fault::Damaged(format!(
+                    "the rows of {file} are not those of this model"
+                )));
             }
-        }
-        Ok(())
-    }
-
-    /// Puts a record's floats in their places in a whole row, and returns how many columns they are.
-    fn copy(&self, floats: &[u8], row: &mut [f32], spec: &TableSpec) -> usize {
-        let runs = row.chunks_mut(spec.width).zip(floats.chunks(self.columns.len() * 4));
-        // The state of a row-wise optimizer is a short last run, and its rows are never cut.
-        for (run, floats) in runs {
-            let first = self.columns.start.min(run.len() - 1);
-            bytemuck::cast_slice_mut(&mut run[first..])[..floats.len()].copy_from_slice(floats);
-        }
-        self.columns.len()
-    }
-
-    fn fault(&self, problem: impl std::fmt::Display) -> Failure {
-        Failure::reading(&self.path, problem)
+            visit(reader)
+        });
+        visited.map_err(|fault| fault.within(&*self.storage, &self.name))
     }
 }

@@ -43,9 +43,9 @@ fn access(token: &str) -> Access {
 /// Serves the first part, until the result is dropped.
 fn serve(graph: &Graph, address: &str) -> Runtime {
     let server = Server::new(
-        JobIdentity { incarnation: 1, workers: 1, helpers: 0 },
+        JobIdentity { incarnation: 1, workers: 1, ..JobIdentity::default() },
         SimdLevel::best(),
-        None,
+        Default::default(),
     );
     let (listener, runtime) =
         (TcpListener::bind(address).unwrap(), transport::runtime("graph", 1).unwrap());
@@ -98,12 +98,13 @@ fn a_worker_goes_on_after_a_lost_connection_and_gives_up_on_a_server_that_stays_
     let (graph, address) = (&graph_of(&sandbox(), 1), &format!("127.0.0.1:{}", free_port()));
     let client = |timeout| {
         let (addresses, job_failed) =
-            (vec![address.clone()], Box::pin(std::future::pending()) as _);
+            (vec![address.clone()].into(), Box::pin(std::future::pending()) as _);
         let contact = Contact {
             addresses,
             access: access("a"),
             incarnation: 1,
             rank: 0,
+            session: 1,
             timeout,
             job_failed,
         };

@@ -9,7 +9,7 @@ use sparsemill_scheduler::{FolderTask, TaskResult};
 
 use super::Dice;
 
-/// The scheduler is 0; then come the servers, and the workers.
+/// The scheduler is 0; then come the servers, the workers, and those that replace them.
 pub type Node = usize;
 pub const SCHEDULER: Node = 0;
 
@@ -34,10 +34,12 @@ pub enum Happening {
     TaskResult(TaskResult),
     /// A member has spent its time on some work.
     Wake,
+    /// It has made its oldest draft durable.
+    Persist,
     Request(Node, Sending, ExchangeRequest),
-    Reply(Node, Sending, ExchangeReply),
+    Reply(Sending, ExchangeReply),
     /// A worker finds that its stream to a server has dropped.
-    Dropped(Node, Sending),
+    Dropped(Sending),
 }
 
 pub struct Network<'a> {
@@ -52,9 +54,9 @@ pub struct Network<'a> {
 }
 
 impl<'a> Network<'a> {
-    pub fn new(dice: &'a Dice, nodes: usize) -> Self {
+    pub fn new(dice: &'a Dice) -> Self {
         let (now, queue, last_arrivals) = (Instant::now(), BTreeMap::new(), BTreeMap::new());
-        Self { dice, now, queue, count: 0, healed_at: vec![now; nodes], last_arrivals }
+        Self { dice, now, queue, count: 0, healed_at: Vec::new(), last_arrivals }
     }
 
     pub fn next(&mut self) -> (Node, Happening) {

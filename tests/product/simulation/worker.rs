@@ -1,174 +1,147 @@
-//! A worker that adds whole numbers to one row on each server, so that the result is exact. Under
-//! `bsp` what it adds depends on what it has read.
+//! The real worker, in a coroutine that gives way whenever it would wait or spend time.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::rc::Rc;
 
-use bytes::Bytes;
-use sparsemill_core::orders::{DataIdentity, Order, Report, StepRange};
-use sparsemill_core::settings::{ClusterSettings, Consistency, Settings};
+use corosensei::{Coroutine, CoroutineResult, Yielder};
+use sparsemill_core::Result;
+use sparsemill_core::orders::{EpochStats, Order, Report};
+use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::wire::{
-    ExchangeReply, ExchangeRequest, Header, Pull, Push, Step, push::Kind,
+    CreateTableRequest, ExchangeReply, ExchangeRequest, Header, ListKeysReply, ListKeysRequest,
 };
 use sparsemill_proto::{Membership, PROTOCOL_VERSION};
+use sparsemill_store::checkpoint::{CheckpointDir, Draft};
+use sparsemill_worker::{Assignment, CpuCompute, SchedulerLink, Transport, sampled_steps};
 
-use super::disk::{Disk, Rows};
-use super::{EPOCHS, STEPS_PER_EPOCH};
+use super::model::Counter;
 
-pub const TABLE: &str = "t";
-/// Where a checkpoint has the steps that worker 0 has taken, as it would have its users.
-const FIRST_HELD_KEY: u64 = 100;
-/// How many steps it commits itself to ahead.
-const REACH: u64 = 3;
-
-fn gain(cluster: &ClusterSettings, rank: u32, step: u64, read: f32) -> f32 {
-    let read = if cluster.consistency == Consistency::Bsp { read as u64 } else { 0 };
-    ((read + u64::from(rank) * 5 + step * step) % 11 + 1) as f32
-}
-
-pub fn expected_rows(settings: &Settings) -> Rows {
-    let cluster = settings.cluster.as_ref().unwrap();
-    let step = |row: f32, step| {
-        row + (0..cluster.workers).map(|rank| gain(cluster, rank, step, row)).sum::<f32>()
-    };
-    let row = (1..=u64::from(EPOCHS) * STEPS_PER_EPOCH).fold(0.0, step);
-    (0..cluster.servers.into()).map(|key| (key, row)).collect()
-}
-
-pub fn pull(key: u64, header: Header) -> ExchangeRequest {
-    let pulls = vec![Pull { table: TABLE.into(), keys: vec![key], ..Pull::default() }];
-    ExchangeRequest { header: Some(header), pulls, ..ExchangeRequest::default() }
-}
-
-pub fn row_in(reply: &ExchangeReply) -> f32 {
-    bytemuck::pod_read_unaligned(&reply.values)
-}
-
-pub struct Worker<'a> {
-    cluster: &'a ClusterSettings,
-    header: Header,
-    /// With whether its first exchange has been made.
-    order: Option<(Order, bool)>,
-    steps_taken: u64,
-    rows: Rows,
+/// What a member shares with the simulation.
+pub struct Port {
+    pub link: Membership,
     /// By server.
-    pub unanswered: BTreeMap<u64, ExchangeRequest>,
+    pub unanswered: BTreeMap<usize, ExchangeRequest>,
+    pub replies: BTreeMap<usize, ExchangeReply>,
+    pub to_create: Option<(usize, CreateTableRequest)>,
+    /// With the numbers of their orders.
+    pub drafts: Vec<(u64, Draft)>,
 }
 
-impl<'a> Worker<'a> {
-    pub fn new(cluster: &'a ClusterSettings, link: &mut Membership) -> Self {
-        let welcome = link.welcome.as_ref().unwrap();
-        let (incarnation, rank) = (welcome.incarnation, welcome.rank);
-        let data = DataIdentity { fingerprint: "0".into(), size: String::new() };
-        link.report(&Report::Ready {
-            data,
-            samples: STEPS_PER_EPOCH,
-            steps_per_epoch: STEPS_PER_EPOCH,
-        });
-        let header = Header {
-            protocol_version: PROTOCOL_VERSION,
-            incarnation,
-            rank,
-            sequence: 0,
-            session: 1,
-        };
-        Self {
-            cluster,
-            header,
-            order: None,
-            steps_taken: 0,
-            rows: Rows::new(),
-            unanswered: BTreeMap::new(),
+impl Port {
+    pub fn new(link: Membership) -> Rc<RefCell<Self>> {
+        let (unanswered, replies, to_create, drafts) = Default::default();
+        Rc::new(RefCell::new(Self { link, unanswered, replies, to_create, drafts }))
+    }
+}
+
+#[derive(PartialEq)]
+pub enum Pause {
+    Working,
+    Waiting,
+}
+
+/// Dropping it is the end of its process.
+pub struct Worker(Coroutine<(), Pause, Result<()>>);
+
+impl Worker {
+    pub fn start(model: Counter, port: Rc<RefCell<Port>>, checkpoints: CheckpointDir) -> Self {
+        Self(Coroutine::new(move |yielder: &Yielder<(), Pause>, ()| {
+            let rank = port.borrow().link.welcome.as_ref().unwrap().rank;
+            let (io, level) = (Io { port, yielder }, SimdLevel::best());
+            let worker = sparsemill_worker::Worker {
+                assignment: Assignment { model: &model, level, rank, workers_here: 1 },
+                run_folder: Path::new(""),
+                checkpoints,
+                scheduler: &mut io.clone(),
+                member: None,
+                transport: Some(Box::new(io)),
+            };
+            let (sampler, kernels) = model.parts(rank);
+            worker.run(sampler, (CpuCompute::new(level, 1, kernels), None), sampled_steps)
+        }))
+    }
+
+    /// The simulation ends a process as soon as its job has ended, so the worker never returns.
+    pub fn resume(&mut self) -> Pause {
+        match self.0.resume(()) {
+            CoroutineResult::Yield(pause) => pause,
+            CoroutineResult::Return(end) => panic!("a worker has ended with {end:?}"),
         }
     }
+}
 
-    pub fn take_reply(&mut self, server: u64, reply: &ExchangeReply) {
-        self.unanswered.remove(&server);
-        self.rows.insert(server, row_in(reply));
+#[derive(Clone)]
+struct Io {
+    port: Rc<RefCell<Port>>,
+    /// A pointer, since the worker takes its transport as a box that borrows nothing.
+    yielder: *const Yielder<(), Pause>,
+}
+
+impl Io {
+    #[allow(unsafe_code)]
+    fn pause(&self, pause: Pause) {
+        // SAFETY: every `Io` is dropped before its coroutine's function returns, and the yielder lives until then.
+        let yielder = unsafe { &*self.yielder };
+        yielder.suspend(pause);
     }
 
-    pub fn has_work(&self, link: &Membership) -> bool {
-        self.unanswered.is_empty() && (self.order.is_some() || link.order.is_some())
-    }
-
-    /// Does the next thing, which may leave requests in `unanswered`.
-    pub fn work(&mut self, link: &mut Membership, disk: &mut Disk) {
-        let (order, has_begun) =
-            self.order.take().unwrap_or_else(|| (link.order.take().unwrap(), false));
-        let held_key = FIRST_HELD_KEY + u64::from(self.header.rank);
-        let report = match order {
-            Order::Load { ref checkpoint, steps } if !has_begun => {
-                let saved = checkpoint.as_ref().map(|_| &disk.checkpoint.as_ref().unwrap().1);
-                self.steps_taken = saved.map_or(0, |rows| rows[&held_key] as u64);
-                assert_eq!(self.steps_taken, steps);
-                let step = (steps > 0).then_some(Step { number: steps, ..Step::default() });
-                let rows = saved.filter(|_| self.header.rank == 0);
-                self.ask(step, 0, |key| Some((Kind::Assign, rows?[&key])));
-                return self.order = Some((order, true));
+    fn wait_for<T>(&self, mut pick: impl FnMut(&mut Port) -> Option<T>) -> T {
+        loop {
+            if let Some(found) = pick(&mut self.port.borrow_mut()) {
+                return found;
             }
-            Order::Train(_) | Order::WriteModel { .. } if !has_begun => {
-                self.ask(None, 0, |_| None);
-                return self.order = Some((order, true));
-            }
-            Order::Train(mut range) => {
-                let wanted = range.until.min(range.from.steps + REACH);
-                if let Some(granted) = link.gate.claim(wanted) {
-                    range.until = if granted < wanted { granted } else { range.until };
-                    if range.from.steps == range.until {
-                        return link.report(&Report::Trained(range.from));
-                    }
-                    self.step(&mut range);
-                }
-                return self.order = Some((Order::Train(range), true));
-            }
-            Order::Evaluate => Report::Evaluated(Default::default()),
-            Order::Save { folder } => {
-                disk.drafts.entry(folder).or_default().insert(held_key, self.steps_taken as f32);
-                Report::Saved(Vec::new())
-            }
-            Order::WriteModel { .. } if self.header.rank == 0 => {
-                disk.model = Some(self.rows.clone());
-                Report::Done
-            }
-            _ => Report::Done,
-        };
-        link.report(&report);
-    }
-
-    fn step(&mut self, range: &mut StepRange) {
-        (range.from.steps, range.from.samples) = (range.from.steps + 1, range.from.samples + 1);
-        self.steps_taken += 1;
-        let (number, cluster, rank) =
-            (range.steps_before + range.from.steps, self.cluster, self.header.rank);
-        let await_step = match cluster.consistency {
-            Consistency::Ssp { staleness } => number.saturating_sub(staleness.into()),
-            _ => 0,
-        };
-        let synchronous = cluster.consistency == Consistency::Bsp;
-        let (step, rows) = (Step { number, lr: 0.0, samples: 1, synchronous }, self.rows.clone());
-        self.ask(Some(step), await_step, |key| {
-            Some((Kind::Add, gain(cluster, rank, number, rows[&key])))
-        });
-    }
-
-    fn ask(
-        &mut self,
-        step: Option<Step>,
-        await_step: u64,
-        change: impl Fn(u64) -> Option<(Kind, f32)>,
-    ) {
-        for key in 0..self.cluster.servers.into() {
-            let pushes = Vec::from_iter(change(key).map(|(kind, value)| Push {
-                table: TABLE.into(),
-                kind: kind.into(),
-                keys: vec![key],
-                values: Bytes::copy_from_slice(&value.to_le_bytes()),
-                ..Push::default()
-            }));
-            self.unanswered.insert(
-                key,
-                ExchangeRequest { pushes, step, await_step, ..pull(key, self.header) },
-            );
+            self.pause(Pause::Waiting);
         }
-        self.header.sequence += 1;
+    }
+}
+
+impl SchedulerLink for Io {
+    fn answer(&mut self, report: Report) -> Result<Order> {
+        self.pause(Pause::Working);
+        self.port.borrow_mut().link.report(&report);
+        Ok(self.wait_for(|port| port.link.order.take()))
+    }
+
+    fn claim(&mut self, steps: u64, done: &EpochStats) -> Result<u64> {
+        let granted = self.wait_for(|port| port.link.claim(steps, done));
+        self.pause(Pause::Working);
+        Ok(granted)
+    }
+
+    fn persist(&mut self, draft: Draft) {
+        let port = &mut *self.port.borrow_mut();
+        port.drafts.push((port.link.order_number, draft));
+    }
+}
+
+impl Transport for Io {
+    fn servers(&self) -> usize {
+        self.port.borrow().link.welcome.as_ref().unwrap().servers.len()
+    }
+
+    fn header(&self) -> Header {
+        let port = self.port.borrow();
+        let welcome = port.link.welcome.as_ref().unwrap();
+        let (incarnation, rank, session) = (welcome.incarnation, welcome.rank, welcome.generation);
+        Header { protocol_version: PROTOCOL_VERSION, incarnation, rank, sequence: 0, session }
+    }
+
+    fn create_table(&mut self, server: usize, request: CreateTableRequest) -> Result<()> {
+        self.port.borrow_mut().to_create = Some((server, request));
+        self.wait_for(|port| port.to_create.is_none().then_some(Ok(())))
+    }
+
+    fn list_keys(&mut self, _: usize, _: ListKeysRequest) -> Result<ListKeysReply> {
+        unreachable!()
+    }
+
+    fn send(&mut self, server: usize, request: ExchangeRequest) {
+        assert!(self.port.borrow_mut().unanswered.insert(server, request).is_none());
+    }
+
+    fn receive(&mut self, server: usize) -> Result<(ExchangeReply, u64)> {
+        Ok((self.wait_for(|port| port.replies.remove(&server)), 0))
     }
 }

@@ -62,8 +62,9 @@ pub fn place_on_servers(
     };
     let capacity = (rows as f64 * share) as usize;
     let writers = if table.kind == TableKind::Owned { 1 } else { cluster.workers };
-    // With nothing to evict, no policy has a reason not to fetch ahead.
-    let fetches_ahead = capacity >= rows || policy == CachePolicy::Lookahead;
+    // With nothing to evict, no policy has a reason not to fetch ahead. Keys that keep coming never all fit.
+    let holds_all = capacity >= rows && !settings.data.follow && !table.spec.lifetime.expires();
+    let fetches_ahead = holds_all || policy == CachePolicy::Lookahead;
     Placement::Cached(CacheRules {
         policy,
         bound,
@@ -72,7 +73,7 @@ pub fn place_on_servers(
         damping_power: damping_power(model, cluster, table),
         is_dense: false,
         capacity,
-        holds_all: capacity >= rows,
+        holds_all,
         horizon,
         round_steps: if fetches_ahead { round_steps } else { 1 },
         is_measured: true,

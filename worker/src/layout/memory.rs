@@ -24,7 +24,9 @@ impl Layout<'_> {
                 (touched * bytes(spec.width), 4 * touched * bytes(spec.stride()));
             let rows = match placement {
                 Placement::Held(keys) => (keys.end - keys.start) * bytes(spec.stride()),
-                Placement::Keyed { rows } => (rows * Table::bytes_per_row(spec)) as u64,
+                Placement::Keyed { rows } => {
+                    (rows * Table::bytes_per_row(spec, true, false)) as u64
+                }
                 Placement::Pulled => in_flight,
                 // Its gradients are in the buffer that such tables share.
                 Placement::Sharded { .. } => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use sparsemill_core::Result;
 use sparsemill_kernels::{Rule, Team};
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_store::{OptimizerStep, TableSpec};
+use sparsemill_store::{BitSet, OptimizerStep, TableSpec};
 
 use super::first_rows::first_rows;
 use super::placed::{PlacedTable, WriteBack};
@@ -16,6 +16,7 @@ pub struct Held<S> {
     spec: TableSpec,
     keys: Range<u64>,
     slab: S,
+    changes: Option<BitSet>,
 }
 
 impl<S: RowSlab> Held<S> {
@@ -25,7 +26,7 @@ impl<S: RowSlab> Held<S> {
         place: &S::Place,
         team: &mut Team,
     ) -> Result<Self> {
-        Ok(Self { slab: first_rows(&spec, &keys, place, team)?, spec, keys })
+        Ok(Self { slab: first_rows(&spec, &keys, place, team)?, spec, keys, changes: None })
     }
 }
 
@@ -36,6 +37,10 @@ impl<S: RowSlab> PlacedTable<S> for Held<S> {
 
     fn kept(&self) -> Option<(Range<u64>, &S)> {
         Some((self.keys.clone(), &self.slab))
+    }
+
+    fn changes(&mut self) -> Option<&mut Option<BitSet>> {
+        Some(&mut self.changes)
     }
 
     fn rows(&self) -> S::Source<'_> {

@@ -92,6 +92,8 @@ pub struct ParameterStore<S = Slab> {
     steps_done: u64,
     /// How many steps of the windows have their slots.
     planned: usize,
+    /// Whether the servers are told the keys of a step before those are pulled.
+    pub(crate) reads_ahead: bool,
 }
 
 impl<S: RowSlab> ParameterStore<S> {
@@ -119,6 +121,7 @@ impl<S: RowSlab> ParameterStore<S> {
             group,
             steps_done: 0,
             planned: 0,
+            reads_ahead: false,
         })
     }
 
@@ -132,8 +135,8 @@ impl<S: RowSlab> ParameterStore<S> {
 
     /// How many steps beyond the current one it needs the keys of.
     pub fn steps_ahead(&self) -> usize {
-        self.steps_planned_ahead()
-            + self.placements.iter().map(Placement::lookahead_steps).max().unwrap_or(0)
+        let of_caches = self.placements.iter().map(Placement::lookahead_steps).max().unwrap_or(0);
+        self.steps_planned_ahead() + of_caches.max(self.reads_ahead.into())
     }
 
     fn steps_planned_ahead(&self) -> usize {
@@ -193,14 +196,36 @@ impl<S: RowSlab> ParameterStore<S> {
         self.tables.iter().map(|table| table.rows()).collect()
     }
 
-    /// The slab of each table that has resident keys.
+    /// The slab of each table that has resident keys. Any of their rows may be changed.
     pub fn whole(&mut self) -> Vec<Option<&mut S>> {
+        self.tables
+            .iter_mut()
+            .filter_map(|table| table.changes())
+            .for_each(|changes| *changes = None);
         self.tables.iter_mut().map(|table| table.whole()).collect()
     }
 
     /// The table, if it has open keys and is in this worker. Its keys are not announced.
     pub(crate) fn keyed(&mut self, table: usize) -> Option<&mut Keyed<S>> {
         self.tables[table].keyed()
+    }
+
+    /// The number of the current step, or between steps of the next.
+    pub(crate) fn step(&self) -> u64 {
+        self.steps_done + 1
+    }
+
+    /// Notes the rows that one slice of the current step uses: a slot for each of its distinct keys,
+    /// and for each use of a key, the index of its slot.
+    pub(crate) fn note_uses(&mut self, table: usize, slots: &[u32], places: &[u32]) {
+        if let Some(Some(changes)) = self.tables[table].changes() {
+            slots.iter().for_each(|&slot| changes.insert(slot));
+        }
+        if self.specs[table].lifetime.counts_sightings() {
+            let mut times = vec![0; slots.len()];
+            places.iter().for_each(|&place| times[place as usize] += 1);
+            self.tables[table].sight(slots, &times);
+        }
     }
 
     /// The slot of each key that was announced for the current step.
@@ -230,7 +255,7 @@ impl<S: RowSlab> ParameterStore<S> {
             self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.push_pull)
         {
             let step = window.pop_front().unwrap_or_default();
-            table.finish_step(&step, push_pull);
+            table.finish_step(&step, push_pull)?;
             self.spare_steps.push(step);
         }
         self.steps_done += 1;
@@ -287,6 +312,9 @@ impl<S: RowSlab> ParameterStore<S> {
         {
             let (step, later) = window.make_contiguous()[self.planned..].split_at_mut(1);
             table.plan(Planning { step: &mut step[0], later }, push_pull)?;
+            if let Some(next) = later.first().filter(|_| self.reads_ahead) {
+                table.list_coming(&next.keys, &mut push_pull.read_ahead);
+            }
         }
         self.planned += 1;
         remote.send(

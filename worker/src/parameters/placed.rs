@@ -5,6 +5,7 @@ use std::ops::Range;
 use sparsemill_core::Result;
 use sparsemill_core::traffic::Traffic;
 use sparsemill_kernels::Rule;
+use sparsemill_store::BitSet;
 use sparsemill_store::OptimizerStep;
 
 use super::keyed::Keyed;
@@ -44,6 +45,12 @@ pub trait PlacedTable<S: RowSlab> {
         None
     }
 
+    /// If it can keep track: which of those slots have changed since the last checkpoint, or `None` if any
+    /// may have.
+    fn changes(&mut self) -> Option<&mut Option<BitSet>> {
+        None
+    }
+
     fn keyed(&mut self) -> Option<&mut Keyed<S>> {
         None
     }
@@ -58,6 +65,9 @@ pub trait PlacedTable<S: RowSlab> {
         Ok(())
     }
 
+    /// Lists those of a later step's keys that it will ask the servers for.
+    fn list_coming(&self, _keys: &[u64], _coming: &mut Vec<u64>) {}
+
     /// Takes in what the last `plan` asked for.
     fn receive(&mut self, _push_pull: &mut PushPull) -> Result<()> {
         Ok(())
@@ -67,6 +77,9 @@ pub trait PlacedTable<S: RowSlab> {
     fn acquire(&mut self, _step: &mut Step) -> Result<()> {
         Ok(())
     }
+
+    /// Notes that the current step sees the key of each slot so many times.
+    fn sight(&mut self, _slots: &[u32], _times: &[u32]) {}
 
     /// The current step's rows.
     fn rows(&self) -> S::Source<'_>;
@@ -79,7 +92,9 @@ pub trait PlacedTable<S: RowSlab> {
     }
 
     /// Posts what is due after the current step's update.
-    fn finish_step(&mut self, _step: &Step, _push_pull: &mut PushPull) {}
+    fn finish_step(&mut self, _step: &Step, _push_pull: &mut PushPull) -> Result<()> {
+        Ok(())
+    }
 
     /// Joins the other ranks in applying the step that has just been finished.
     fn reduce(&mut self, _optimizer_step: OptimizerStep) -> Result<()> {
@@ -99,18 +114,4 @@ pub trait PlacedTable<S: RowSlab> {
     }
 
     fn take_cache_figures(&mut self, _traffic: &mut Traffic) {}
-}
-
-impl<S: RowSlab> PlacedTable<S> for Keyed<S> {
-    fn keyed(&mut self) -> Option<&mut Self> {
-        Some(self)
-    }
-
-    fn rows(&self) -> S::Source<'_> {
-        self.slab.source()
-    }
-
-    fn update_target(&mut self, optimizer_step: OptimizerStep) -> (S::Target<'_>, Rule) {
-        (self.slab.target(), self.spec.rule(optimizer_step))
-    }
 }

@@ -58,6 +58,10 @@ impl Placement {
         if let Self::Held(keys) = self { Some(keys.start) } else { None }
     }
 
+    pub fn is_on_servers(&self) -> bool {
+        matches!(self, Self::Pulled | Self::Cached(_))
+    }
+
     pub fn is_among_ranks(&self) -> bool {
         matches!(self, Self::Mirrored { .. } | Self::Reduced { .. } | Self::Sharded { .. })
     }

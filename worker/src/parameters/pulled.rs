@@ -32,6 +32,8 @@ pub struct Pulled {
     /// The current step's summed gradients, by slot, and the rule that the server will apply.
     gradients: Vec<f32>,
     rule: Rule,
+    /// By slot, if the table counts sightings.
+    times_seen: Vec<u32>,
     earlier_keys: Distinct<u64>,
     shared_slots: Vec<u32>,
     shared_gradients: Vec<f32>,
@@ -49,6 +51,7 @@ impl Pulled {
             spare,
             gradients,
             rule: Rule::ADD,
+            times_seen: Vec::new(),
             earlier_keys,
             shared_slots,
             shared_gradients,
@@ -82,6 +85,10 @@ impl<S: RowSlab> PlacedTable<S> for Pulled {
         stage.keys.extend(fresh.iter().chain(&*shared));
         self.stages.push_back(stage);
         Ok(())
+    }
+
+    fn list_coming(&self, keys: &[u64], coming: &mut Vec<u64>) {
+        coming.extend(keys);
     }
 
     fn receive(&mut self, push_pull: &mut PushPull) -> Result<()> {
@@ -124,11 +131,22 @@ impl<S: RowSlab> PlacedTable<S> for Pulled {
         (S::host_target(&mut self.gradients, self.spec.width), Rule::ADD)
     }
 
-    fn finish_step(&mut self, _: &Step, push_pull: &mut PushPull) {
+    fn sight(&mut self, slots: &[u32], times: &[u32]) {
+        self.times_seen.resize(self.stages[0].keys.len(), 0);
+        slots.iter().zip(times).for_each(|(&slot, times)| self.times_seen[slot as usize] += times);
+    }
+
+    fn finish_step(&mut self, _: &Step, push_pull: &mut PushPull) -> Result<()> {
         self.spare = self.stages.pop_front().unwrap_or_default();
+        if !self.times_seen.is_empty() {
+            let sightings = push_pull.pushes_mut(Kind::Sight);
+            sightings.keys.extend(&self.spare.keys);
+            sightings.updates.append(&mut self.times_seen);
+        }
         let push = push_pull.pushes_mut(Kind::Gradient);
         std::mem::swap(&mut push.keys, &mut self.spare.keys);
         std::mem::swap(&mut push.values, &mut self.gradients);
+        Ok(())
     }
 
     fn end_range(&mut self) {

@@ -24,6 +24,14 @@ pub trait RowSlab: Sized + 'static {
     /// Sets whole rows, from slot `first` on.
     fn write(&mut self, first: usize, rows: &[f32]) -> Result<()>;
 
+    /// Sets these whole rows. Neighbouring slots are written together.
+    fn set(&mut self, slots: &[u32], mut rows: &[f32]) -> Result<()> {
+        let stride = rows.len() / slots.len().max(1);
+        slots.chunk_by(|slot, next| slot + 1 == *next).try_for_each(|run| {
+            self.write(run[0] as usize, rows.split_off(..run.len() * stride).unwrap_or_default())
+        })
+    }
+
     /// Appends these columns of each row to `values`.
     fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()>;
 

@@ -2,15 +2,12 @@
 //! to the servers.
 
 use std::ops::Range;
-use std::path::Path;
 
-use sparsemill_core::node::NodeId;
-use sparsemill_core::orders::Piece;
 use sparsemill_core::{Failure, Result};
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_store::KeyIndex;
-use sparsemill_store::checkpoint::PieceWriter;
+use sparsemill_store::checkpoint::Draft;
 use sparsemill_store::tensors::ReadRows;
+use sparsemill_store::{BitSet, KeyIndex, TableSpec};
 
 use super::placed::WriteBack;
 use super::{CHUNK_FLOATS, NOT_PLACED, ParameterStore, Placement, RowSlab, RowSource};
@@ -24,6 +21,27 @@ fn chunks(all: Range<u64>, stride: usize) -> impl Iterator<Item = Range<u64>> {
 
 fn as_slots(run: Range<u64>) -> Range<u32> {
     run.start as u32..run.end as u32
+}
+
+/// Gives `take` these whole rows, which are read a run at a time. `floats` is only room for a run.
+pub(super) fn for_each_row(
+    slab: &impl RowSlab,
+    spec: &TableSpec,
+    mut slots: impl Iterator<Item = u32>,
+    floats: &mut Vec<f32>,
+    mut take: impl FnMut(u32, &[f32]) -> Result<()>,
+) -> Result<()> {
+    loop {
+        let run = Vec::from_iter(slots.by_ref().take(CHUNK_FLOATS.div_ceil(spec.stride())));
+        if run.is_empty() {
+            return Ok(());
+        }
+        floats.clear();
+        slab.read(&run, 0..spec.stride(), floats)?;
+        run.iter()
+            .zip(floats.chunks(spec.stride()))
+            .try_for_each(|(&slot, row)| take(slot, row))?;
+    }
 }
 
 impl<S: RowSlab> ReadRows for ParameterStore<S> {
@@ -44,14 +62,14 @@ impl<S: RowSlab> ReadRows for ParameterStore<S> {
 
     fn count_keys(&mut self, table: usize) -> Result<u64> {
         match self.keyed(table) {
-            Some(keyed) => Ok(keyed.index.count() as u64),
+            Some(keyed) => Ok(keyed.slots_by_key().count() as u64),
             None => Ok(self.servers()?.list_keys(table, 0, 0)?.rows),
         }
     }
 
     fn list_keys(&mut self, table: usize, part: u64, parts: u64) -> Result<Vec<u64>> {
         let mut keys = match self.keyed(table) {
-            Some(keyed) => keyed.index.part(part, parts).collect(),
+            Some(keyed) => keyed.slots_by_key().part(part, parts).collect(),
             None => self.servers()?.list_keys(table, part, parts)?.keys,
         };
         keys.sort_by_cached_key(|&key| KeyIndex::hash_of(key));
@@ -114,7 +132,7 @@ impl<S: RowSlab> ParameterStore<S> {
         self.tables[table].load(&source).unwrap_or(Ok(()))
     }
 
-    /// Before the first step, counts `steps` as done.
+    /// Before a range of steps, counts `steps` as done.
     pub fn start_after(&mut self, steps: u64) -> Result<()> {
         self.steps_done = steps;
         let Some(remote) = &mut self.remote else { return Ok(()) };
@@ -135,28 +153,32 @@ impl<S: RowSlab> ParameterStore<S> {
         Ok(())
     }
 
-    /// Writes the rows that no server has into a checkpoint's folder.
-    pub fn save(&mut self, folder: &Path, node: NodeId) -> Result<Vec<Piece>> {
-        let (mut pieces, mut floats) = (Vec::new(), Vec::new());
+    /// From now on, the held tables note which of their rows change.
+    pub fn track_changes(&mut self) {
+        let tracked = self.tables.iter_mut().filter_map(|table| table.changes());
+        tracked.for_each(|changes| *changes = Some(BitSet::default()));
+    }
+
+    /// Writes the rows that no server has, as they are once `step` is done.
+    pub fn save(&mut self, draft: &mut Draft, step: u64) -> Result<()> {
         for (placed, spec) in self.tables.iter_mut().zip(&self.specs) {
             if let Some(keyed) = placed.keyed() {
-                let mut piece = PieceWriter::create(folder, node, spec)?;
-                pieces.push(keyed.save(&mut piece).and_then(|()| piece.finish())?);
+                keyed.save(draft, step)?;
                 continue;
             }
-            let Some((keys, slab)) = placed.kept().filter(|(keys, _)| !keys.is_empty()) else {
-                continue;
-            };
-            let mut piece = PieceWriter::create(folder, node, spec)?;
-            for slots in chunks(0..keys.end - keys.start, spec.stride()) {
-                floats.clear();
-                slab.read(&Vec::from_iter(as_slots(slots.clone())), 0..spec.stride(), &mut floats)?;
-                let mut rows = slots.zip(floats.chunks(spec.stride()));
-                rows.try_for_each(|(slot, row)| piece.write(keys.start + slot, row))?;
-            }
-            pieces.push(piece.finish()?);
+            let changes = placed.changes().and_then(Option::take);
+            let Some((keys, slab)) = placed.kept() else { continue };
+            let rows = keys.end.saturating_sub(keys.start) as usize;
+            let changes = changes.filter(|it| !draft.takes_whole(spec, rows, it.count()));
+            let all = 0..if changes.is_none() { rows as u32 } else { 0 };
+            let mut writer = draft.table(spec, [0, 1], changes.is_none());
+            let slots = all.chain(changes.iter().flat_map(BitSet::iter));
+            for_each_row(slab, spec, slots, &mut Vec::new(), |slot, row| {
+                writer.write(keys.start + u64::from(slot), row, 0)
+            })?;
+            writer.finish()?;
         }
-        Ok(pieces)
+        Ok(())
     }
 
     /// The weights of some rows: this worker's if it holds them all, and else the

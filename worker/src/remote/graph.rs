@@ -13,11 +13,11 @@ use sparsemill_proto::transport::{self, AuthChannel, Backoff, CallError};
 use sparsemill_proto::wire::graph_client::GraphClient as Stub;
 use sparsemill_proto::wire::{FeaturesRequest, SampleRequest};
 use sparsemill_proto::{Access, MAX_GRAPH_NODES, MAX_GRAPH_REPLY_BYTES};
-use tokio::sync::OnceCell;
+
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
-use super::{Contact, FRAMING_BYTES};
+use super::{Addresses, Contact, FRAMING_BYTES};
 use crate::waiter::Waiter;
 
 const WORD_BYTES: usize = size_of::<u32>();
@@ -25,20 +25,15 @@ const WORD_BYTES: usize = size_of::<u32>();
 const USUAL_REPLY_BYTES: usize = 1 << 20;
 
 pub struct GraphClient {
-    servers: Vec<Server>,
+    addresses: Addresses,
+    /// For each server, with the address that it is to. It connects again by itself after a loss.
+    channels: Vec<tokio::sync::Mutex<Option<(String, AuthChannel)>>>,
     server_of: Box<dyn Fn(u32) -> usize + Send + Sync>,
     fingerprint: u64,
     access: Access,
     timeout: Duration,
     waiter: Waiter,
     traffic: Mutex<Traffic>,
-}
-
-struct Server {
-    name: String,
-    address: String,
-    /// It connects again by itself after a loss.
-    channel: OnceCell<AuthChannel>,
 }
 
 impl GraphClient {
@@ -48,13 +43,9 @@ impl GraphClient {
         fingerprint: u64,
         server_of: impl Fn(u32) -> usize + Send + Sync + 'static,
     ) -> Result<Self> {
-        let server = |(rank, address): (usize, String)| Server {
-            name: format!("server {rank} at {address}"),
-            address,
-            channel: OnceCell::new(),
-        };
         Ok(Self {
-            servers: addresses.into_iter().enumerate().map(server).collect(),
+            channels: (0..addresses.count()).map(|_| Default::default()).collect(),
+            addresses,
             server_of: Box::new(server_of),
             fingerprint,
             access,
@@ -125,14 +116,13 @@ impl GraphClient {
         words_each: usize,
         call: impl AsyncFn(Stub<AuthChannel>, Bytes) -> Result<Response<R>, Status>,
     ) -> Result<Vec<(Vec<u32>, R)>> {
-        let mut places = vec![Vec::new(); self.servers.len()];
+        let mut places = vec![Vec::new(); self.channels.len()];
         (0..).zip(nodes).for_each(|(place, &node)| places[(self.server_of)(node)].push(place));
         let (len, call) =
             ((USUAL_REPLY_BYTES / WORD_BYTES / words_each).clamp(1, MAX_GRAPH_NODES), &call);
-        let runs = self
-            .servers
+        let runs = places
             .iter()
-            .zip(&places)
+            .enumerate()
             .flat_map(|(server, own)| own.chunks(len).map(move |run| (server, run)));
         let calls = runs.map(|(server, run)| async move {
             let own = Vec::from_iter(run.iter().map(|&place| nodes[place as usize]));
@@ -148,18 +138,26 @@ impl GraphClient {
     /// Makes `call` again until it is answered, or until it has failed for as long as the timeout.
     async fn persist<R, F: Future<Output = Result<Response<R>, Status>>>(
         &self,
-        Server { name, address, channel }: &Server,
+        server: usize,
         call: impl Fn(Stub<AuthChannel>) -> F,
     ) -> Result<R> {
         let (mut first_loss, mut backoff) = (None, Backoff::default());
         loop {
+            let address = &self.addresses.of(server).await;
+            let name = &format!("server {server} at {address}");
             let attempt = async {
-                let dial = || transport::dial(name, address, self.timeout, &self.access);
-                let stub = Stub::new(channel.get_or_try_init(dial).await?.clone());
+                let stub = Stub::new(self.channel(server, (name, address)).await?);
                 let stub = stub.max_decoding_message_size(2 * MAX_GRAPH_REPLY_BYTES);
                 call(stub).await.map_err(|status| CallError::of_call(name, &status))
             };
-            match attempt.await {
+            let answer = tokio::select! {
+                answer = attempt => answer,
+                () = self.addresses.moved_from(server, address) => {
+                    first_loss = None;
+                    continue;
+                }
+            };
+            match answer {
                 Ok(reply) => return Ok(reply.into_inner()),
                 Err(CallError::Refused(failure)) => return Err(failure),
                 Err(CallError::Lost(cause)) => {
@@ -173,6 +171,20 @@ impl GraphClient {
                 }
             }
             backoff.pause().await;
+        }
+    }
+
+    async fn channel(
+        &self,
+        server: usize,
+        (name, address): (&str, &str),
+    ) -> Result<AuthChannel, CallError> {
+        match &mut *self.channels[server].lock().await {
+            Some((known, channel)) if known == address => Ok(channel.clone()),
+            other => {
+                let channel = transport::dial(name, address, self.timeout, &self.access).await?;
+                Ok(other.insert((address.into(), channel)).1.clone())
+            }
         }
     }
 

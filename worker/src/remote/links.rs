@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use sparsemill_core::settings::ClusterSettings;
+use sparsemill_core::settings::{ClusterSettings, OnFailure};
 use sparsemill_core::{Failure, Result};
 use sparsemill_proto::transport::{self, AuthChannel, Backoff, CallError};
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
@@ -17,13 +17,13 @@ use sparsemill_proto::wire::{
     Push,
 };
 use sparsemill_proto::{Access, Member, PROTOCOL_VERSION};
-use sparsemill_store::TableSpec;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Streaming};
 
+use super::{Addresses, Transport};
 use crate::waiter::Waiter;
 
 /// What gRPC puts before each message.
@@ -33,10 +33,13 @@ const MAX_SENDINGS: u32 = 100;
 
 /// How a worker finds its servers or its next stage, and who it is to them.
 pub struct Contact {
-    pub addresses: Vec<String>,
+    pub addresses: Addresses,
     pub access: Access,
     pub incarnation: u64,
     pub rank: u32,
+    /// Higher than that of any process that had the rank before.
+    pub session: u64,
+    /// How long a server may be out of reach.
     pub timeout: Duration,
     /// Ends every wait on a server.
     pub job_failed: BoxFuture<'static, Failure>,
@@ -44,12 +47,15 @@ pub struct Contact {
 
 impl Contact {
     pub fn of_servers(member: &Member, cluster: &ClusterSettings, access: &Access) -> Self {
+        // The scheduler may take a whole timeout to find that a server is to be replaced.
+        let timeouts = if cluster.on_failure == OnFailure::Replace { 3 } else { 1 };
         Self {
-            addresses: member.welcome.servers.clone(),
+            addresses: member.server_addresses().into(),
             access: access.clone(),
             incarnation: member.welcome.incarnation,
             rank: member.node.rank,
-            timeout: cluster.timeout,
+            session: member.welcome.generation,
+            timeout: timeouts * cluster.timeout,
             job_failed: Box::pin(member.failed()),
         }
     }
@@ -63,61 +69,57 @@ pub struct Links {
 
 impl Links {
     pub fn connect(contact: Contact) -> Result<Self> {
-        let Contact { addresses, access, incarnation, rank, timeout, job_failed } = contact;
+        let Contact { addresses, access, incarnation, rank, session, timeout, job_failed } =
+            contact;
         let waiter = Waiter::new(job_failed)?;
-        let links = addresses.into_iter().enumerate().map(|(rank, address)| {
-            let name: Arc<str> = format!("server {rank} at {address}").into();
-            let route = Route { name: Arc::clone(&name), address, access: access.clone(), timeout };
-            let stream = waiter.wait(&name, route.open())?;
-            Ok(Link { route, stream, sequence: 0, unanswered: None })
+        let links = (0..addresses.count()).map(|server| {
+            let route =
+                Route { server, addresses: addresses.clone(), access: access.clone(), timeout };
+            let stream = waiter.wait(&format!("server {server}"), route.open())?;
+            Ok(Link { route, stream, unanswered: None })
         });
-        let header = Header {
-            protocol_version: PROTOCOL_VERSION,
-            incarnation,
-            rank,
-            sequence: 0,
-            session: 1,
-        };
+        let header =
+            Header { protocol_version: PROTOCOL_VERSION, incarnation, rank, sequence: 0, session };
         Ok(Self { links: links.collect::<Result<_>>()?, header, waiter })
     }
+}
 
-    pub fn create_table(&mut self, server: usize, spec: &TableSpec) -> Result<()> {
-        let (link, request) = (&mut self.links[server], CreateTableRequest::new(self.header, spec));
-        let name = Arc::clone(&link.route.name);
+impl Transport for Links {
+    fn servers(&self) -> usize {
+        self.links.len()
+    }
+
+    fn header(&self) -> Header {
+        self.header
+    }
+
+    fn create_table(&mut self, server: usize, request: CreateTableRequest) -> Result<()> {
         let create = async |stream: &mut Stream| {
             let created = stream.client.create_table(request.clone()).await;
-            created.map(drop).map_err(|status| CallError::of_call(&name, &status))
+            created.map(drop).map_err(|status| CallError::of_call(&stream.name, &status))
         };
-        self.waiter.wait(&name, link.persist(create))
+        self.links[server].call(&self.waiter, create)
     }
 
-    pub fn list_keys(&mut self, server: usize, request: ListKeysRequest) -> Result<ListKeysReply> {
-        let request = ListKeysRequest { header: Some(self.header), ..request };
-        let link = &mut self.links[server];
-        let name = Arc::clone(&link.route.name);
+    fn list_keys(&mut self, server: usize, request: ListKeysRequest) -> Result<ListKeysReply> {
         let list = async |stream: &mut Stream| {
             let listed = stream.client.list_keys(request.clone()).await;
-            listed.map(Response::into_inner).map_err(|status| CallError::of_call(&name, &status))
+            listed
+                .map(Response::into_inner)
+                .map_err(|status| CallError::of_call(&stream.name, &status))
         };
-        self.waiter.wait(&name, link.persist(list))
+        self.links[server].call(&self.waiter, list)
     }
 
-    /// Does not wait; the server's last reply must have been received. Returns the bytes sent.
-    pub fn send(&mut self, server: usize, mut request: ExchangeRequest) -> u64 {
+    fn send(&mut self, server: usize, request: ExchangeRequest) {
         let link = &mut self.links[server];
-        request.header = Some(Header { sequence: link.sequence, ..self.header });
-        link.sequence += 1;
-        let bytes = FRAMING_BYTES + request.encoded_len();
         link.unanswered = Some(Arc::new(request));
         link.post();
-        bytes as u64
     }
 
-    /// A server's next reply, whole, and the bytes that it took.
-    pub fn receive(&mut self, server: usize) -> Result<(ExchangeReply, u64)> {
+    fn receive(&mut self, server: usize) -> Result<(ExchangeReply, u64)> {
         let link = &mut self.links[server];
-        let name = Arc::clone(&link.route.name);
-        let reply = self.waiter.wait(&name, link.persist(async |stream| stream.reply().await));
+        let reply = link.call(&self.waiter, async |stream| stream.reply().await);
         match link.unanswered.take() {
             Some(request) if reply.is_err() && !request.pushes.iter().all(Push::is_finite) => {
                 Err(Failure::diverged("an update is NaN or infinite"))
@@ -130,7 +132,6 @@ impl Links {
 struct Link {
     route: Route,
     stream: Stream,
-    sequence: u64,
     unanswered: Option<Arc<ExchangeRequest>>,
 }
 
@@ -142,6 +143,14 @@ impl Link {
             .for_each(|request| _ = self.stream.requests.try_send(Arc::clone(request)));
     }
 
+    fn call<T>(
+        &mut self,
+        waiter: &Waiter,
+        call: impl AsyncFn(&mut Stream) -> Result<T, CallError>,
+    ) -> Result<T> {
+        waiter.wait(&Arc::clone(&self.stream.name), self.persist(call))
+    }
+
     /// Makes `call` on one stream after another, until it is answered.
     async fn persist<T>(
         &mut self,
@@ -149,8 +158,15 @@ impl Link {
     ) -> Result<T> {
         let (mut sendings, mut backoff) = (1, Backoff::default());
         loop {
-            let name = &self.route.name;
-            match call(&mut self.stream).await {
+            let (name, address) = (Arc::clone(&self.stream.name), Arc::clone(&self.stream.address));
+            let answer = tokio::select! {
+                biased;
+                answer = call(&mut self.stream) => answer,
+                () = self.route.addresses.moved_from(self.route.server, &address) => {
+                    Err(CallError::Lost("it is being replaced".into()))
+                }
+            };
+            match answer {
                 Ok(answer) => return Ok(answer),
                 Err(CallError::Refused(failure)) => return Err(failure),
                 Err(CallError::Lost(cause)) if sendings == MAX_SENDINGS => {
@@ -169,18 +185,29 @@ impl Link {
 }
 
 struct Route {
-    name: Arc<str>,
-    address: String,
+    server: usize,
+    addresses: Addresses,
     access: Access,
     timeout: Duration,
 }
 
 impl Route {
     async fn open(&self) -> Result<Stream> {
+        loop {
+            let address = self.addresses.of(self.server).await;
+            tokio::select! {
+                stream = self.open_at(&address) => return stream,
+                () = self.addresses.moved_from(self.server, &address) => {}
+            }
+        }
+    }
+
+    async fn open_at(&self, address: &str) -> Result<Stream> {
+        let name = format!("server {} at {address}", self.server).into();
         let (deadline, mut backoff) = (Instant::now() + self.timeout, Backoff::default());
         let mut last_cause = "no answer".into();
         while Instant::now() < deadline {
-            match timeout_at(deadline, self.try_to_open()).await {
+            match timeout_at(deadline, self.try_to_open(&name, address)).await {
                 Ok(Ok(stream)) => return Ok(stream),
                 Ok(Err(CallError::Refused(failure))) => return Err(failure),
                 Ok(Err(CallError::Lost(cause))) => last_cause = cause,
@@ -189,31 +216,31 @@ impl Route {
             backoff.pause().await;
         }
         Err(Failure::peer(format!(
-            "cannot reach {} within {} ({last_cause}); check its address, or raise cluster.timeout",
-            self.name,
+            "cannot reach {name} within {} ({last_cause}); check its address, or raise cluster.timeout",
             humantime::format_duration(self.timeout)
         )))
     }
 
-    async fn try_to_open(&self) -> Result<Stream, CallError> {
-        let channel =
-            transport::dial(&self.name, &self.address, self.timeout, &self.access).await?;
+    async fn try_to_open(&self, name: &Arc<str>, address: &str) -> Result<Stream, CallError> {
+        let channel = transport::dial(name, address, self.timeout, &self.access).await?;
         let (mut client, (requests, queued)) =
             (ParameterServerClient::new(channel), mpsc::channel(1));
         let parts = ReceiverStream::new(queued).flat_map(|request| {
             stream::iter(ExchangeRequest::into_parts(Arc::unwrap_or_clone(request)))
         });
         let called = client.exchange(parts).await;
-        let replies =
-            called.map_err(|status| CallError::of_call(&self.name, &status))?.into_inner();
+        let replies = called.map_err(|status| CallError::of_call(name, &status))?.into_inner();
         let (whole, received) = mpsc::channel(1);
         let mut reader = JoinSet::new();
-        reader.spawn(read_replies(replies, Arc::clone(&self.name), whole));
-        Ok(Stream { client, requests, replies: received, _reader: reader })
+        reader.spawn(read_replies(replies, Arc::clone(name), whole));
+        let (name, address) = (Arc::clone(name), address.into());
+        Ok(Stream { name, address, client, requests, replies: received, _reader: reader })
     }
 }
 
 struct Stream {
+    name: Arc<str>,
+    address: Arc<str>,
     client: ParameterServerClient<AuthChannel>,
     requests: mpsc::Sender<Arc<ExchangeRequest>>,
     replies: mpsc::Receiver<Received>,

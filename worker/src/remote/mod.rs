@@ -1,5 +1,6 @@
 //! A worker's dealings with the servers: what each consistency puts in a request, and the figures.
 
+mod addresses;
 mod graph;
 mod links;
 mod push_pull;
@@ -7,6 +8,7 @@ mod router;
 
 use std::time::Instant;
 
+use prost::Message;
 use sparsemill_core::Result;
 use sparsemill_core::settings::Consistency;
 use sparsemill_core::sharding::Sharding;
@@ -14,11 +16,33 @@ use sparsemill_core::traffic::Traffic;
 use sparsemill_proto::wire;
 use sparsemill_store::{OptimizerStep, TableSpec};
 
+pub use self::addresses::Addresses;
 pub use self::graph::GraphClient;
-use self::links::Links;
-pub use self::links::{Contact, FRAMING_BYTES};
+pub use self::links::{Contact, FRAMING_BYTES, Links};
 pub use self::push_pull::PushPull;
 use self::router::Router;
+
+/// Carries requests to the servers, and sends each again until it is answered.
+pub trait Transport {
+    fn servers(&self) -> usize;
+
+    /// Who this worker is to them.
+    fn header(&self) -> wire::Header;
+
+    fn create_table(&mut self, server: usize, request: wire::CreateTableRequest) -> Result<()>;
+
+    fn list_keys(
+        &mut self,
+        server: usize,
+        request: wire::ListKeysRequest,
+    ) -> Result<wire::ListKeysReply>;
+
+    /// Does not wait; the server's last reply must have been received.
+    fn send(&mut self, server: usize, request: wire::ExchangeRequest);
+
+    /// A server's next reply, whole, and the bytes that it took.
+    fn receive(&mut self, server: usize) -> Result<(wire::ExchangeReply, u64)>;
+}
 
 /// When an exchange takes place.
 #[derive(Clone, Copy)]
@@ -40,7 +64,9 @@ pub enum ExchangeKind {
 }
 
 pub struct ServerClient {
-    links: Links,
+    links: Box<dyn Transport>,
+    /// By server, that of the next request.
+    sequences: Vec<u64>,
     router: Router,
     consistency: Consistency,
     /// The exchange in flight, and the servers that it went to.
@@ -50,17 +76,19 @@ pub struct ServerClient {
 }
 
 impl ServerClient {
-    /// Connects, and creates each table's shards.
-    pub fn connect(
-        contact: Contact,
+    /// Creates each table's shards.
+    pub fn new(
+        mut links: Box<dyn Transport>,
         specs: &[TableSpec],
         sharding: Sharding,
         consistency: Consistency,
     ) -> Result<Self> {
-        let router = Router::new(specs, sharding, contact.addresses.len());
-        let mut links = Links::connect(contact)?;
-        router.shards().try_for_each(|(server, spec)| links.create_table(server, &spec))?;
+        let router = Router::new(specs, sharding, links.servers());
+        for (server, spec) in router.shards() {
+            links.create_table(server, wire::CreateTableRequest::new(links.header(), &spec))?;
+        }
         Ok(Self {
+            sequences: vec![0; links.servers()],
             links,
             router,
             consistency,
@@ -83,8 +111,12 @@ impl ServerClient {
         self.asked.clear();
         for (server, request) in self.router.route(push_pull).into_iter().enumerate() {
             if is_for_all || request != wire::ExchangeRequest::default() {
-                self.traffic.bytes +=
-                    self.links.send(server, wire::ExchangeRequest { step, await_step, ..request });
+                let header =
+                    Some(wire::Header { sequence: self.sequences[server], ..self.links.header() });
+                let request = wire::ExchangeRequest { header, step, await_step, ..request };
+                self.sequences[server] += 1;
+                self.traffic.bytes += (FRAMING_BYTES + request.encoded_len()) as u64;
+                self.links.send(server, request);
                 self.traffic.requests += 1;
                 self.asked.push(server);
             }
@@ -159,7 +191,12 @@ impl ServerClient {
     ) -> Result<wire::ListKeysReply> {
         let ((name, mut servers), mut all) =
             (self.router.holders_of_keys(table), wire::ListKeysReply::default());
-        let request = wire::ListKeysRequest { header: None, table: name.into(), part, parts };
+        let request = wire::ListKeysRequest {
+            header: Some(self.links.header()),
+            table: name.into(),
+            part,
+            parts,
+        };
         servers.try_for_each(|server| {
             let reply = self.links.list_keys(server, request.clone())?;
             all.keys.extend(reply.keys);

@@ -3,13 +3,15 @@
 use sparsemill_proto::wire::{Staleness, push::Kind};
 
 /// In the order of their numbers on the wire.
-pub const PUSH_KINDS: [Kind; 4] = [Kind::Gradient, Kind::Add, Kind::Assign, Kind::AssignState];
+pub const PUSH_KINDS: [Kind; 5] =
+    [Kind::Gradient, Kind::Add, Kind::Assign, Kind::AssignState, Kind::Sight];
 
 #[derive(Default)]
 pub struct PushList {
     pub keys: Vec<u64>,
     pub values: Vec<f32>,
-    /// Empty, or for each key how many updates its row stands for. Only [`PushPull::staleness`] has them sent.
+    /// Empty, or for each key how many updates its row stands for, which only [`PushPull::staleness`]
+    /// has sent. For sightings, how many there were.
     pub updates: Vec<u32>,
     /// The share of the servers' optimizer state that stays when it is assigned.
     pub keep: f32,
@@ -29,6 +31,8 @@ pub struct PushPull {
     pushes: [PushList; PUSH_KINDS.len()],
     pub weights: PullList,
     pub with_state: PullList,
+    /// Keys that a later exchange will pull. Sending takes them.
+    pub read_ahead: Vec<u64>,
     /// Has the servers count the pushed updates, and give the pulled rows' counts. Sending takes it.
     pub staleness: Option<Staleness>,
     /// Has a pulled key that lacks a row give zeros. Sending takes it.

@@ -90,6 +90,11 @@ impl Router {
                     Watch { table: table.spec.name.clone(), since: table.notices_read[server] };
                 requests[server].watches.push(watch);
             }
+            for (server, _, places) in table.cut(&push_pull.read_ahead) {
+                let (table, keys) = (table.spec.name.clone(), pick(&push_pull.read_ahead, &places));
+                requests[server].read_ahead.push(Pull { table, keys, ..Pull::default() });
+            }
+            push_pull.read_ahead.clear();
             for with_state in [false, true] {
                 self.route_pull(
                     index,
@@ -210,7 +215,8 @@ impl Table {
         let is_whole = parts.len() == 1;
         for (server, columns, places) in parts {
             let keys = pick(&list.keys, &places);
-            let is_counted = staleness.is_some() && !list.updates.is_empty();
+            let is_counted =
+                (staleness.is_some() || kind == Kind::Sight) && !list.updates.is_empty();
             let updates = if is_counted { pick(&list.updates, &places) } else { Vec::new() };
             let values = if is_whole {
                 std::mem::take(&mut list.values)

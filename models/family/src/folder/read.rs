@@ -92,8 +92,8 @@ impl SavedModel {
 
     /// For a family that keeps `split_fingerprint` and `data_size`.
     pub fn data_identity(&self) -> DataIdentity {
-        let text = |field| self.description.get(field).and_then(Value::as_str).unwrap_or("").into();
-        DataIdentity { fingerprint: text("split_fingerprint"), size: text("data_size") }
+        let text = |field| self.description.get(field).and_then(Value::as_str).unwrap_or("");
+        DataIdentity::new(text("split_fingerprint"), text("data_size"))
     }
 
     /// The `train.epochs` of the run that it finished.

@@ -11,7 +11,8 @@ use sparsemill_proto::wire::StageStep;
 use sparsemill_proto::{Access, Member};
 use sparsemill_store::OptimizerStep;
 use sparsemill_worker::{
-    BetweenSteps, Contact, ParameterStore, Partners, Placement, Resident, ServerClient, WriteBack,
+    BetweenSteps, Contact, Links, ParameterStore, Partners, Placement, Resident, ServerClient,
+    WriteBack,
 };
 
 use crate::settings::NcfSettings;
@@ -47,7 +48,12 @@ impl Weights {
         };
         let is_synchronous = cluster.consistency == Consistency::Bsp;
         let consistency = if is_synchronous { Consistency::Bsp } else { Consistency::Asp };
-        let remote = Some(ServerClient::connect(contact, &specs, cluster.sharding, consistency)?);
+        let remote = Some(ServerClient::new(
+            Box::new(Links::connect(contact)?),
+            &specs,
+            cluster.sharding,
+            consistency,
+        )?);
         let own =
             if stage.processes == 1 { Placement::Held(keys.clone()) } else { Placement::Pulled };
         let (placements, partners) =

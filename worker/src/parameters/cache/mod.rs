@@ -16,6 +16,7 @@ use std::ops::Range;
 use sparsemill_core::Result;
 use sparsemill_core::traffic::{MeanAndMax, Traffic};
 use sparsemill_kernels::{Rule, prefetch};
+use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::{KeyIndex, OptimizerStep, TableSpec};
 
 use self::copies::Copies;
@@ -28,6 +29,7 @@ use super::placed::{PlacedTable, Planning, Step, WriteBack};
 use crate::remote::PushPull;
 
 const PREFETCH_ENTRIES_AHEAD: usize = 24;
+const REFRESHES_PER_LIFETIME: u32 = 4;
 
 pub fn cached_row_bytes(spec: &TableSpec) -> usize {
     /// The entry, its place in the index and in a message, and its rank for eviction.
@@ -69,6 +71,11 @@ pub struct Cache<S> {
     free_slots: Vec<u32>,
     /// Slots whose changes go with the next round's message. One may be listed several times.
     due: Vec<u32>,
+    /// By slot, the sightings that the server has not been sent, if the table counts them.
+    times_seen: Vec<u32>,
+    /// The steps at which every copy was last sent and made stale, and at which their state was last sent.
+    refreshed_at: u64,
+    state_sent_at: u64,
     /// Both `None` where there is no need for them.
     eviction: Option<Eviction>,
     lookahead: Option<Lookahead>,
@@ -92,6 +99,9 @@ impl<S: RowSlab> Cache<S> {
             entries: Vec::new(),
             free_slots: Vec::new(),
             due: Vec::new(),
+            times_seen: Vec::new(),
+            refreshed_at: 0,
+            state_sent_at: 0,
             eviction: (!rules.holds_all).then(|| Eviction::new(rules.policy, rules.capacity)),
             lookahead: rules.evicts_by_lookahead().then(Lookahead::new).transpose()?,
             steps_done: 0,
@@ -114,6 +124,7 @@ impl<S: RowSlab> Cache<S> {
             self.flush(slot, push_pull);
         }
         let first = planning.step.number;
+        self.keep_up_with_expiry(first, push_pull);
         let steps = self.rules.round_from(first, first - *self.first_step.get_or_insert(first));
         let mut later = &mut planning.later[..steps - 1];
         let uses =
@@ -125,6 +136,19 @@ impl<S: RowSlab> Cache<S> {
         std::iter::once(&mut *planning.step)
             .chain(later)
             .try_for_each(|step| self.make_resident(step, push_pull))
+    }
+
+    /// The server must hear of an update well before the row could expire, and a copy must not outlive
+    /// its row.
+    fn keep_up_with_expiry(&mut self, step: u64, push_pull: &mut PushPull) {
+        let lifetime = self.spec.lifetime;
+        if lifetime.expires()
+            && step - self.refreshed_at >= u64::from(lifetime.expire_after / REFRESHES_PER_LIFETIME)
+        {
+            self.refreshed_at = step;
+            (0..self.entries.len() as u32).for_each(|slot| self.flush(slot, push_pull));
+            self.mark_all_stale();
+        }
     }
 
     fn make_resident(&mut self, step: &mut Step, push_pull: &mut PushPull) -> Result<()> {
@@ -198,6 +222,15 @@ impl<S: RowSlab> Cache<S> {
             let factor = self.rules.damping(entry.updates, steps);
             self.copies.send_change(entry.key, slot, (unsent, factor), push_pull);
         }
+        if let Some(times @ 1..) = self.times_seen.get_mut(slot as usize).map(std::mem::take) {
+            let sightings = push_pull.pushes_mut(Kind::Sight);
+            sightings.keys.push(entry.key);
+            sightings.updates.push(times);
+            // The server drops the change if the key has not earned a row yet.
+            if times < self.spec.lifetime.min_count && entry.updates == 0 {
+                entry.state = State::Stale;
+            }
+        }
     }
 
     /// Returns false if every row is needed by a step under way.
@@ -253,6 +286,10 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
         self.fill_pushes(push_pull)
     }
 
+    fn list_coming(&self, keys: &[u64], coming: &mut Vec<u64>) {
+        coming.extend(keys.iter().filter(|&&key| self.index.find(key).is_none()));
+    }
+
     fn receive(&mut self, push_pull: &mut PushPull) -> Result<()> {
         // The rows that came are newer than the notices, so they are taken in after them.
         if push_pull.all_are_stale {
@@ -300,8 +337,16 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
         )
     }
 
-    fn finish_step(&mut self, step: &Step, _: &mut PushPull) {
+    fn sight(&mut self, slots: &[u32], times: &[u32]) {
+        self.times_seen.resize(self.entries.len(), 0);
+        for (&slot, &times) in slots.iter().zip(times) {
+            self.times_seen[slot as usize] = self.times_seen[slot as usize].saturating_add(times);
+        }
+    }
+
+    fn finish_step(&mut self, step: &Step, _: &mut PushPull) -> Result<()> {
         self.steps_done = step.number;
+        Ok(())
     }
 
     fn end_range(&mut self) {
@@ -321,14 +366,19 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
         slots: Range<u32>,
         push_pull: &mut PushPull,
     ) -> Result<()> {
+        let (is_last, is_state) =
+            (slots.end as usize == self.entries.len(), what == WriteBack::CachedState);
         for slot in slots {
             match self.entries[slot as usize] {
                 Entry { state: State::Free, .. } => {}
-                Entry { key, .. } if what == WriteBack::CachedState => {
-                    self.copies.send_state(key, slot, 0.0, push_pull)
-                }
+                // Sending it again would only put the row in the next checkpoint.
+                Entry { needed_until, .. } if is_state && needed_until <= self.state_sent_at => {}
+                Entry { key, .. } if is_state => self.copies.send_state(key, slot, 0.0, push_pull),
                 _ => self.flush(slot, push_pull),
             }
+        }
+        if is_state && is_last {
+            self.state_sent_at = self.steps_done;
         }
         self.fill_pushes(push_pull)
     }

@@ -1,24 +1,36 @@
 //! `sparsemill serve`: a server with no scheduler, for other programs to use.
 
+mod folder;
+
 use std::sync::Arc;
 
 use sparsemill_core::settings::{AccessSettings, Tls, TlsSettings};
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_proto::{Access, Token, is_beyond_loopback, prometheus, transport};
-use sparsemill_server::{JobIdentity, Server};
+use sparsemill_server::{JobIdentity, RowStorage, Server};
 
+use self::folder::TableFolder;
 use crate::cli::ServeArgs;
 use crate::shutdown::Shutdown;
 use crate::{console, logging, token};
 
 pub fn run(args: &ServeArgs, shutdown: &Shutdown) -> Result<()> {
     let access = access(args, shutdown)?;
-    let job = JobIdentity { incarnation: 0, workers: args.workers, helpers: 0 };
-    let server =
-        Arc::new(Server::new(job, SimdLevel::from_env()?, args.memory.map(|size| size.as_u64())));
+    let job = JobIdentity { workers: args.workers, ..JobIdentity::default() };
+    let folder = args.dir.as_deref().map(|dir| TableFolder::open(dir, shutdown)).transpose()?;
+    let storage = RowStorage {
+        memory_bytes: args.memory.map(|size| size.as_u64()),
+        disk: folder.as_ref().map(|folder| folder.disk.clone()),
+        is_saved: folder.is_some(),
+    };
+    let server = Arc::new(Server::new(job, SimdLevel::from_env()?, storage));
     let listener = transport::listen(&args.listen, "--listen", &access)?;
     logging::start(None, true);
+    if let Some(mut folder) = folder {
+        folder.restore(&server)?;
+        folder.keep_saving(Arc::clone(&server), shutdown)?;
+    }
     let expose = |address| {
         let measured = Arc::clone(&server);
         let listener = transport::listen(address, "--metrics", &access)?;
