@@ -64,7 +64,10 @@ def stream(args: argparse.Namespace) -> None:
     rows, head = [], ["MB after", "10 M rows", "25 M", "50 M", "75 M", "100 M", "Keys at the end", "Seconds"]
     lines = (f"{row % 3 // 2},s#x{row // 4},r#x{row},w{row % 1000}\n" for row in range(10**6))
     text = ("label,session,request,site\n" + "".join(lines)).encode()
-    settings = ["model={kind: fm, factors: 8}", "data={follow: true, features: {categorical: [session, request, site]}}"]
+    settings = [
+        "model={kind: fm, factors: 8}",
+        "data={follow: true, features: {categorical: [session, request, site]}}",
+    ]
     settings += ["tables={min_count: 2, expire_after: 1000}", "checkpoint.every=10s", "train.batch_size=2048"]
     for name, cluster, holder in [("Local", "null", "train"), ("A server", "{servers: 1, workers: 1}", "server")]:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
@@ -103,7 +106,9 @@ def checkpoint(args: argparse.Namespace) -> None:
             out.writelines(f"{row % 2}{f',k{row}' * COLUMNS}\n" for row in range(10**6))
     settings = [EVERY_ROW, *clicks.FM, "train={epochs: 2, optimizer: adam, batch_size: 2000}"]
     for name, cluster in [("Local", "null"), ("2 servers", "{servers: 2, workers: 1}")]:
-        with common.train(args, data, [*settings, f"cluster={cluster}", "checkpoint.every=5 steps"], "criteo.yaml") as job:
+        with common.train(
+            args, data, [*settings, f"cluster={cluster}", "checkpoint.every=5 steps"], "criteo.yaml"
+        ) as job:
             # The first epoch creates the rows. In the second, the same keys come in another order.
             wait_for_epochs(job, 1)
             before = len(STOOD_STILL.findall(job.logs()))
@@ -111,7 +116,9 @@ def checkpoint(args: argparse.Namespace) -> None:
             pauses = [float(seconds) for seconds in STOOD_STILL.findall(job.logs())[before:]]
             waits = job.metrics()[0]["checkpoint_seconds"] / before
         whole = 10**6 * COLUMNS * (8 + 4 * 3 * 17)
-        rows.append([name, common.spread([100 * it / whole for it in written]), common.spread(pauses, 3), f"{waits:.3f}"])
+        rows.append(
+            [name, common.spread([100 * it / whole for it in written]), common.spread(pauses, 3), f"{waits:.3f}"]
+        )
     common.print_table(["", "% of the bytes written", "Pause, s", "With the wait for the one before, s"], rows)
 
 
@@ -134,7 +141,9 @@ def replace(args: argparse.Namespace) -> None:
                 figures.append(job.metrics()[-1]["hr"])
                 lost = re.findall(r"(\d+) updates were lost", job.said.read_text())
         rows.append([str(seed), *(f"{hr:.4f}" for hr in figures), *(f"{gap:.2f}" for gap in gaps), *lost])
-    common.print_table(["Seed", "HR@10", "With both killed", "s to replace the worker", "The server", "Updates lost"], rows)
+    common.print_table(
+        ["Seed", "HR@10", "With both killed", "s to replace the worker", "The server", "Updates lost"], rows
+    )
 
 
 def kill(job: common.Job, victim: str, after_epochs: int) -> float:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the last commit with `cargo install --git`, and again from the packaged crates. Each install's
+# Installs the last commit with `cargo install --git`, with pip, and from the packaged crates. Each install's
 # programs then run a cluster job from an empty folder. Arguments go to `cargo install`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -32,9 +32,13 @@ cargo install --locked --git "file://$PWD" --rev "$(git rev-parse HEAD)" --root 
 git clone --quiet . "$scratch/clone"
 run_jobs git
 
+python3 -m venv "$scratch/pip"
+"$scratch/pip/bin/pip" install --quiet "git+file://$scratch/clone"
+run_jobs pip
+
 cd "$scratch/clone"
 rm -f "$CARGO_TARGET_DIR"/package/*.crate
-cargo package --workspace --exclude sparsemill-stand-in --locked --no-verify
+cargo package --workspace --exclude sparsemill-stand-in --exclude sparsemill-python --locked --no-verify
 mkdir "$scratch/unpacked" "$scratch/.cargo"
 cd "$scratch/unpacked"
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar xf "$crate"; done

@@ -19,6 +19,7 @@ if [ -n "${SPARSEMILL_TEST_WEED:-}" ] && [ ! -x "$SPARSEMILL_TEST_WEED" ]; then
     micromamba create --quiet --yes --prefix "$PWD/target/seaweedfs" --channel conda-forge seaweedfs
 fi
 cargo test --workspace --locked --features mpi --no-fail-fast "$@"
+scripts/test-package.sh --quiet
 
 # What only a build without MPI does. It trains nothing, so the crates that are built again need no optimising.
 shopt -s nullglob

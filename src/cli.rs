@@ -25,8 +25,7 @@ pub struct Cli {
 
 impl Cli {
     /// Exits on bad usage, and after `--help`.
-    pub fn read(subcommand: Option<&str>) -> Command {
-        let mut words: Vec<OsString> = std::env::args_os().collect();
+    pub fn read(subcommand: Option<&str>, mut words: Vec<OsString>) -> Command {
         // A worker's binary runs itself as `doctor` to check its GPU.
         let subcommand = subcommand.filter(|_| words.get(1).is_none_or(|word| word != "doctor"));
         words.splice(words.len().min(1)..words.len().min(1), subcommand.map(OsString::from));
@@ -56,6 +55,10 @@ pub enum Command {
     Similar(SimilarArgs),
     /// Give each row's probability from a saved click model, or each node's label from a graph model
     Predict(PredictArgs),
+    /// Answer for a saved model over HTTP, and take up each new one that is published in its place
+    ServeModel(ServeModelArgs),
+    /// Write a saved model as ONNX, or its ids and vectors as Parquet
+    Export(ExportArgs),
     /// Say how far a job has come
     Status(StatusArgs),
     /// Inspect, download or generate data
@@ -83,11 +86,11 @@ impl Command {
     }
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 pub struct Overrides {
     /// Change one setting, such as model.layers=[128,64,32]; may be repeated
     #[arg(long = "set", value_name = "KEY=VALUE")]
-    assignments: Vec<String>,
+    pub assignments: Vec<String>,
 }
 
 impl Overrides {
@@ -379,6 +382,56 @@ pub struct PredictArgs {
     /// Write this file, whole or not at all, instead of printing
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ServeModelArgs {
+    /// A run folder or a model folder, or a link to one
+    pub model: PathBuf,
+    /// Where to listen; port 0 picks a free one. Beyond loopback, callers need SPARSEMILL_TOKEN
+    #[arg(long, value_name = "ADDR", value_parser = check_address, default_value = "127.0.0.1:0")]
+    pub listen: String,
+    /// Let everyone in, on any address and under any host name
+    #[arg(long)]
+    pub allow_no_token: bool,
+    /// Use TLS, with this certificate chain
+    #[arg(long, value_name = "PEM", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key
+    #[arg(long, value_name = "PEM", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// How many requests may wait for their turn; more get 503
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u16).range(1..))]
+    pub queue: u16,
+}
+
+#[derive(Args)]
+pub struct ExportArgs {
+    /// A run folder or a model folder
+    pub model: PathBuf,
+    #[arg(long, value_enum)]
+    pub format: ExportFormat,
+    /// The file to write, whole or not at all
+    #[arg(long, value_name = "PATH")]
+    pub out: PathBuf,
+    /// For Parquet from a recommender: whose vectors [default: items]
+    #[arg(long, value_enum)]
+    pub of: Option<VectorsOf>,
+    /// For ONNX: put the weights in PATH.data, as is done anyway above 1 GiB
+    #[arg(long)]
+    pub external_data: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ExportFormat {
+    Onnx,
+    Parquet,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum VectorsOf {
+    Items,
+    Users,
 }
 
 #[derive(Args)]

@@ -5,6 +5,8 @@ use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
@@ -21,6 +23,25 @@ use crate::logging::{self, SHOWN};
 
 /// Between lines of progress where there is no terminal for a bar.
 const PROGRESS_LINE_INTERVAL: Duration = Duration::from_secs(10);
+const PROGRESS_EVENT_INTERVAL: Duration = Duration::from_millis(100);
+
+static SENDS_EVENTS: AtomicBool = AtomicBool::new(false);
+
+/// From now on each message, and the progress, is a record for the Python package to show: a line of
+/// JSON on stdout, after a record separator.
+pub fn send_events() {
+    SENDS_EVENTS.store(true, Relaxed);
+}
+
+pub fn sends_events() -> bool {
+    SENDS_EVENTS.load(Relaxed)
+}
+
+fn send_event(level: &str, message: &str, share: Option<f64>) {
+    let event = serde_json::json!({ "level": level, "message": message, "share": share });
+    // If Python is gone, this process is about to notice and stop.
+    let _ = print(&format!("\x1e{event}\n"));
+}
 
 /// Exits on bad usage, and after `--help`.
 pub fn parse_arguments<T: clap::Parser>(words: Vec<OsString>) -> T {
@@ -36,6 +57,10 @@ pub fn parse_arguments<T: clap::Parser>(words: Vec<OsString>) -> T {
 pub fn result(line: impl Display) -> Result<()> {
     let line = escape_controls(&line.to_string());
     tracing::info!(target: SHOWN, "{line}");
+    if sends_events() {
+        send_event("RESULT", &line, None);
+        return Ok(());
+    }
     print(&(line + "\n")).map(drop)
 }
 
@@ -90,6 +115,9 @@ pub fn error(failure: &Failure) {
 }
 
 fn to_stderr(level: &str, prefix: &str, text: &str) {
+    if sends_events() {
+        return send_event(level, text, None);
+    }
     // A bar may be on the line. And if stderr is closed, there is nowhere to say so.
     let erase = if io::stderr().is_terminal() { "\r\x1b[K" } else { "" };
     let _ = match logging::is_json() {
@@ -119,7 +147,11 @@ impl Meter {
             state.set_len(total);
             state.set_pos(done);
         });
-        if self.bar.is_hidden() && self.last_line.get().elapsed() >= PROGRESS_LINE_INTERVAL {
+        let silence = self.last_line.get().elapsed();
+        if sends_events() && silence >= PROGRESS_EVENT_INTERVAL {
+            self.last_line.set(Instant::now());
+            send_event("PROGRESS", &line(), Some(done as f64 / total.max(1) as f64));
+        } else if self.bar.is_hidden() && silence >= PROGRESS_LINE_INTERVAL {
             self.last_line.set(Instant::now());
             note(line());
         }

@@ -67,6 +67,18 @@ impl Shutdown {
         });
     }
 
+    /// The system closes it when the program that holds its other end is gone.
+    pub fn stop_when_stdin_closes(&self) {
+        self.spawn("stdin", |shutdown| {
+            let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+            shutdown.ask_to_stop(Signal::Hangup);
+            // The command ends the process, once it has saved.
+            loop {
+                thread::park();
+            }
+        });
+    }
+
     /// When `train` is gone, `handler` gets a moment to end the command in good order.
     pub fn on_supervisor_exit(&self, handler: impl Fn(Failure) + Send + Sync + 'static) {
         let _ = self.0.on_supervisor_exit.set(Box::new(handler));

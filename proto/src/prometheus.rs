@@ -12,7 +12,7 @@ use sparsemill_core::{Failure, Result};
 use tokio::runtime::Runtime;
 use tonic::service::Routes;
 
-use crate::listener::{self, Service};
+use crate::listener::{self, Service, ServiceKind};
 use crate::{Access, transport};
 
 /// A gauge; or a counter, if its name ends in `_total`.
@@ -57,7 +57,7 @@ pub fn expose(
         })
     };
     let routes = Routes::from(Router::new().route("/metrics", axum::routing::get(answer)));
-    let service = Service { routes, open_paths: &[], takes_http1: true, share_of_files: 0.1 };
+    let service = Service { routes, open_paths: &[], kind: ServiceKind::Metrics };
     runtime.spawn(listener::serve(listener, service, access.for_metrics()?));
     tracing::info!("metrics for Prometheus are at {address}/metrics");
     Ok(runtime)

@@ -19,7 +19,7 @@ use tonic_health::ServingStatus;
 use tower::{BoxError, ServiceExt};
 
 use crate::Access;
-use crate::listener::{self, FRAME_BYTES, Service, WINDOW_BYTES};
+use crate::listener::{self, FRAME_BYTES, Service, ServiceKind, WINDOW_BYTES};
 use crate::tls::{Encryption, Socket};
 use crate::token::Bearer;
 
@@ -81,12 +81,8 @@ pub async fn serve(
         .add_service(health_service.max_decoding_message_size(HEALTH_MESSAGE_BYTES))
         .add_service(reflection().build_v1().map_err(Failure::run)?)
         .add_service(reflection().build_v1alpha().map_err(Failure::run)?);
-    let service = Service {
-        routes,
-        open_paths: &["/grpc.health.v1.Health/"],
-        takes_http1: false,
-        share_of_files: 0.75,
-    };
+    let service =
+        Service { routes, open_paths: &["/grpc.health.v1.Health/"], kind: ServiceKind::Grpc };
     listener::serve(listener, service, access).await
 }
 

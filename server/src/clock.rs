@@ -73,43 +73,6 @@ impl<T> StepClock<T> {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct SessionRules {
-    /// In a job, the process that takes a rank over has a higher id, which shuts the earlier one out.
-    pub ascend: bool,
-    /// Whether this server has taken the place of one that had their earlier requests.
-    pub are_under_way: bool,
-}
-
-/// Which of a worker's requests have been applied, so that one sent again is not applied again.
-#[derive(Default)]
-pub struct Session {
-    id: u64,
-    applied: u64,
-}
-
-impl Session {
-    /// Whether request `sequence` of the session `id` is new, and not the latest one repeated.
-    pub fn is_new(&self, id: u64, sequence: u64, rules: SessionRules) -> Result<bool, String> {
-        let due = match self.id {
-            known if known == id => self.applied,
-            known if known > id && rules.ascend => {
-                return Err("this worker has been replaced".into());
-            }
-            0 if rules.are_under_way => sequence,
-            _ => 0,
-        };
-        match due.checked_sub(sequence) {
-            Some(behind @ 0..=1) => Ok(behind == 0),
-            _ => Err(format!("the header's sequence is {sequence}, but this server expects {due}")),
-        }
-    }
-
-    pub fn note_applied(&mut self, id: u64, sequence: u64) {
-        *self = Self { id, applied: sequence + 1 };
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,6 +10,7 @@ mod push_pull;
 mod request;
 mod server;
 mod service;
+mod sessions;
 mod tables;
 
 pub use checkpoints::Share;

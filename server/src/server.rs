@@ -15,8 +15,9 @@ use sparsemill_store::{OptimizerStep, Table};
 use tokio::sync::watch;
 use tonic::Status;
 
-use crate::clock::{Progress, Session, SessionRules, StepClock};
+use crate::clock::{Progress, StepClock};
 use crate::request::{Pull, Push, Request};
+use crate::sessions::{SessionRules, Sessions};
 use crate::tables::{RowStorage, Tables, exhausted, lock};
 use crate::{limits, push_pull};
 
@@ -36,8 +37,7 @@ pub struct Server {
     job: JobIdentity,
     pub(crate) tables: Tables,
     pub(crate) is_restoring: AtomicBool,
-    /// By rank. Each is held while a request of that rank is applied.
-    sessions: Vec<Mutex<Session>>,
+    sessions: Mutex<Sessions>,
     clock: Mutex<StepClock<StepPart>>,
     applied: watch::Sender<Applied>,
     /// Requests, and the keys that they have pushed and pulled.
@@ -69,7 +69,7 @@ impl Server {
             job,
             tables: Tables::new(level, storage),
             is_restoring: job.is_replacement.into(),
-            sessions: (0..job.workers + job.helpers).map(|_| Mutex::default()).collect(),
+            sessions: Mutex::default(),
             clock: Mutex::new(StepClock::new(job.workers)),
             applied: watch::Sender::new(applied),
             counts: Default::default(),
@@ -164,11 +164,12 @@ impl Server {
         if session == 0 {
             self.apply(rank, request, call)?;
         } else {
-            let mut known = lock(&self.sessions[rank as usize])?;
             let rules = SessionRules {
                 ascend: self.job.incarnation != 0,
                 are_under_way: self.job.is_replacement,
             };
+            let known = lock(&self.sessions)?.get(rank, session, rules);
+            let mut known = lock(&known)?;
             if known.is_new(session, sequence, rules).map_err(Status::failed_precondition)? {
                 self.apply(rank, request, call)?;
                 known.note_applied(session, sequence);

@@ -3,15 +3,17 @@
 pub mod compare;
 pub mod daemons;
 pub mod data;
-mod defaults;
+pub mod defaults;
 mod device;
 pub mod doctor;
 pub mod eval;
+pub mod export;
 mod local_scheduler;
 mod output;
 pub mod predict;
 pub mod recommend;
 pub mod serve;
+pub mod serve_model;
 pub mod similar;
 pub mod status;
 pub mod train;

@@ -5,17 +5,23 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
 use serde_json::json;
 use sparsemill_core::files::AtomicWrite;
 use sparsemill_core::settings::{Holdout, Source};
 use sparsemill_core::{Failure, Result};
 use sparsemill_family::folder::{DESCRIPTION_FILE, SavedModel};
 
+use crate::answers::batches::TakeBatch;
 use crate::cli::Format;
 use crate::shutdown::Shutdown;
 use crate::{console, families, run_folder};
 
 const READ_BY_OTHERS: u32 = 0o004;
+/// A row group is written once it takes this much memory.
+const GROUP_BYTES: usize = 32 << 20;
 const NEEDS_FILE: &str = "--format parquet needs --out FILE";
 
 pub struct Output {
@@ -104,6 +110,39 @@ impl Output {
                 file.write_all(text.as_bytes()).map_err(|cause| Failure::writing(path, cause))?;
                 Ok(true)
             })
+        })
+    }
+
+    pub fn write_parquet<T>(
+        &self,
+        shutdown: &Shutdown,
+        fill: impl FnOnce(TakeBatch) -> Result<T>,
+    ) -> Result<T> {
+        self.write_file(shutdown, |file, path| {
+            let (failure, mut writer) = (|cause| Failure::writing(path, cause), None);
+            let filled = fill(&mut |batch| {
+                let writer = match &mut writer {
+                    Some(writer) => writer,
+                    None => {
+                        let properties = WriterProperties::builder()
+                            .set_compression(Compression::SNAPPY)
+                            .build();
+                        let file =
+                            file.try_clone().map_err(|cause| Failure::writing(path, cause))?;
+                        writer.insert(
+                            ArrowWriter::try_new(file, batch.schema(), Some(properties))
+                                .map_err(failure)?,
+                        )
+                    }
+                };
+                writer.write(&batch).map_err(failure)?;
+                if writer.memory_size() < GROUP_BYTES {
+                    Ok(())
+                } else {
+                    writer.flush().map_err(failure)
+                }
+            })?;
+            writer.map(ArrowWriter::close).transpose().map(|_| filled).map_err(failure)
         })
     }
 

@@ -1,9 +1,9 @@
 //! `sparsemill similar`.
 
 use sparsemill_core::{Failure, Result};
-use sparsemill_family::Subjects;
 
-use super::recommend::{Lister, name_some};
+use super::recommend::Lister;
+use crate::answers::{Subjects, name_some};
 use crate::cli::{Format, SimilarArgs};
 use crate::console;
 use crate::shutdown::Shutdown;
@@ -24,5 +24,5 @@ pub fn run(args: &SimilarArgs, shutdown: &Shutdown) -> Result<()> {
         }
         console::warn(problem);
     }
-    lister.answer(Subjects::Items(&items), &items, false).map(drop)
+    lister.answer(Subjects::Items(&items), false).map(drop)
 }

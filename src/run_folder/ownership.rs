@@ -21,9 +21,12 @@ use crate::{families, logging, token};
 const MARKER_FILE: &str = "sparsemill.run";
 /// The root of an empty volume has this folder.
 const VOLUME_FOLDER: &str = "lost+found";
+/// Where the Python package puts the data frames that a job is given, before the job starts.
+pub const FRAMES_FOLDER: &str = "frames";
 const MAX_METRICS_LINE_BYTES: u64 = 16 << 20;
 /// The files of a run, and the folders of which all the contents are its own.
-const OWN_NAMES: [&str; 19] = [
+const OWN_NAMES: [&str; 20] = [
+    FRAMES_FOLDER,
     CONFIG_FILE,
     REPORT_FILE,
     metrics::FILE,
@@ -57,6 +60,7 @@ pub fn check(run: &Path, given: &[&str]) -> Result<()> {
         name == VOLUME_FOLDER
             || given.iter().any(|given| name == given)
             || (name == logging::FOLDER && has_only_own_logs(run))
+            || (name == FRAMES_FOLDER && OwnFiles(is_name_of_frame).are_all_of(&run.join(name)))
             || (name == processes::CLUSTER_FILE
                 && run.join(name).is_file()
                 && !read_processes(run).is_empty())
@@ -105,6 +109,11 @@ pub fn unmark(run: &Path) {
 
 fn marker_of(run: &Path) -> PathBuf {
     run.join(logging::FOLDER).join(MARKER_FILE)
+}
+
+/// A frame is named after its setting.
+fn is_name_of_frame(name: &str) -> bool {
+    name.starts_with("data.") && name.ends_with(".arrow")
 }
 
 /// This holds on a machine that ran some of a job's processes without the scheduler's folder.

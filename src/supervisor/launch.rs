@@ -5,16 +5,12 @@ use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::{Failure, Result};
 
 use super::{Supervisor, mpirun};
 use crate::logging;
-
-/// The path is read once, since the system forgets it when an upgrade replaces the file.
-pub(super) static OWN_PATH: LazyLock<io::Result<PathBuf>> = LazyLock::new(std::env::current_exe);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Child {
@@ -86,9 +82,9 @@ impl Supervisor<'_> {
     /// This program and its arguments.
     fn program(&self, command: &str, flags: &[&str]) -> Result<Vec<OsString>> {
         let cannot = |cause: &io::Error| Failure::run(format!("cannot start a {command}: {cause}"));
-        let program = OWN_PATH.as_ref().map_err(cannot)?;
         let absolute = |path| std::path::absolute(path).map_err(|cause| cannot(&cause));
-        let mut words = vec![program.into(), command.into()];
+        let mut words = crate::program::words().map_err(cannot)?;
+        words.push(command.into());
         words.extend(["-c".into(), absolute(self.config)?.into()]);
         words.extend(["--out".into(), absolute(self.run)?.into(), "--supervised".into()]);
         words.extend(flags.iter().map(OsString::from));

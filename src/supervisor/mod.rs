@@ -37,7 +37,8 @@ pub struct Supervisor<'a> {
 impl Supervisor<'_> {
     /// Fails if the job needs MPI or `mpirun`, and they are missing.
     pub fn check_tools(cluster: &ClusterSettings) -> Result<()> {
-        std::sync::LazyLock::force(&launch::OWN_PATH);
+        // The path is noted now, before an upgrade can replace the file.
+        let _ = crate::program::words();
         let has_ranks = cluster.mode.uses_mpi() && cluster.launch.workers > 0;
         if has_ranks {
             sparsemill_collective::check_built()?;

@@ -111,9 +111,11 @@ impl Sandbox {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.folder.path()).stdin(Stdio::null());
         // No test may reach a real bucket.
-let of_aws = std::env::vars_os().map(|it| it.0).filter(|it| it.to_string_lossy().starts_with("AWS_"));
-of_aws.for_each(|name| _ = command.env_remove(name));
-command.env_remove("SPARSEMILL_TOKEN").envs(&self.variables).env_remove("SPARSEMILL_SIMD");
+        let of_aws = std::env::vars_os()
+            .map(|it| it.0)
+            .filter(|it| it.to_string_lossy().starts_with("AWS_"));
+        of_aws.for_each(|name| _ = command.env_remove(name));
+        command.env_remove("SPARSEMILL_TOKEN").envs(&self.variables).env_remove("SPARSEMILL_SIMD");
         command
     }
 

@@ -41,7 +41,7 @@ fn prefix() -> PathBuf {
 fn jobs() -> Vec<RawSettings> {
     let paths =
         std::fs::read_dir(project_file("configs")).unwrap().map(|entry| entry.unwrap().path());
-    let others = ["gowalla", "criteo", "frappe", "cora", "pubmed", "products", "sasrec"]
+    let others = ["gowalla", "criteo", "follow", "frappe", "cora", "pubmed", "products", "sasrec"]
         .map(|it| format!("{it}.yaml"));
     let examples = paths
         .filter(|path| !others.iter().any(|name| path.to_string_lossy().ends_with(name)))

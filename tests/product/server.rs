@@ -17,7 +17,7 @@ use tonic_reflection::pb::v1::{
     ServerReflectionRequest, server_reflection_request::MessageRequest,
 };
 
-use crate::harness::{DEADLINE, Running, Sandbox, number, python, values, wait_for};
+use crate::harness::{DEADLINE, Running, Sandbox, values, wait_for};
 
 const SERVICE: &str = "sparsemill.v1.ParameterServer";
 
@@ -391,20 +391,4 @@ fn health_and_reflection_answer() {
             assert!(answer.contains(expected), "{answer}");
         }
     });
-}
-
-#[test]
-#[cfg_attr(not(python), ignore = "SPARSEMILL_TEST_PYTHON is not set")]
-fn the_pytorch_example_trains_its_embeddings_on_real_servers() {
-    let sandbox = Sandbox::new();
-    let servers = [start(&sandbox, &[]), start(&sandbox, &[])];
-    let [first, second] =
-        servers.each_ref().map(|(server, address)| format!("{address}={}", token_file(server)));
-    let printed =
-        python(&sandbox, "examples/pytorch_embeddings.py", &[&first, &second]).succeeded().stdout;
-    let losses = Vec::from_iter(
-        printed.lines().map(|line| number(&line.rsplit(' ').next().unwrap().parse().unwrap())),
-    );
-    assert!(losses[0] > 0.6 && losses[losses.len() - 1] < 0.1, "{printed}");
-    assert!(servers.iter().all(|(server, _)| server.stderr().contains("created table \"words\"")));
 }

@@ -70,9 +70,16 @@ fn every_example_job_runs() {
             continue;
         }
         // The tests of click and graph models run these.
-        if ["criteo.yaml", "frappe.yaml", "cora.yaml", "pubmed.yaml", "ogbn-products.yaml"]
-            .iter()
-            .any(|name| job.ends_with(name))
+        if [
+            "criteo.yaml",
+            "follow.yaml",
+            "frappe.yaml",
+            "cora.yaml",
+            "pubmed.yaml",
+            "ogbn-products.yaml",
+        ]
+        .iter()
+        .any(|name| job.ends_with(name))
         {
             continue;
         }

@@ -10,6 +10,7 @@ mod gpu_ranks;
 mod layout;
 mod model;
 mod parameters;
+mod pooling;
 mod prefetch;
 mod remote;
 mod replicas;
@@ -29,9 +30,11 @@ pub use crate::model::{
     Table, TableKind,
 };
 pub use crate::parameters::{
-    BetweenSteps, CacheRules, CachedRows, Collective, NOT_PLACED, ParameterStore, Partners,
-    Placement, ReadOnlyCache, Resident, RowSource, WriteBack,
+    BetweenSteps, CacheRules, CachedRows, ClientCache, Collective, Lookup, NOT_PLACED,
+    ParameterStore, Partners, Placement, ReadOnlyCache, Resident, RowSource, TableClient,
+    WriteBack,
 };
+pub use crate::pooling::Bags;
 pub use crate::remote::{Contact, FRAMING_BYTES, GraphClient, Links, ServerClient, Transport};
 pub use crate::schedule::TrainStep;
 pub use crate::steps::{ActiveRange, SchedulerLink, sampled_steps};

@@ -261,7 +261,15 @@ fn value_writer<'a>(array: &'a dyn Array) -> Writer<'a> {
         let values = array.as_primitive::<T>();
         Box::new(move |row, out| {
             let value: f64 = values.value(row).into();
-            if !value.is_nan() {
+            // The quick way gives the same digits, where it needs no exponent.
+            if bits > 11 && (1e-4..1e7).contains(&value.abs()) {
+                let mut buffer = zmij::Buffer::new();
+                let digits = match bits {
+                    f32::MANTISSA_DIGITS => buffer.format_finite(value as f32),
+                    _ => buffer.format_finite(value),
+                };
+                out.extend_from_slice(digits.strip_suffix(".0").unwrap_or(digits).as_bytes());
+            } else if !value.is_nan() {
                 // Writing to memory cannot fail.
                 let _ = write!(out, "{}", values.value(row));
             }

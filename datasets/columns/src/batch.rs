@@ -115,6 +115,18 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// Adds a row that comes from no file.
+    pub fn push_row(&mut self, cells: impl Iterator<Item = impl AsRef<str>>) {
+        let first = self.cells.len();
+        for cell in cells {
+            let start = self.bytes.len();
+            self.bytes.extend_from_slice(cell.as_ref().as_bytes());
+            self.cells.push(Span::new(start, self.bytes.len(), Kind::Text));
+        }
+        self.end_row(first);
+        self.lines += 1;
+    }
+
     #[inline]
     pub fn rows(&self) -> usize {
         self.rows.len()

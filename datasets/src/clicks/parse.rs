@@ -100,6 +100,24 @@ impl<'a> Parser<'a> {
         Ok(parser)
     }
 
+    /// For rows whose cells are the features, in their order.
+    pub fn of_features(schema: &'a Schema) -> Self {
+        let mut places = 0..;
+        let numeric = places.by_ref().take(schema.numeric.len()).map(|at| (at, false)).collect();
+        let keyed = schema.features().skip(schema.numeric.len()).map(seed_of);
+        let mut categorical = Vec::from_iter(places.zip(keyed));
+        let multi = categorical.split_off(schema.categorical.len());
+        Self {
+            schema,
+            numeric,
+            categorical,
+            multi,
+            label: None,
+            positives: None,
+            filters: Vec::new(),
+        }
+    }
+
     /// A column that does not show its mark has that of the others, or else the one that goes with
     /// the separator: semicolons are there to leave the comma to the numbers.
     fn find_decimal_marks(&mut self, table: &Table) -> Result<(), DataError> {

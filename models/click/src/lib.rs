@@ -11,6 +11,7 @@ mod first_weights;
 mod job;
 mod metrics;
 mod network;
+mod onnx;
 mod predictor;
 mod sample;
 mod saved;
@@ -120,5 +121,9 @@ impl Family for Click {
 
     fn predictor(&self, model: &SavedModel) -> Result<Box<dyn Predictor>> {
         Ok(Box::new(predictor::LoadedModel::new(Saved::open(model)?)?))
+    }
+
+    fn onnx(&self, model: &SavedModel) -> Result<sparsemill_family::onnx::Graph> {
+        onnx::graph(&Saved::open(model)?)
     }
 }

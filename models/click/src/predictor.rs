@@ -1,11 +1,11 @@
-//! A saved model in memory, for `predict` and `eval`.
+//! A saved model in memory, to be evaluated or asked.
 
 use std::sync::{Mutex, PoisonError};
 
 use sparsemill_core::settings::DataSettings;
-use sparsemill_core::{Notice, Result, machine};
-use sparsemill_datasets::clicks::{Row, for_each_unlabelled};
-use sparsemill_family::Predictor;
+use sparsemill_core::{Failure, Notice, Result, machine};
+use sparsemill_datasets::clicks::{Record, Row, for_each_record, for_each_unlabelled};
+use sparsemill_family::{Names, Predictor, TakeVectors, Vectors};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_store::tensors::ReadRows;
 use sparsemill_store::{KeyIndex, Slab};
@@ -13,7 +13,7 @@ use sparsemill_store::{KeyIndex, Slab};
 use crate::architecture::DENSE;
 use crate::batch::Encoder;
 use crate::evaluation::Scorer;
-use crate::saved::Saved;
+use crate::saved::{RUN_ROWS, Saved};
 
 /// The first rows of each batch are searched for values that the model does not know.
 const CHECKED_ROWS: usize = 64;
@@ -41,6 +41,13 @@ impl LoadedModel {
             repeated.map_or(Ok(()), |&key| Err(saved.repeated_key(key)))
         })?;
         Ok(Self { dense: saved.dense()?, saved, index, rows })
+    }
+
+    fn probabilities(&self, scorer: &mut Scorer) -> Result<Vec<f64>> {
+        scorer.index();
+        let weights = self.weights_of(scorer.keys());
+        let logits = scorer.logits(&self.saved.architecture, [&weights, &self.dense])?;
+        Ok(logits.into_iter().map(|logit| 1.0 / (1.0 + libm::exp(-logit))).collect())
     }
 
     /// A key that the model does not have gives zeros.
@@ -97,12 +104,9 @@ impl Predictor for LoadedModel {
                 }
                 encoder.append(row, &mut scorer.batch);
             }
-            scorer.index();
-            let logits =
-                scorer.logits(architecture, [&self.weights_of(scorer.keys()), &self.dense]);
+            let probabilities = self.probabilities(&mut scorer);
             spare().push(scorer);
-            let probability = |logit: f64| 1.0 / (1.0 + libm::exp(-logit));
-            logits.map(|all| (Vec::from_iter(all.into_iter().map(probability)), unseen))
+            probabilities.map(|all| (all, unseen))
         };
         let (mut checked, mut unseen) = (0, vec![0; schema.categorical.len()]);
         let mut notices = for_each_unlabelled(data, schema, score, |scored| {
@@ -119,5 +123,41 @@ impl Predictor for LoadedModel {
             }
         }
         Ok(notices)
+    }
+
+    fn predict_records(
+        &self,
+        requests: &[&[Record]],
+        level: SimdLevel,
+    ) -> Result<Vec<Result<Vec<f64>>>> {
+        let schema = &self.saved.description.features;
+        let (encoder, mut scorer) =
+            (Encoder::new(schema, &self.saved.architecture), Scorer::new(level));
+        scorer.batch.clear();
+        let counts = Vec::from_iter(requests.iter().map(|records| {
+            for_each_record(schema, records, |row| encoder.append(row, &mut scorer.batch))
+                .map(|()| records.len())
+        }));
+        let is_empty = scorer.batch.labels.is_empty();
+        let mut all =
+            if is_empty { Vec::new() } else { self.probabilities(&mut scorer)? }.into_iter();
+        Ok(counts
+            .into_iter()
+            .map(|count| Ok(all.by_ref().take(count.map_err(Failure::input)?).collect()))
+            .collect())
+    }
+
+    fn vectors(&self, take: TakeVectors) -> Result<()> {
+        let width = self.saved.architecture.row_width();
+        let parts = (self.index.count() as u64).div_ceil(RUN_ROWS).max(1);
+        (0..parts).try_for_each(|part| {
+            let keys = Vec::from_iter(self.index.part(part, parts));
+            take(Vectors {
+                names: Names::Keys(&keys),
+                width,
+                values: &self.weights_of(&keys),
+                biases: None,
+            })
+        })
     }
 }

@@ -22,7 +22,7 @@ pub const FILES: [&str; 3] = [DESCRIPTION_FILE, WEIGHTS_FILE, KEYS_FILE];
 pub const EMBEDDING_NAME: &str = "embedding";
 const KEYS_NAME: &str = "keys";
 /// About how many rows are written or read at once.
-const RUN_ROWS: u64 = 1 << 15;
+pub const RUN_ROWS: u64 = 1 << 15;
 
 /// The family's own fields of `model.json`.
 #[derive(Serialize, Deserialize)]

@@ -2,12 +2,12 @@
 //! write. A family is one crate beside this one, and one line in `src/families.rs`.
 #![doc(hidden)]
 
+mod answers;
 mod data;
 pub mod folder;
 mod gpu_check;
+pub mod onnx;
 
-use std::collections::HashMap;
-use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -20,8 +20,12 @@ use sparsemill_datasets::{Dataset, Observer, is_given_split};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_worker::{Engine, Model, Worker};
 
+pub use crate::answers::{
+    Catalogue, GraphJob, Names, Predictor, Query, Ranked, Recommender, Side, Subject, TakeLabels,
+    TakeVectors, Vectors,
+};
 pub use crate::data::Data;
-use crate::folder::{Ids, SavedModel};
+use crate::folder::SavedModel;
 pub use crate::gpu_check::{GpuCheck, SendFinding};
 
 pub trait Family: Sync {
@@ -93,10 +97,27 @@ pub trait Family: Sync {
     fn label_nodes(
         &self,
         model: &SavedModel,
-        _: (&Settings, SimdLevel, &dyn Observer),
+        _: GraphJob,
         _take: TakeLabels,
     ) -> Result<Vec<Notice>> {
         Err(Failure::input(format!("{} is no graph model", model.folder().display())))
+    }
+
+    /// The same for the nodes' vectors.
+    fn embed_nodes(
+        &self,
+        model: &SavedModel,
+        _: GraphJob,
+        _take: TakeVectors,
+    ) -> Result<Vec<Notice>> {
+        Err(Failure::input(format!("{} is no graph model", model.folder().display())))
+    }
+
+    fn onnx(&self, model: &SavedModel) -> Result<onnx::Graph> {
+        Err(Failure::input(format!(
+            "{} has no form in ONNX, which is for NCF's kinds and the click models; use --format parquet for its vectors",
+            model.folder().display()
+        )))
     }
 }
 
@@ -166,61 +187,3 @@ pub trait Host {
 
     fn choose_device(&self, request: &GpuRequest, threads: usize) -> Result<Engine>;
 }
-
-/// Items by their rows, each with its score, best first.
-pub type Ranked = Vec<(u32, f64)>;
-
-/// Whom items are ranked for. Each gets one answer.
-#[derive(Clone, Copy)]
-pub enum Subjects<'a> {
-    /// By their ids. One whom the model does not know gets popular items.
-    Users(&'a [&'a str]),
-    /// The rows of a visitor's items, oldest first, with any repeats. With none, the visitor gets popular items.
-    Visitor(&'a [u32]),
-    /// By their ids. Each gets the items that are most like it, or none if it is not known.
-    Items(&'a [&'a str]),
-}
-
-#[derive(Clone, Copy)]
-pub struct Offer<'a> {
-    /// The rows of the items that may be recommended, ascending.
-    pub items: &'a [u32],
-    pub k: usize,
-    pub includes_seen: bool,
-}
-
-/// Takes a run of the subjects, and returns their best items. It has one thread's kernels and buffers.
-pub type RankSome<'a> = Box<dyn FnMut(Range<usize>) -> Result<Vec<Ranked>> + Send + 'a>;
-
-/// Answers from a saved model.
-pub trait Recommender: Sync {
-    /// Of the users, and of the items.
-    fn ids(&self) -> &[Ids; 2];
-
-    /// By item id; empty if the data had none.
-    fn titles(&self) -> &HashMap<String, String>;
-
-    /// One for each of `threads`.
-    fn rankers<'a>(
-        &'a self,
-        subjects: Subjects<'a>,
-        offer: Offer<'a>,
-        level: SimdLevel,
-        threads: usize,
-    ) -> Vec<RankSome<'a>>;
-}
-
-/// Scores the rows of a table with a saved model.
-pub trait Predictor {
-    /// Gives `take` the probability of each row of the source, in order, for as long as it says yes.
-    /// Returns its remarks on those rows.
-    fn predict(
-        &self,
-        data: &DataSettings,
-        level: SimdLevel,
-        take: &mut dyn FnMut(&[f64]) -> Result<bool>,
-    ) -> Result<Vec<Notice>>;
-}
-
-/// Takes some nodes' ids, each with its label, and returns whether to go on.
-pub type TakeLabels<'a> = &'a mut dyn FnMut(&[[&str; 2]]) -> Result<bool>;

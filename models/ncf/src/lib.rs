@@ -8,6 +8,7 @@ mod doctor;
 pub mod gpu;
 mod job;
 mod model;
+mod onnx;
 pub mod pipeline;
 pub mod reference;
 pub mod regularizers;
@@ -100,10 +101,22 @@ impl Family for Ncf {
     }
 
     fn recommender(&self, model: &SavedModel, threads: usize) -> Result<Box<dyn Recommender>> {
-        let saved = SavedRecommender::new(model)?;
-        let shape = NcfSettings::of(&model.settings(&[SCHEMA])?.resolve()?)?.shape;
-        let tables = saved::read_tables(&saved, &shape, threads)?;
-        saved.check_finite(&tables)?;
+        let (saved, shape, tables) = read_model(model, threads)?;
         sparsemill_ranking::recommender(saved, NcfScorer::new(&shape, tables))
     }
+
+    fn onnx(&self, model: &SavedModel) -> Result<sparsemill_family::onnx::Graph> {
+        read_model(model, 0).map(|(_, shape, tables)| onnx::graph(&shape, &tables))
+    }
+}
+
+fn read_model(
+    model: &SavedModel,
+    threads: usize,
+) -> Result<(SavedRecommender<'_>, shape::Shape, [Vec<f32>; shape::TABLES])> {
+    let saved = SavedRecommender::new(model)?;
+    let shape = NcfSettings::of(&model.settings(&[SCHEMA])?.resolve()?)?.shape;
+    let tables = saved::read_tables(&saved, &shape, threads)?;
+    saved.check_finite(&tables)?;
+    Ok((saved, shape, tables))
 }

@@ -58,6 +58,11 @@ impl Scorer for NcfScorer {
         Rows::new(&tables[ITEMS], shape.embedding_width(), shape.row_width())
     }
 
+    fn user_rows(&self) -> Option<Rows<'_>> {
+        let Weights { shape, tables, .. } = &self.0;
+        Some(Rows::new(&tables[USERS], shape.embedding_width(), shape.row_width()))
+    }
+
     fn scores_visitors(&self) -> bool {
         false
     }

@@ -158,7 +158,7 @@ impl<'a> Evaluation<'a> {
         team: &mut Team,
     ) -> Counts {
         let (items, k) = (self.data.items(), self.eval.largest_k());
-        let prepare = || Catalogue::new(model, items as usize, Vec::from_iter(0..items), k);
+        let prepare = || Catalogue::new(model, items as usize, Vec::from_iter(0..items));
         let catalogue = self.ranks_all().then(|| self.catalogue.get_or_init(prepare));
         let block_len = Ranker::block_len(if self.ranks_all() { k } else { self.list_len() });
         let (users, mut recorders) = (self.users_in(users), self.recorders(team.threads()));
@@ -170,7 +170,7 @@ impl<'a> Evaluation<'a> {
                 let requests = Vec::from_iter(
                     block.iter().map(|&user| recorder.request(user, model.reads_repeats())),
                 );
-                ranker.score(&requests, catalogue, |at, items, scores| {
+                ranker.score(&requests, (catalogue, k), |at, items, scores| {
                     recorder.record_scores(block[at], items, scores);
                 });
             }

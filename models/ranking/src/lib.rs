@@ -3,6 +3,7 @@
 #![doc(hidden)]
 
 mod candidates;
+mod catalogue;
 mod evaluation;
 mod item_set;
 mod job;

@@ -96,6 +96,11 @@ pub trait Scorer: Sync {
     /// The rows whose cosine says how alike two items are.
     fn item_rows(&self) -> Rows<'_>;
 
+    /// Those of a model that has learned a row for each user.
+    fn user_rows(&self) -> Option<Rows<'_>> {
+        None
+    }
+
     /// If not, a visitor gets the items that are most like their own.
     fn scores_visitors(&self) -> bool {
         true

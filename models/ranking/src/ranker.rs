@@ -20,16 +20,14 @@ pub struct Catalogue {
     /// For each of the model's items, its place in `offered`.
     places: Vec<u32>,
     panels: Option<Panels>,
-    /// How many of the best are wanted.
-    k: usize,
 }
 
 impl Catalogue {
-    pub fn new(model: &dyn Scorer, items: usize, offered: Vec<u32>, k: usize) -> Self {
+    pub fn new(model: &dyn Scorer, items: usize, offered: Vec<u32>) -> Self {
         let mut places = vec![NOT_OFFERED; items];
         (0..).zip(&offered).for_each(|(place, &item)| places[item as usize] = place);
         let panels = model.vectors().map(|vectors| Panels::new(vectors.items(), &offered));
-        Self { k: k.min(offered.len()), offered, places, panels }
+        Self { offered, places, panels }
     }
 }
 
@@ -45,7 +43,7 @@ pub struct Request {
 }
 
 impl Request {
-    fn query(&self) -> Query<'_> {
+    pub fn query(&self) -> Query<'_> {
         Query { user: self.user, history: &self.history, weights: self.weights.as_deref() }
     }
 }
@@ -81,11 +79,11 @@ impl<'a> Ranker<'a> {
     }
 
     /// Gives `take` each request's number, and items with their scores: those that it lists, and
-    /// then some of `catalogue`, among which are its best.
+    /// then some of `catalogue`, among which are its `k` best.
     pub fn score(
         &mut self,
         requests: &[Request],
-        catalogue: Option<&Catalogue>,
+        (catalogue, k): (Option<&Catalogue>, usize),
         mut take: impl FnMut(usize, &[u32], &[f32]),
     ) {
         let Self { vectors, score_list, users, search, lists, items, scores } = self;
@@ -107,8 +105,8 @@ impl<'a> Ranker<'a> {
                 excluded.reverse();
             }
         }
-        if let Some(Catalogue { panels: Some(panels), k, .. }) = catalogue {
-            search.fill(lists, users, panels, k + SPARE_ITEMS);
+        if let Some(Catalogue { panels: Some(panels), offered, .. }) = catalogue {
+            search.fill(lists, users, panels, k.min(offered.len()) + SPARE_ITEMS);
         }
         for (at, (request, list)) in requests.iter().zip(lists).enumerate() {
             items.clone_from(&request.listed);

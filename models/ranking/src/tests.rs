@@ -53,30 +53,38 @@ fn the_product_finds_what_a_whole_sort_does() {
             excluded: (0..user * 40).map(|at| stream.below(at.into(), items as u32)).collect(),
             ..Request::default()
         }));
-        let catalogue = Catalogue::new(&model, items, offered.clone(), k);
+        let catalogue = Catalogue::new(&model, items, offered.clone());
         for level in SimdLevel::available() {
             let mut answered = 0;
-            Ranker::new(&model, level).score(&requests, Some(&catalogue), |at, found, scores| {
-                let mut user = vec![0.0; width];
-                model.user_vector(
-                    Query { user: Some(at as u32), history: &[], weights: None },
-                    &mut user,
-                );
-                let score = |item| {
-                    user.iter()
-                        .zip(model.0.row(item))
-                        .fold(model.0.bias(item), |sum, (a, b)| sum + a * b)
-                };
-                let left = offered.iter().filter(|item| !requests[at].excluded.contains(item));
-                let mut sorted = Vec::from_iter(left.map(|&item| (item, f64::from(score(item)))));
-                sorted.sort_by_key(|&(item, score)| (-score as i64, item));
-                sorted.truncate(k);
-                assert_eq!(
-                    top_k(found.iter().zip(scores).map(|(&item, &score)| (item, score.into())), k),
-                    sorted
-                );
-                answered += 1;
-            });
+            Ranker::new(&model, level).score(
+                &requests,
+                (Some(&catalogue), k),
+                |at, found, scores| {
+                    let mut user = vec![0.0; width];
+                    model.user_vector(
+                        Query { user: Some(at as u32), history: &[], weights: None },
+                        &mut user,
+                    );
+                    let score = |item| {
+                        user.iter()
+                            .zip(model.0.row(item))
+                            .fold(model.0.bias(item), |sum, (a, b)| sum + a * b)
+                    };
+                    let left = offered.iter().filter(|item| !requests[at].excluded.contains(item));
+                    let mut sorted =
+                        Vec::from_iter(left.map(|&item| (item, f64::from(score(item)))));
+                    sorted.sort_by_key(|&(item, score)| (-score as i64, item));
+                    sorted.truncate(k);
+                    assert_eq!(
+                        top_k(
+                            found.iter().zip(scores).map(|(&item, &score)| (item, score.into())),
+                            k
+                        ),
+                        sorted
+                    );
+                    answered += 1;
+                },
+            );
             assert_eq!(answered, requests.len());
         }
     }

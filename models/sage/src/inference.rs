@@ -43,8 +43,21 @@ struct Pass<'a> {
 /// many of the nodes have no learned row.
 pub fn classify(
     (model, graph): (&Saved, &Graph),
-    (level, team): (SimdLevel, &mut Team),
+    threads: (SimdLevel, &mut Team),
     mut take: impl FnMut(Range<u32>, &[u32]) -> Result<bool>,
+) -> Result<u32> {
+    let layers = model.network.layers.len();
+    compute((model, graph), threads, layers, |nodes, logits, classes| {
+        take(nodes, &best_classes(logits, classes)?)
+    })
+}
+
+/// The same for the outputs of the first `layers` layers, which `take` gets with their width.
+pub fn compute(
+    (model, graph): (&Saved, &Graph),
+    (level, team): (SimdLevel, &mut Team),
+    layers: usize,
+    mut take: impl FnMut(Range<u32>, &[f64], usize) -> Result<bool>,
 ) -> Result<u32> {
     model.check_features(graph)?;
     let (network, parts, dense) = (&model.network, &graph.load_all()?, &model.dense()?);
@@ -58,12 +71,12 @@ pub fn classify(
     };
     let (threads, chunks) =
         (&mut Vec::from_iter((0..team.threads()).map(thread)), chunks_of(graph, parts));
-    for (at, &shape) in network.layers.iter().enumerate() {
+    for (at, &shape) in network.layers[..layers].iter().enumerate() {
         let (dense, scaling) = ((&dense[..], network.dense_size()[1]), &model.description.features);
         let rectifies = at + 1 < network.layers.len();
         let pass =
             Pass { parts, shape, dense, earlier: earlier.as_ref(), scaling, rectifies, level };
-        let mut outputs = rectifies.then(|| ScratchRows::new(shape.outputs)).transpose()?;
+        let mut outputs = (at + 1 < layers).then(|| ScratchRows::new(shape.outputs)).transpose()?;
         for chunks in chunks.chunks(threads.len()) {
             team.each(threads, |at, thread| {
                 thread.outputs = chunks
@@ -76,7 +89,7 @@ pub fn classify(
                     Some(file) => {
                         file.append(&Vec::from_iter(values.into_iter().map(|it| it as f32)))?
                     }
-                    None if take(nodes.clone(), &best_classes(&values, shape.outputs)?)? => {}
+                    None if take(nodes.clone(), &values, shape.outputs)? => {}
                     None => return Ok(unknown),
                 }
             }

@@ -31,8 +31,10 @@ use sparsemill_cuda::{CheckedGpu, Gpu, GpuRequest};
 use sparsemill_datasets::graphs::Graph;
 use sparsemill_datasets::{DatasetLoader, Observer};
 use sparsemill_family::folder::SavedModel;
-use sparsemill_family::{Family, GpuCheck, SearchSpace, TakeLabels, Workload};
-use sparsemill_kernels::{SimdLevel, Team};
+use sparsemill_family::{
+    Family, GpuCheck, GraphJob, Names, SearchSpace, TakeLabels, TakeVectors, Vectors, Workload,
+};
+use sparsemill_kernels::Team;
 
 use crate::job::Job;
 use crate::saved::{FILES, Saved};
@@ -108,19 +110,50 @@ impl Family for Sage {
     fn label_nodes(
         &self,
         model: &SavedModel,
-        (settings, level, observer): (&Settings, SimdLevel, &dyn Observer),
+        job: GraphJob,
         take: TakeLabels,
     ) -> Result<Vec<Notice>> {
-        let model = &Saved::open(model.folder())?;
-        let graph = &DatasetLoader::from_env().open_graph(&settings.data, 1, observer)?;
-        let team = &mut Team::new(settings.train.threads_among(1))?;
-        let unknown = inference::classify((model, graph), (level, team), |nodes, classes| {
-            let label =
-                |(node, &class): (u32, &u32)| [graph.id(node), model.classes.id(class as usize)];
-            take(&Vec::from_iter(nodes.zip(classes).map(label)))
-        })?;
+        let (model, graph, mut team) = open_for_inference(model, job)?;
+        let unknown =
+            inference::classify((&model, &graph), (job.1, &mut team), |nodes, classes| {
+                let label = |(node, &class): (u32, &u32)| {
+                    [graph.id(node), model.classes.id(class as usize)]
+                };
+                take(&Vec::from_iter(nodes.zip(classes).map(label)))
+            })?;
         Ok(Vec::from_iter(unknown_nodes(unknown)))
     }
+
+    /// A node's vector is the output of the last hidden layer, or with none its logits.
+    fn embed_nodes(
+        &self,
+        model: &SavedModel,
+        job: GraphJob,
+        take: TakeVectors,
+    ) -> Result<Vec<Notice>> {
+        let (model, graph, mut team) = open_for_inference(model, job)?;
+        let layers = (model.network.layers.len() - 1).max(1);
+        let unknown = inference::compute(
+            (&model, &graph),
+            (job.1, &mut team),
+            layers,
+            |nodes, values, width| {
+                let names = Names::Ids(nodes.map(|node| graph.id(node)).collect());
+                let values = &Vec::from_iter(values.iter().map(|&value| value as f32));
+                take(Vectors { names, width, values, biases: None }).map(|()| true)
+            },
+        )?;
+        Ok(Vec::from_iter(unknown_nodes(unknown)))
+    }
+}
+
+fn open_for_inference(
+    model: &SavedModel,
+    (settings, _, observer): GraphJob,
+) -> Result<(Saved, sparsemill_datasets::graphs::Graph, Team)> {
+    let model = Saved::open(model.folder())?;
+    let graph = DatasetLoader::from_env().open_graph(&settings.data, 1, observer)?;
+    Ok((model, graph, Team::new(settings.train.threads_among(1))?))
 }
 
 fn unknown_nodes(count: u32) -> Option<Notice> {

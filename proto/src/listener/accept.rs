@@ -10,9 +10,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
+use super::ServiceKind;
 use super::connection::{Anonymous, Connection};
 
 const MAX_ANONYMOUS: usize = 128;
+const MAX_HTTP_CONNECTIONS: usize = 4096;
 const PAUSE: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -28,16 +30,25 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(listener: std::net::TcpListener, share_of_files: f64) -> io::Result<Self> {
+    pub fn new(listener: std::net::TcpListener, kind: ServiceKind) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let max_descriptors = raise_descriptor_limit();
-        let max_connections = ((max_descriptors as f64 * share_of_files) as usize).max(2);
+        let max_connections = match kind {
+            ServiceKind::Grpc => max_descriptors / 4 * 3,
+            ServiceKind::Metrics => max_descriptors / 10,
+            ServiceKind::Http => (max_descriptors / 4 * 3).min(MAX_HTTP_CONNECTIONS),
+        };
+        let max_connections = max_connections.max(2);
+        let max_anonymous = match kind {
+            ServiceKind::Http => max_connections / 2,
+            _ => (max_connections / 6).clamp(1, MAX_ANONYMOUS),
+        };
         Ok(Self {
             address: listener.local_addr()?,
             listener: listener.try_into()?,
             max_descriptors,
             max_connections,
-            anonymous: Anonymous::new((max_connections / 6).clamp(1, MAX_ANONYMOUS)),
+            anonymous: Anonymous::new(max_anonymous),
             tasks: JoinSet::new(),
             warned_at: None,
         })

@@ -43,24 +43,33 @@ pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 /// A connection is dropped once its other end has not answered a ping for this long.
 const PING_TIMEOUT: Duration = Duration::from_secs(600);
 const STREAMS_PER_CONNECTION: u32 = 256;
+/// What a connection for plain HTTP may buffer, and so the most for a request's headers.
+const HTTP_BUFFER_BYTES: u32 = 64 << 10;
 
 /// What a listener serves.
 pub struct Service {
     pub routes: Routes,
     /// Prefixes of the paths that need no token. Their handlers must take only small requests.
     pub open_paths: &'static [&'static str],
-    pub takes_http1: bool,
-    /// The most of the process's open files that its connections may take.
-    pub share_of_files: f64,
+    pub kind: ServiceKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ServiceKind {
+    Grpc,
+    /// A page beside a process's main work.
+    Metrics,
+    /// Small requests from many callers, who may open their connections ahead of need.
+    Http,
 }
 
 /// Serves until it is dropped.
 pub async fn serve(listener: TcpListener, service: Service, access: Access) -> Result<()> {
-    let acceptor = Acceptor::new(listener, service.share_of_files)
+    let acceptor = Acceptor::new(listener, service.kind)
         .map_err(|cause| Failure::run(format!("cannot accept connections: {cause}")))?;
     let memory_bytes = machine::memory_bytes().map_or(usize::MAX, |bytes| bytes as usize);
     let listener = Arc::new(Listener {
-        http: http_settings(service.takes_http1),
+        http: http_settings(service.kind),
         routes: service.routes.prepare(),
         open_paths: service.open_paths,
         access,
@@ -72,7 +81,7 @@ pub async fn serve(listener: TcpListener, service: Service, access: Access) -> R
     Ok(())
 }
 
-fn http_settings(takes_http1: bool) -> auto::Builder<TokioExecutor> {
+fn http_settings(kind: ServiceKind) -> auto::Builder<TokioExecutor> {
     let mut http = auto::Builder::new(TokioExecutor::new());
     // With a timer, an HTTP/1 request's headers have a deadline.
     http.http1().timer(TokioTimer::new());
@@ -80,11 +89,17 @@ fn http_settings(takes_http1: bool) -> auto::Builder<TokioExecutor> {
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_TIMEOUT)
         .keep_alive_timeout(PING_TIMEOUT)
-        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .max_concurrent_streams(STREAMS_PER_CONNECTION);
+    if kind != ServiceKind::Grpc {
+        http.http1().max_buf_size(HTTP_BUFFER_BYTES as usize);
+        http.http2().initial_connection_window_size(HTTP_BUFFER_BYTES);
+        return http;
+    }
+    http.http2()
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES);
-    if takes_http1 { http } else { http.http2_only() }
+    http.http2_only()
 }
 
 struct Listener {

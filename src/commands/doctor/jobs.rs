@@ -12,7 +12,7 @@ use sparsemill_core::{Failure, Result};
 use sparsemill_cuda::check::{Differences, difference};
 
 use super::check::{Check, cache_folder, send_differences};
-use super::subprocess::{lines_of, own_program, relay, spawn_with_output};
+use super::subprocess::{lines_of, relay, spawn_with_output};
 use super::survey::CUBLAS;
 use crate::families;
 use crate::run_folder::read_metrics;
@@ -238,7 +238,7 @@ impl Job {
 
     /// Starts or resumes `run`, and returns what it printed. It gets `stop` after its first epoch.
     fn run(&self, run: &str, changes: &[&str], mut stop: Option<Signal>) -> Result<String> {
-        let (mut command, folder) = (own_program(), self.folder.join(run));
+        let (mut command, folder) = (crate::program::command(), self.folder.join(run));
         command.args(["train", "--resume", "--data"]).arg(self.data()).arg("--out").arg(&folder);
         let settings =
             [TRAINING].iter().chain(self.subject.settings).chain(self.settings).chain(changes);

@@ -45,13 +45,6 @@ pub enum ChildOutput {
     Output(String),
 }
 
-/// This program, even if its file has been replaced since it started.
-pub fn own_program() -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("sparsemill");
-    command
-}
-
 /// Returns the task's own result, or fails if the process crashed, outlasted `deadline` or was
 /// cancelled. Either way, the process and all that it has started are ended.
 pub fn run(
@@ -86,7 +79,7 @@ pub fn run(
 }
 
 fn start(task: &Task) -> io::Result<(Child, Receiver<String>)> {
-    let mut command = own_program();
+    let mut command = crate::program::command();
     if let Task::NcclRank { .. } = task {
         // As in a job on one machine, NCCL stays on loopback. Its log shows where a hang began.
         mpirun::prefer(&mut command, &[("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_DEBUG", "INFO")]);

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use serde_json::Value;
 use sparsemill_core::text::{csv_cell, escape_json_controls, printable};
 
-use super::listing::{Answer, Listing};
+use crate::answers::{Answer, Listing};
 use crate::cli::Format;
 
 /// A longer id pushes the rest of its own line along.
@@ -29,7 +29,7 @@ impl<'a> Printer<'a> {
         };
         let items = listing.items();
         let widths = [
-            width(&mut listing.ids.iter().copied().chain(listing.column())),
+            width(&mut listing.ids().iter().copied().chain(listing.column())),
             width(&mut (0..items.count()).map(|row| items.id(row))),
         ];
         Self { format, listing, widths, around_score: vec![OnceLock::new(); items.count()] }

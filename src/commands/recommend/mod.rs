@@ -1,20 +1,18 @@
 //! `sparsemill recommend`, and what `similar` shares with it.
 
 mod formats;
-mod listing;
-mod parquet_file;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use sparsemill_core::{Failure, Result, machine};
 use sparsemill_datasets::read_id_list;
 use sparsemill_family::folder::Ids;
-use sparsemill_family::{Offer, Recommender, Subjects};
+use sparsemill_family::{Catalogue, Recommender};
 
 use self::formats::Printer;
-use self::listing::{Answer, Listing};
-use self::parquet_file::ParquetFile;
 use super::output::Output;
+use crate::answers::{Answer, Listing, Subjects, batches, name_some, rows_of};
 use crate::cli::{Format, ListArgs, RecommendArgs};
 use crate::shutdown::Shutdown;
 use crate::{console, families, memory};
@@ -32,14 +30,14 @@ pub fn run(args: &RecommendArgs, shutdown: &Shutdown) -> Result<()> {
         true => Vec::from_iter(known.iter()),
         false => args.user.iter().chain(listed.iter().flatten()).map(String::as_str).collect(),
     };
-    let short_lists = lister.answer(Subjects::Users(&users), &users, args.include_seen)?;
+    let short_lists = lister.answer(Subjects::Users(&users), args.include_seen)?;
     remark(&users, known, short_lists, args.list.k);
     Ok(())
 }
 
 fn for_visitor(args: &RecommendArgs, lister: &Lister) -> Result<()> {
     let ([_, items], ids) = (lister.recommender.ids(), args.history.iter().map(String::as_str));
-    let history = Vec::from_iter(ids.clone().filter_map(|id| Some(items.row_of(id)? as u32)));
+    let history = rows_of(items, &args.history);
     let unknown = Vec::from_iter(ids.filter(|id| items.row_of(id).is_none()));
     if !unknown.is_empty() {
         let outcome = match history.is_empty() {
@@ -51,20 +49,13 @@ fn for_visitor(args: &RecommendArgs, lister: &Lister) -> Result<()> {
             name_some(&unknown)
         ));
     }
-    lister.answer(Subjects::Visitor(&history), &[""], args.include_seen).map(drop)
-}
-
-/// Quotes the first few of `ids`, and counts the rest.
-pub fn name_some(ids: &[&str]) -> String {
-    const NAMED: usize = 10;
-    let named = Vec::from_iter(ids.iter().take(NAMED).map(|id| format!("{id:?}"))).join(", ");
-    if ids.len() > NAMED { format!("{named} and {} more", ids.len() - NAMED) } else { named }
+    lister.answer(Subjects::Visitor(&history), args.include_seen).map(drop)
 }
 
 /// A saved model, with the items that it may offer and the place where its answers go.
 pub struct Lister<'a> {
-    pub recommender: Box<dyn Recommender>,
-    offered: Vec<u32>,
+    pub recommender: Arc<dyn Recommender>,
+    catalogue: Box<dyn Catalogue>,
     k: usize,
     output: Output,
     shutdown: &'a Shutdown,
@@ -84,8 +75,8 @@ impl<'a> Lister<'a> {
         let lists = [input, args.allow.as_deref(), args.exclude.as_deref()].into_iter().flatten();
         let output =
             Output::new((args.format, args.out.as_deref()), usual, &model, &Vec::from_iter(lists))?;
-        let recommender =
-            families::of(&settings).recommender(&model, machine::cores().min(most_answers))?;
+        let recommender: Arc<dyn Recommender> =
+            families::of(&settings).recommender(&model, machine::cores().min(most_answers))?.into();
         let [_, items] = recommender.ids();
         let mut offered = Vec::from_iter(0..items.count() as u32);
         for (file, is_allowed) in [(&args.allow, true), (&args.exclude, false)] {
@@ -99,21 +90,18 @@ impl<'a> Lister<'a> {
                 "--allow and --exclude leave no item to recommend; check their ids",
             ));
         }
-        Ok(Self { recommender, offered, k: args.k as usize, output, shutdown })
+        let catalogue = Arc::clone(&recommender).catalogue(offered);
+        Ok(Self { recommender, catalogue, k: args.k as usize, output, shutdown })
     }
 
-    /// Gives an answer for each of `ids`, and returns how many had fewer items than were asked for.
-    pub fn answer(&self, subjects: Subjects, ids: &[&str], includes_seen: bool) -> Result<usize> {
-        let offer = Offer { items: &self.offered, k: self.k, includes_seen };
-        let listing = &Listing { recommender: &*self.recommender, subjects, ids, offer };
+    /// Returns how many answers had fewer items than were asked for.
+    pub fn answer(&self, subjects: Subjects, includes_seen: bool) -> Result<usize> {
+        let (recommender, catalogue) = (&*self.recommender, &*self.catalogue);
+        let listing = &Listing { recommender, catalogue, subjects, k: self.k, includes_seen };
         if self.output.format == Format::Parquet {
-            return self.output.write_file(self.shutdown, |file, path| {
-                let failure = |cause| Failure::writing(path, cause);
-                let mut table = ParquetFile::new(file, listing).map_err(failure)?;
-                let append = |answers| table.append(answers).map(|()| true).map_err(failure);
-                let short_lists = listing.stream(|answers| answers, append)?;
-                table.finish().map(|()| short_lists).map_err(failure)
-            });
+            return self
+                .output
+                .write_parquet(self.shutdown, |take| batches::recommendations(listing, take));
         }
         let printer = Printer::new(self.output.format, listing);
         let to_text = |answers: Vec<Answer>| {

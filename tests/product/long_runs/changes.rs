@@ -46,7 +46,8 @@ fn a_checkpoint_writes_what_has_changed_and_resumes_to_the_same_bits_anywhere() 
         // The second start builds on the first one's checkpoints.
         train(run, &[first]);
         let manifest = sandbox.newest_manifest(run);
-        let (whole, own) = (40_000.0 * 212.0, bytes_of(&manifest, |piece| piece["folder"].is_null()));
+        let (whole, own) =
+            (40_000.0 * 212.0, bytes_of(&manifest, |piece| piece["folder"].is_null()));
         assert!(own < 0.03 * whole && bytes_of(&manifest, |_| true) >= whole, "{manifest:#}");
         assert!((bytes_in(&sandbox.path(run).join("checkpoints")) as f64) < 5.0 * whole);
         train(run, &[second, "train.epochs=3", "checkpoint.every=1 epoch"]);
@@ -58,7 +59,11 @@ fn a_checkpoint_writes_what_has_changed_and_resumes_to_the_same_bits_anywhere() 
 fn numbered_rows_that_a_worker_holds_are_written_as_they_change_too() {
     let sandbox = Sandbox::new();
     sandbox.write_ratings(&[3; 6000], 50);
-    let job = ["data.source=ratings.csv", "model={kind: mf, factors: 32}", "train={batch_size: 500, threads: 2}"];
+    let job = [
+        "data.source=ratings.csv",
+        "model={kind: mf, factors: 32}",
+        "train={batch_size: 500, threads: 2}",
+    ];
     let train = |run, settings: &[&str]| {
         sandbox.run(&["train", "--out", run, "--resume"], &[&job, settings].concat()).succeeded();
     };
@@ -74,11 +79,19 @@ fn numbered_rows_that_a_worker_holds_are_written_as_they_change_too() {
 #[test]
 fn a_damaged_layer_is_named_and_the_checkpoint_before_it_is_used() {
     let sandbox = sandbox();
-    let train = |run, epochs| sandbox.run(&["train", "--out", run, "--resume"], &[&JOB[..], &[epochs]].concat());
+    let train = |run, epochs| {
+        sandbox.run(&["train", "--out", run, "--resume"], &[&JOB[..], &[epochs]].concat())
+    };
     train("unbroken", "train.epochs=2").succeeded();
     train("run", "train.epochs=1").succeeded();
     fs::remove_dir_all(sandbox.path("run/model")).unwrap();
-    fs::write(sandbox.checkpoints("run").pop().unwrap().join("embedding.worker-0.rows"), "").unwrap();
-    assert!(train("run", "train.epochs=2").succeeded().stderr.contains("embedding.worker-0.rows has 0 bytes"));
+    fs::write(sandbox.checkpoints("run").pop().unwrap().join("embedding.worker-0.rows"), "")
+        .unwrap();
+    assert!(
+        train("run", "train.epochs=2")
+            .succeeded()
+            .stderr
+            .contains("embedding.worker-0.rows has 0 bytes")
+    );
     sandbox.assert_same_run(["run", "unbroken"]);
 }

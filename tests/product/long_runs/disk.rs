@@ -31,7 +31,9 @@ fn rows_on_disk_give_the_bits_of_rows_in_memory_also_after_a_resume() {
     let sandbox = sandbox();
     let args = ["train", "--data=log.tsv", "--out=small"];
     sandbox.run(&args, &[&JOB[..], &ON_DISK[1..]].concat()).failed(1, &["tables.disk"]);
-    for (name, tables) in [("plain", "tables.min_count=1"), ("brief", "tables={min_count: 2, expire_after: 60}")] {
+    for (name, tables) in
+        [("plain", "tables.min_count=1"), ("brief", "tables={min_count: 2, expire_after: 60}")]
+    {
         let (job, on_disk) = ([&JOB[..], &[tables]].concat(), format!("{name}-disk"));
         sandbox.train(name, "log.tsv", &job);
         sandbox.train(&on_disk, "log.tsv", &[&job[..], &ON_DISK, &["train.epochs=1"]].concat());
@@ -72,7 +74,9 @@ fn a_server_on_its_own_keeps_its_tables_through_a_stop_and_a_kill() {
     let (sandbox, flags) = (Sandbox::new(), ["--dir=tables", "--memory=500KB"]);
     let (keys, runtime) = (Vec::from_iter(0..40_000), transport::runtime("client", 1).unwrap());
     let mut expected = Vec::new();
-    for (round, end) in [Signal::TERM, Signal::KILL, Signal::INT, Signal::TERM].into_iter().enumerate() {
+    for (round, end) in
+        [Signal::TERM, Signal::KILL, Signal::INT, Signal::TERM].into_iter().enumerate()
+    {
         let (server, address) = start(&sandbox, &flags);
         sandbox.run(&["serve", flags[0]], &[]).failed(2, &["another server is using it"]);
         let saved = sandbox.newest_checkpoint("tables");
@@ -91,16 +95,24 @@ fn a_server_on_its_own_keeps_its_tables_through_a_stop_and_a_kill() {
             exchange(channel, pull("../a name/that is no file's", &[7])).await.unwrap();
             // A weight that no model would have is kept too.
             let (changed, added) = (&keys[100 * round..][..300], [1e12; 300 * WIDTH]);
-            let request = ExchangeRequest { pushes: vec![push(Kind::Add, changed, &added)], ..Default::default() };
+            let request = ExchangeRequest {
+                pushes: vec![push(Kind::Add, changed, &added)],
+                ..Default::default()
+            };
             exchange(channel, request).await.unwrap();
-            rows[100 * round * WIDTH..][..added.len()].iter_mut().for_each(|weight| *weight += 1e12);
+            rows[100 * round * WIDTH..][..added.len()]
+                .iter_mut()
+                .for_each(|weight| *weight += 1e12);
             expected = rows;
         });
         if end == Signal::KILL {
             wait_for("a save", || (sandbox.newest_checkpoint("tables") > saved).then_some(()));
         }
         signal(server.pid(), end);
-        assert_eq!(server.finish().stderr.contains("every acknowledged push is saved"), end != Signal::KILL);
+        assert_eq!(
+            server.finish().stderr.contains("every acknowledged push is saved"),
+            end != Signal::KILL
+        );
     }
     let names = fs::read_dir(sandbox.path("tables")).unwrap().map(|it| it.unwrap().file_name());
     assert_eq!(names.count(), 2, "only the lock and the checkpoints stay");

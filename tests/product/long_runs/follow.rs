@@ -7,11 +7,14 @@ use rustix::process::Signal;
 
 use super::{COUNTING, own_keys, own_rows, wait_to_hear};
 use crate::clicks::log;
-use crate::harness::{Running, Sandbox, is_alive, number, signal, wait_for};
+use crate::harness::{Running, Sandbox, is_alive, number, project_file, signal, wait_for};
 
 fn follow(sandbox: &Sandbox, settings: &[&str]) -> Running {
     fs::create_dir_all(sandbox.path("logs")).unwrap();
-    sandbox.start(&["train", "--data=logs", "--out=run", "--resume"], &[&["data.follow=true"], settings].concat())
+    sandbox.start(
+        &["train", "--data=logs", "--out=run", "--resume"],
+        &[&["data.follow=true"], settings].concat(),
+    )
 }
 
 fn stop(job: Running) {
@@ -20,19 +23,26 @@ fn stop(job: Running) {
 }
 
 fn wait_for_rows(sandbox: &Sandbox, rows: u64) {
-    let trained = || sandbox.metrics("run").iter().map(|line| number(&line["samples"]) as u64).sum::<u64>();
+    let trained =
+        || sandbox.metrics("run").iter().map(|line| number(&line["samples"]) as u64).sum::<u64>();
     wait_for("the rows", || (trained() >= rows).then_some(()));
     assert_eq!(trained(), rows);
 }
 
 fn append(sandbox: &Sandbox, name: &str, text: impl AsRef<[u8]>) {
-    File::options().append(true).open(sandbox.path(name)).unwrap().write_all(text.as_ref()).unwrap();
+    File::options()
+        .append(true)
+        .open(sandbox.path(name))
+        .unwrap()
+        .write_all(text.as_ref())
+        .unwrap();
 }
 
 #[test]
 fn each_row_is_trained_once_through_stops_kills_and_other_workers() {
     let sandbox = Sandbox::with_own_defaults();
-    let start = |place| follow(&sandbox, &[&COUNTING[..], &[place, "checkpoint.every=200 steps"]].concat());
+    let start =
+        |place| follow(&sandbox, &[&COUNTING[..], &[place, "checkpoint.every=200 steps"]].concat());
     let job = start("cluster=null");
     wait_to_hear(&job, "Waiting for the first file", 1);
     sandbox.write("logs/first.csv", own_keys(0..300));
@@ -76,9 +86,14 @@ fn a_half_written_file_waits_and_a_bad_one_is_set_aside_until_it_is_mended() {
     sandbox.spawn(sandbox.command("gzip").arg("whole.csv")).finish().succeeded();
     let packed = fs::read(sandbox.path("whole.csv.gz")).unwrap();
     sandbox.write("logs/5.csv.gz", &packed[..packed.len() - 30]);
-    let job = follow(&sandbox, &[&COUNTING[..], &["cluster={workers: 2, consistency: asp}"]].concat());
+    let job =
+        follow(&sandbox, &[&COUNTING[..], &["cluster={workers: 2, consistency: asp}"]].concat());
     wait_to_hear(&job, "is set aside", 3);
-    assert!(["3.csv is set aside", "line 52", "4.csv is set aside"].iter().all(|it| job.stderr().contains(it)));
+    assert!(
+        ["3.csv is set aside", "line 52", "4.csv is set aside"]
+            .iter()
+            .all(|it| job.stderr().contains(it))
+    );
     wait_for_rows(&sandbox, 100);
     append(&sandbox, "logs/1.csv", &half[half.len() - 2..]);
     fs::rename(sandbox.path("logs/2.csv.tmp"), sandbox.path("logs/2.csv")).unwrap();
@@ -86,7 +101,10 @@ fn a_half_written_file_waits_and_a_bad_one_is_set_aside_until_it_is_mended() {
     append(&sandbox, "logs/5.csv.gz", &packed[packed.len() - 30..]);
     wait_for_rows(&sandbox, 500);
     stop(job);
-    assert_eq!((sandbox.times_trained("run", 0..500), sandbox.rows("run").len()), (vec![1; 500], 500));
+    assert_eq!(
+        (sandbox.times_trained("run", 0..500), sandbox.rows("run").len()),
+        (vec![1; 500], 500)
+    );
     assert_eq!(sandbox.read("logs/4.csv"), "other,columns\n1,2\n");
 }
 
@@ -94,10 +112,14 @@ fn a_half_written_file_waits_and_a_bad_one_is_set_aside_until_it_is_mended() {
 fn rows_are_scored_before_they_are_trained_on_and_models_are_published_meanwhile() {
     let sandbox = Sandbox::with_own_defaults();
     sandbox.write("logs/0.csv", log(0..6000));
-    let job = follow(&sandbox, &["model={kind: deepfm, dropout: 0.3}", "train={batch_size: 100, lr: 0.01}"]);
+    let job = follow(
+        &sandbox,
+        &["model={kind: deepfm, dropout: 0.3}", "train={batch_size: 100, lr: 0.01}"],
+    );
     let published = |epoch: u64| {
         let text = fs::read(sandbox.path("run/model/model.json")).ok()?;
-        (serde_json::from_slice::<serde_json::Value>(&text).ok()?["kept_epoch"] == epoch).then_some(())
+        (serde_json::from_slice::<serde_json::Value>(&text).ok()?["kept_epoch"] == epoch)
+            .then_some(())
     };
     wait_for("a model", || published(1));
     // It is one step, so the published model is the one that scores all of it.
@@ -106,10 +128,22 @@ fn rows_are_scored_before_they_are_trained_on_and_models_are_published_meanwhile
     fs::rename(sandbox.path("next.csv"), sandbox.path("logs/1.csv")).unwrap();
     wait_for("another model", || published(2));
     let line = &sandbox.metrics("run")[1];
-    assert!(line["file"] == "1.csv" && line["rows"] == 100 && number(&line["auc"]) > 0.75, "{line}");
-    assert!(["auc", "log_loss"].iter().all(|it| (number(&line[it]) - number(&before[it])).abs() < 1e-5), "{line} {before}");
+    assert!(
+        line["file"] == "1.csv" && line["rows"] == 100 && number(&line["auc"]) > 0.75,
+        "{line}"
+    );
+    assert!(
+        ["auc", "log_loss"].iter().all(|it| (number(&line[it]) - number(&before[it])).abs() < 1e-5),
+        "{line} {before}"
+    );
     sandbox.run(&["eval", "run"], &[]).failed(2, &["was trained on these rows"]);
-    assert!(sandbox.run(&["status", "run"], &[]).succeeded().stdout.contains("running, with 2 files done"));
+    assert!(
+        sandbox
+            .run(&["status", "run"], &[])
+            .succeeded()
+            .stdout
+            .contains("running, with 2 files done")
+    );
     stop(job);
     sandbox.write("later.csv", log(7000..7300));
     sandbox.run(&["predict", "run", "--data=later.csv"], &[]).succeeded();
@@ -129,4 +163,17 @@ fn a_worker_that_replaces_another_reads_the_current_file() {
     wait_for_rows(&sandbox, 30_000);
     stop(job);
     assert!(sandbox.times_trained("run", 0..30_000).iter().all(|times| (1..=2).contains(times)));
+}
+
+#[test]
+fn the_shipped_job_follows_a_synthetic_log() {
+    let (sandbox, job) = (Sandbox::new(), project_file("configs/follow.yaml"));
+    fs::create_dir(sandbox.path("logs")).unwrap();
+    sandbox
+        .run(&["data", "synth", "criteo", "--scale=0.0002", "--out=logs/first.tsv"], &[])
+        .succeeded();
+    let job = sandbox.start(&["train", "-c", &job, "--data=logs", "--out=run", "--resume"], &[]);
+    wait_for("the model", || sandbox.path("run/model").exists().then_some(()));
+    stop(job);
+    sandbox.run(&["predict", "run", "--data=logs/first.tsv"], &[]).succeeded();
 }

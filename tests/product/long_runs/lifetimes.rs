@@ -49,9 +49,12 @@ fn rows_that_are_no_longer_updated_are_freed_and_the_others_keep_their_weights()
         signal(job.pid(), Signal::TERM);
         assert_eq!(job.finish().status, Some(143));
         let rows = sandbox.rows(&run);
-        let kept = |file: u64| (0..118).filter(|row| rows.contains_key(&key(1000 * file + row))).count();
+        let kept =
+            |file: u64| (0..118).filter(|row| rows.contains_key(&key(1000 * file + row))).count();
         assert!((1..=8).all(|file| kept(file) == 0) && kept(11) + kept(12) == 236, "{place}");
-        assert!(place.contains("cache") || place.contains("asp") || (kept(9), kept(10)) == (0, 118));
+        assert!(
+            place.contains("cache") || place.contains("asp") || (kept(9), kept(10)) == (0, 118)
+        );
         // Each of its 24 sightings adds half of the rate over a batch, unless its row was made anew.
         let samples = if place.contains("asp") { 12 / workers } else { 12 };
         let sightings = rows[&key(0)][0] / (0.5e-3 / samples as f32);
@@ -75,9 +78,13 @@ fn counts_and_ages_survive_a_checkpoint_and_are_the_same_on_any_servers() {
     assert!((50..sandbox.rows("forever").len()).contains(&sandbox.rows("unbroken").len()));
     sandbox.copy("unbroken", "moved");
     // Back to the middle of the second epoch, before any advert that comes once an epoch has a row.
-    for (checkpoints, place) in [(2, "cluster={servers: 3}"), (3, "cluster={servers: 2}"), (4, "cluster=null")] {
+    for (checkpoints, place) in
+        [(2, "cluster={servers: 3}"), (3, "cluster={servers: 2}"), (4, "cluster=null")]
+    {
         fs::remove_dir_all(sandbox.path("moved/model")).unwrap();
-        sandbox.checkpoints("moved")[checkpoints..].iter().for_each(|it| fs::remove_dir_all(it).unwrap());
+        sandbox.checkpoints("moved")[checkpoints..]
+            .iter()
+            .for_each(|it| fs::remove_dir_all(it).unwrap());
         sandbox.run(&["train", "--out=moved", "--resume"], &["cluster=null", place]).succeeded();
         assert!(sandbox.rows("moved") == sandbox.rows("unbroken"), "{place}");
     }
@@ -88,20 +95,33 @@ fn settings_that_do_not_apply_are_refused() {
     let sandbox = Sandbox::with_own_defaults();
     sandbox.write("log.csv", log(0..300));
     let refused = |settings: &[&str], phrases: &[&str]| {
-        let outcome = sandbox.run(&["train", "--data=log.csv", "--out=run"], &[&["model.kind=fm"], settings].concat());
+        let outcome = sandbox.run(
+            &["train", "--data=log.csv", "--out=run"],
+            &[&["model.kind=fm"], settings].concat(),
+        );
         outcome.failed(2, phrases);
         outcome
     };
-    refused(&["model.kind=mf", "tables.min_count=2"], &["tables.min_count", "only to click models"]);
+    refused(
+        &["model.kind=mf", "tables.min_count=2"],
+        &["tables.min_count", "only to click models"],
+    );
     refused(&["tables.expire_after=0"], &["never, or a number of steps"]);
     refused(&["tables.disk=rows"], &["tables.disk", "cluster.servers"]);
     refused(&["cluster={workers: 2, on_failure: replace}"], &["cluster.consistency to asp or ssp"]);
-    refused(&["cluster={workers: 2, on_failure: replace, consistency: asp}", "checkpoint.every=never"], &["returns to a checkpoint"]);
+    refused(
+        &["cluster={workers: 2, on_failure: replace, consistency: asp}", "checkpoint.every=never"],
+        &["returns to a checkpoint"],
+    );
     refused(&["data.follow=true"], &["needs a folder"]);
     refused(&["data={follow: true, holdout: 10%}"], &["data.holdout", "scores each row"]);
     refused(&["data.follow=true", "train.epochs=3"], &["train.epochs", "never ends"]);
     refused(&["checkpoint.url=https://host/bucket"], &["s3://bucket/prefix"]);
     refused(&["checkpoint.url=s3://bucket/run"], &["no credentials", "AWS_ACCESS_KEY_ID"]);
-    assert!(!refused(&["checkpoint.url=s3://me:hush@bucket"], &["no credentials"]).stderr.contains("hush"));
+    assert!(
+        !refused(&["checkpoint.url=s3://me:hush@bucket"], &["no credentials"])
+            .stderr
+            .contains("hush")
+    );
     assert!(!sandbox.path("run").exists());
 }

@@ -50,7 +50,8 @@ impl Sandbox {
     /// For a job under [`COUNTING`]: how often each of `rows` has been trained.
     fn times_trained(&self, run: &str, rows: Range<u64>) -> Vec<u32> {
         let weights = self.rows(run);
-        let times = |row| weights.get(&key(row)).map_or(0.0, |it| it[0].abs() / 5e-6).round() as u32;
+        let times =
+            |row| weights.get(&key(row)).map_or(0.0, |it| it[0].abs() / 5e-6).round() as u32;
         rows.map(times).collect()
     }
 

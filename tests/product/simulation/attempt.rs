@@ -199,7 +199,7 @@ impl<'a> Attempt<'a> {
         let can_be_replaced = match role {
             Role::Server => self.has_committed,
             // Worker 0 may be writing the model, and the scheduler may hear nothing even of a crash.
-_ => role == Role::Worker && rank != 0,
+            _ => role == Role::Worker && rank != 0,
         };
         let must_be_replaced =
             self.settings.replaces_lost_members() && can_be_replaced && self.joined_at.is_some();
@@ -235,8 +235,10 @@ _ => role == Role::Worker && rank != 0,
                         self.network.healed_at[node] = self.network.healed_at[node].max(now + span)
                     }
                 }
-                if span > TIMEOUT / 4 { self.strike(node); }
-return;
+                if span > TIMEOUT / 4 {
+                    self.strike(node);
+                }
+                return;
             }
             Happening::Tick => {
                 let delay = now - std::mem::replace(&mut process.ticked_at, now);

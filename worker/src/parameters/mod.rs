@@ -6,6 +6,7 @@
 //! so asks for the rows of the step after that.
 
 mod cache;
+mod client;
 mod collective;
 mod first_rows;
 mod gpu_slab;
@@ -31,6 +32,7 @@ use sparsemill_kernels::{Rule, SimdLevel, Team};
 use sparsemill_store::{OptimizerStep, Slab, TableSpec};
 
 pub use self::cache::{CacheRules, CachedRows, ReadOnlyCache, cached_row_bytes};
+pub use self::client::{ClientCache, Lookup, TableClient};
 pub use self::collective::{Collective, GpuRanks};
 use self::keyed::Keyed;
 pub use self::placed::WriteBack;

@@ -63,8 +63,8 @@ pub enum ExchangeKind {
     Transfer,
 }
 
-pub struct ServerClient {
-    links: Box<dyn Transport>,
+pub struct ServerClient<T: ?Sized = dyn Transport> {
+    links: Box<T>,
     /// By server, that of the next request.
     sequences: Vec<u64>,
     router: Router,
@@ -78,7 +78,19 @@ pub struct ServerClient {
 impl ServerClient {
     /// Creates each table's shards.
     pub fn new(
-        mut links: Box<dyn Transport>,
+        links: Box<dyn Transport>,
+        specs: &[TableSpec],
+        sharding: Sharding,
+        consistency: Consistency,
+    ) -> Result<Self> {
+        Self::over(links, specs, sharding, consistency)
+    }
+}
+
+impl<T: Transport + ?Sized> ServerClient<T> {
+    /// The same for one kind of transport, so that the client may cross threads if that may.
+    pub(crate) fn over(
+        mut links: Box<T>,
         specs: &[TableSpec],
         sharding: Sharding,
         consistency: Consistency,

@@ -1,7 +1,7 @@
 //! Cuts whole rows into each server's parts, and puts the replies together again.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use sparsemill_core::sharding::{Sharding, TablePlan};
@@ -31,7 +31,7 @@ struct Expected {
     with_state: bool,
     columns: Range<usize>,
     /// The places, among the table's pulled rows, of the rows that it has.
-    places: Rc<[u32]>,
+    places: Arc<[u32]>,
 }
 
 pub struct Router {
@@ -190,22 +190,24 @@ impl Router {
 
 impl Table {
     /// For each shard that has any of `keys`: its server, its columns, and the places of its keys.
-    fn cut(&self, keys: &[u64]) -> Vec<(usize, Range<usize>, Rc<[u32]>)> {
+    fn cut(&self, keys: &[u64]) -> Vec<(usize, Range<usize>, Arc<[u32]>)> {
         if keys.is_empty() {
             return Vec::new();
         }
-        let groups: Vec<Rc<[u32]>> = if self.plan.row_groups == 1 {
+        let groups: Vec<Arc<[u32]>> = if self.plan.row_groups == 1 {
             vec![(0..keys.len() as u32).collect()]
         } else {
             let mut groups = vec![Vec::new(); self.plan.row_groups];
             keys.iter()
                 .zip(0..)
                 .for_each(|(&key, place)| groups[self.plan.row_group_of(key)].push(place));
-            groups.into_iter().map(Rc::from).collect()
+            groups.into_iter().map(Arc::from).collect()
         };
         let shards = self.plan.shards.iter().filter(|shard| !groups[shard.row_group].is_empty());
         shards
-            .map(|shard| (shard.server, shard.columns.clone(), Rc::clone(&groups[shard.row_group])))
+            .map(|shard| {
+                (shard.server, shard.columns.clone(), Arc::clone(&groups[shard.row_group]))
+            })
             .collect()
     }
 

@@ -48,6 +48,16 @@ impl ModelFiles {
         self.files.keys().filter(|name| self.has(name)).map(|name| self.path(name)).collect()
     }
 
+    /// It differs once any file has been replaced or changed.
+    pub fn version(&self) -> Vec<[i64; 4]> {
+        let found = self.files.values().flatten().flat_map(File::metadata);
+        let mut all = Vec::from_iter(
+            found.map(|it| [it.ino() as i64, it.size() as i64, it.mtime(), it.mtime_nsec()]),
+        );
+        all.sort_unstable();
+        all
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }

@@ -22,6 +22,8 @@ pub struct TensorFile {
     file: File,
     metadata: Metadata,
     values_start: u64,
+    /// The whole file, once it is loaded.
+    bytes: Option<Vec<u8>>,
 }
 
 /// Where a tensor's values are.
@@ -47,7 +49,14 @@ impl TensorFile {
             }
         };
         let (metadata, values_start) = read().map_err(|cause| Failure::reading(&path, cause))?;
-        Ok(Self { path, file, metadata, values_start })
+        Ok(Self { path, file, metadata, values_start, bytes: None })
+    }
+
+    /// From now on it reads from memory.
+    pub fn load(&mut self) -> Result<()> {
+        self.bytes =
+            Some(self.read(Place(0), 0..self.values_start as usize + self.metadata.data_len())?);
+        Ok(())
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -72,9 +81,11 @@ impl TensorFile {
     pub fn read<T: Pod>(&self, Place(start): Place, values: Range<usize>) -> Result<Vec<T>> {
         let mut read = bytemuck::zeroed_vec(values.len());
         let at = start + (values.start * size_of::<T>()) as u64;
-        self.file
-            .read_exact_at(bytemuck::cast_slice_mut(&mut read), at)
-            .map_err(|cause| self.fault(cause))?;
+        let to: &mut [u8] = bytemuck::cast_slice_mut(&mut read);
+        match &self.bytes {
+            Some(bytes) => to.copy_from_slice(&bytes[at as usize..][..to.len()]),
+            None => self.file.read_exact_at(to, at).map_err(|cause| self.fault(cause))?,
+        }
         Ok(read)
     }
 

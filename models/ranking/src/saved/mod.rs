@@ -12,7 +12,7 @@ use sparsemill_family::folder::{DESCRIPTION_FILE, WEIGHTS_FILE};
 pub(crate) use self::ancestry::{Ancestry, MAY_INCLUDE_TRAINED, is_unrecorded};
 pub use self::biases::WithBiases;
 pub use self::read::{SavedRecommender, data_of};
-pub(crate) use self::seen::{Seen, SeenRun};
+pub(crate) use self::seen::Seen;
 pub use self::write::{write, write_with_repeats};
 
 /// The two lists of ids, in the order in which arrays of them are kept.

@@ -104,6 +104,16 @@ impl Seen {
         })
     }
 
+    /// Reads the whole file into memory, and checks every item in it.
+    pub fn load(&mut self) -> Result<()> {
+        const RUN_USERS: usize = 4096;
+        self.file.load()?;
+        let users = self.offsets.len() - 1;
+        (0..users)
+            .step_by(RUN_USERS)
+            .try_for_each(|first| self.read(first..users.min(first + RUN_USERS)).map(drop))
+    }
+
     pub fn knows_dislikes(&self) -> bool {
         self.history.is_some()
     }

@@ -2,7 +2,7 @@
 
 use sparsemill_core::{Result, machine};
 use sparsemill_family::folder::Ids;
-use sparsemill_family::{Offer, Ranked, Recommender, Subjects};
+use sparsemill_family::{Catalogue, Query, Ranked, Recommender, Subject};
 use sparsemill_kernels::{SimdLevel, Team};
 
 /// These bound a thread's share of the subjects between two writes.
@@ -11,13 +11,22 @@ const ROUND_LINES: usize = 1 << 16;
 /// A matrix product is slower for fewer subjects than this.
 const ROUND_SUBJECTS: usize = 96;
 
+/// Whom items are ranked for. Each gets one answer.
+#[derive(Clone, Copy)]
+pub enum Subjects<'a> {
+    Users(&'a [&'a str]),
+    /// The rows of a visitor's items, oldest first, with any repeats.
+    Visitor(&'a [u32]),
+    Items(&'a [&'a str]),
+}
+
 /// All that a command asks of a model.
 pub struct Listing<'a> {
     pub recommender: &'a dyn Recommender,
+    pub catalogue: &'a dyn Catalogue,
     pub subjects: Subjects<'a>,
-    /// One for each answer.
-    pub ids: &'a [&'a str],
-    pub offer: Offer<'a>,
+    pub k: usize,
+    pub includes_seen: bool,
 }
 
 pub struct Answer<'a> {
@@ -34,6 +43,14 @@ impl<'a> Listing<'a> {
             Subjects::Users(_) => Some("user"),
             Subjects::Visitor(_) => None,
             Subjects::Items(_) => Some("similar_to"),
+        }
+    }
+
+    /// One for each answer.
+    pub fn ids(&self) -> &'a [&'a str] {
+        match self.subjects {
+            Subjects::Users(ids) | Subjects::Items(ids) => ids,
+            Subjects::Visitor(_) => &[""],
         }
     }
 
@@ -59,6 +76,21 @@ impl<'a> Listing<'a> {
         }
     }
 
+    fn query(&self, id: &'a str) -> Query<'a> {
+        let subject = match self.subjects {
+            Subjects::Users(_) => Subject::Person { user: Some(id), recent: &[] },
+            Subjects::Visitor(recent) => Subject::Person { user: None, recent },
+            Subjects::Items(_) => Subject::Item(id),
+        };
+        Query {
+            subject,
+            k: self.k,
+            includes_seen: self.includes_seen,
+            allowed: None,
+            excluded: &[],
+        }
+    }
+
     /// Each thread has `prepare` make a part of its answers, and `write` takes the parts for as long
     /// as it returns true. Returns how many answers had fewer items than were asked for.
     pub fn stream<Part: Send>(
@@ -66,24 +98,25 @@ impl<'a> Listing<'a> {
         prepare: impl Fn(Vec<Answer<'a>>) -> Part + Sync,
         mut write: impl FnMut(Part) -> Result<bool>,
     ) -> Result<usize> {
-        let (&Self { recommender, subjects, ids, offer }, level) = (self, SimdLevel::from_env()?);
-        let (threads, offered) = (machine::cores().min(ids.len()).max(1), offer.items.len());
+        let (ids, level) = (self.ids(), SimdLevel::from_env()?);
+        let (threads, offered) =
+            (machine::cores().min(ids.len()).max(1), self.catalogue.size().max(1));
         let share = (ROUND_SCORES.div_ceil(offered).next_multiple_of(ROUND_SUBJECTS))
-            .min(ROUND_LINES.div_ceil(offer.k.min(offered)));
-        let rankers = recommender.rankers(subjects, offer, level, threads).into_iter();
-        let mut parts = Vec::from_iter(rankers.map(|ranker| (ranker, None, 0)));
+            .min(ROUND_LINES.div_ceil(self.k.min(offered)));
+        let mut parts = Vec::from_iter((0..threads).map(|_| (None, 0)));
         let mut team = Team::new(threads)?;
         for first in (0..ids.len()).step_by(share * threads) {
             let len = (ids.len() - first).min(share * threads);
-            team.each(&mut parts, |thread, (rank, part, short_lists)| {
+            team.each(&mut parts, |thread, (part, short_lists)| {
                 let own = first + len * thread / threads..first + len * (thread + 1) / threads;
-                *part = Some(rank(own.clone()).map(|lists| {
-                    *short_lists += lists.iter().filter(|items| items.len() < offer.k).count();
+                let queries = Vec::from_iter(ids[own.clone()].iter().map(|id| self.query(id)));
+                *part = Some(self.catalogue.rank(&queries, level).map(|lists| {
+                    *short_lists += lists.iter().filter(|items| items.len() < self.k).count();
                     let answer = |(&id, items)| Answer { id, is_known: self.is_known(id), items };
                     prepare(ids[own].iter().zip(lists).map(answer).collect())
                 }));
             });
-            for part in parts.iter_mut().filter_map(|(_, part, _)| part.take()) {
+            for part in parts.iter_mut().filter_map(|(part, _)| part.take()) {
                 if !write(part?)? {
                     return Ok(0);
                 }
