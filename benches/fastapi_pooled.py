@@ -18,10 +18,8 @@ directions = rows / (np.linalg.norm(rows, axis=1, keepdims=True) * np.float32(te
 # Items that are older than this add nothing to the two sums that a float could hold.
 ages = np.arange(128)
 decays = np.array([0.2 * 0.8**ages, 0.6 * 0.4**ages], np.float32)
-app = FastAPI()
 
 
-@app.get("/v1/recommend")
 async def recommend(user: str, k: int = 10) -> Response:
     history = seen["history"][seen["offsets"][users[user]] : seen["offsets"][users[user] + 1]]
     own = rows[history[::-1]]
@@ -32,3 +30,7 @@ async def recommend(user: str, k: int = 10) -> Response:
     listed = [{"item": items[row], "score": float(scores[row])} for row in best[np.argsort(-scores[best])]]
     text = json.dumps({"user": user, "known": True, "items": listed}, separators=(",", ":"))
     return Response(text, media_type="application/json")
+
+
+app = FastAPI()
+app.get("/v1/recommend")(recommend)

@@ -182,6 +182,7 @@ impl JobArgs {
         }
         if config.is_file() {
             stored.inherit(&config)?;
+            sparsemill_family::folder::find_frames(&mut stored, run)?;
         }
         let given = self.read_onto(if is_named { blank } else { stored.clone() })?;
         // Another kind is refused for being that, and not for stored settings that do not suit it.

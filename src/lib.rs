@@ -30,7 +30,7 @@ pub use crate::cli::Overrides;
 use crate::cli::{Cli, Command};
 use crate::commands::daemons;
 pub use crate::families::open_model;
-pub use crate::run_folder::{FRAMES_FOLDER, create_new as create_run_folder};
+pub use crate::run_folder::{check_own as check_run_folder, create_new as create_run_folder};
 
 /// Runs the command line, as if it began with `subcommand` if there is one.
 pub fn main(subcommand: Option<&str>) -> ! {

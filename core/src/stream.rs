@@ -23,30 +23,50 @@ pub struct Segment {
     pub state: FileState,
     /// The rows before them, which were trained before the file grew.
     pub skipped: u64,
+    /// The file as it was then, perhaps under another name.
+    pub earlier: Option<FileState>,
     /// `None` until the workers have counted them.
     pub rows: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StreamPosition {
-    /// The files that are trained or set aside, by name.
+    /// The files that are trained or set aside, by name. One whose name now has other content is
+    /// kept under that name with a slash and a number after it, since it may turn up under another.
     pub files: BTreeMap<String, TakenFile>,
     pub current: Option<Segment>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TakenFile {
+    /// As it was when it was last trained.
     pub state: FileState,
     /// Those that have been trained.
     pub rows: u64,
+    /// As it was when it was found bad since then.
+    pub set_aside: Option<FileState>,
 }
 
 impl StreamPosition {
-    /// Counts the current segment's rows, if it has any, as trained.
+    /// Counts the current segment's rows as trained. One whose rows were never counted is set aside.
     pub fn finish_segment(&mut self) {
-        if let Some(Segment { file, state, skipped, rows }) = self.current.take() {
-            self.files.insert(file, TakenFile { state, rows: skipped + rows.unwrap_or(0) });
+        let Some(Segment { file, state, skipped, earlier, rows }) = self.current.take() else {
+            return;
+        };
+        let is_displaced = |it: &TakenFile| it.rows > 0 && Some(&it.state) != earlier.as_ref();
+        if let Some(displaced) = self.files.remove(&file).filter(is_displaced) {
+            let FileState { modified: [seconds, nanos], .. } = displaced.state;
+            self.files.insert(format!("{file}/{seconds}{nanos:09}"), displaced);
         }
+        let taken = match rows {
+            Some(rows) => TakenFile { state, rows: skipped + rows, set_aside: None },
+            None => TakenFile {
+                state: earlier.unwrap_or_default(),
+                rows: skipped,
+                set_aside: Some(state),
+            },
+        };
+        self.files.insert(file, taken);
     }
 }
 
@@ -56,6 +76,7 @@ pub struct Findings {
     pub next: Option<Segment>,
     /// Taken files that need not be remembered any more.
     pub forgotten: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 /// What a worker has found in a segment.

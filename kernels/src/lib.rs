@@ -7,6 +7,7 @@
 compile_error!("floats cross the network and reach the disk as little-endian bytes");
 
 mod allocator;
+mod by_owner;
 mod distinct;
 mod dropout;
 mod lanes;

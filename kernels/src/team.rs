@@ -21,6 +21,11 @@ use sparsemill_core::{Failure, Result, machine};
 const SPINS: u32 = 64;
 const YIELD_TIME: Duration = Duration::from_micros(300);
 
+/// Has each thread do what it would on a core of its own, but one after another and timed. That shows
+/// on a small machine how the work would divide on a large one.
+static TAKE_TURNS: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("SPARSEMILL_THREADS_TAKE_TURNS").is_some_and(|it| it == "1"));
+
 /// A slice whose elements are divided among the threads.
 struct Each<'a, T> {
     start: *mut T,
@@ -71,18 +76,32 @@ pub struct Team {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
     threads: usize,
+    os_threads: usize,
+    /// If the threads take turns.
+    times: Option<TurnTimes>,
+}
+
+/// What the phases have taken, in a team whose threads take turns.
+#[derive(Clone, Copy, Default)]
+pub struct TurnTimes {
+    pub all_threads: Duration,
+    /// The sum over the phases of their slowest thread's time, which is how long they would take at once.
+    pub slowest_threads: Duration,
 }
 
 impl Team {
     pub fn new(threads: usize) -> Result<Self> {
-        Self::on_os_threads(threads, Self::os_threads_for(threads))
+        let os_threads = Self::os_threads_for(threads);
+        let mut team = Self::on_os_threads(threads, if *TAKE_TURNS { 1 } else { os_threads })?;
+        (team.os_threads, team.times) = (os_threads, TAKE_TURNS.then(TurnTimes::default));
+        Ok(team)
     }
 
     /// How many of the system's threads run a team of `threads`.
     pub fn os_threads_for(threads: usize) -> usize {
         // A control group's quota can change, and all callers must get one answer.
         static CORES: LazyLock<usize> = LazyLock::new(machine::cores);
-        threads.clamp(1, *CORES)
+        threads.clamp(1, if *TAKE_TURNS { usize::MAX } else { *CORES })
     }
 
     pub fn on_os_threads(threads: usize, os_threads: usize) -> Result<Self> {
@@ -92,7 +111,13 @@ impl Team {
             unfinished: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
         });
-        let mut team = Self { shared, helpers: Vec::new(), threads: threads.max(1) };
+        let mut team = Self {
+            shared,
+            helpers: Vec::new(),
+            threads: threads.max(1),
+            os_threads: os_threads.max(1),
+            times: None,
+        };
         for index in 1..os_threads {
             let shared = Arc::clone(&team.shared);
             let builder = thread::Builder::new().name(format!("compute-{index}"));
@@ -110,7 +135,12 @@ impl Team {
     }
 
     pub fn os_threads(&self) -> usize {
-        self.helpers.len() + 1
+        self.os_threads
+    }
+
+    /// Since they were last taken, if the threads take turns.
+    pub fn take_turn_times(&mut self) -> Option<TurnTimes> {
+        self.times.as_mut().map(std::mem::take)
     }
 
     /// Runs `work` for every thread, with the thread's number and its element of `states`.
@@ -149,6 +179,16 @@ impl Team {
     }
 
     fn run<'a>(&mut self, phase: &'a (dyn Fn(usize) + Sync + 'a)) {
+        if let Some(times) = &mut self.times {
+            let (mut last, mut slowest) = (Instant::now(), Duration::ZERO);
+            for index in 0..self.os_threads {
+                phase(index);
+                let now = Instant::now();
+                let turn = now - std::mem::replace(&mut last, now);
+                (times.all_threads, slowest) = (times.all_threads + turn, slowest.max(turn));
+            }
+            return times.slowest_threads += slowest;
+        }
         if self.helpers.is_empty() {
             return phase(0);
         }

@@ -2,6 +2,7 @@
 
 use fearless_simd::prelude::*;
 
+use crate::by_owner::ByOwner;
 use crate::optimizer::Method;
 use crate::prefetch::prefetch_bytes;
 use crate::simd::with_simd;
@@ -10,6 +11,9 @@ use crate::{Distinct, Floats, RowsMut, Rule, SimdLevel, Team};
 
 /// About as many cache lines as a core can wait for at once, and half as many again.
 const PREFETCH_BYTES_AHEAD: usize = 48 * 64;
+/// Up to this many threads search each other's slots, which keeps a row on a core that has it. That
+/// work grows with their number, so more threads sort their rows by owner instead.
+const MAX_SEARCHING_THREADS: usize = 8;
 
 /// One thread's or one worker's gradients: a row of floats for each slot. They are bytes so that
 /// they can be read in place from a message.
@@ -36,6 +40,8 @@ pub struct Updater {
     /// For each place.
     places: Vec<Sum>,
     sums: Floats,
+    /// For each table, one for each source that this thread has computed.
+    sorted: Vec<ByOwner>,
 }
 
 /// Which rows of each source an updater takes.
@@ -79,7 +85,13 @@ impl Share {
 
 impl Updater {
     pub fn new(level: SimdLevel) -> Self {
-        Self { level, share: Share::default(), places: Vec::new(), sums: Floats::default() }
+        Self {
+            level,
+            share: Share::default(),
+            places: Vec::new(),
+            sums: Floats::default(),
+            sorted: Vec::new(),
+        }
     }
 
     /// Updates the rows of `sources`. Gradients are summed in the order given.
@@ -111,6 +123,9 @@ impl Updater {
         sources: &[Gradients],
     ) {
         assert_eq!(sources.len(), tables.len() * team.threads());
+        if team.os_threads() > MAX_SEARCHING_THREADS {
+            return Self::apply_by_owner(team, updaters, tables, sources);
+        }
         let (tables, sources) = (&*tables, sources.chunks(team.threads()));
         let threads = team.os_threads();
         team.each_os_thread(updaters, |thread, updater| {
@@ -124,6 +139,51 @@ impl Updater {
                 }
             }
         });
+    }
+
+    fn apply_by_owner(
+        team: &mut Team,
+        updaters: &mut [Self],
+        tables: &mut [(RowsMut, Rule)],
+        sources: &[Gradients],
+    ) {
+        let (tables, threads, count) = (&*tables, team.os_threads(), team.threads());
+        team.each_os_thread(updaters, |thread, updater| {
+            let own = share_of(thread, threads, count);
+            updater.sorted.resize_with(tables.len() * own.len(), ByOwner::default);
+            let mut sorted = updater.sorted.iter_mut();
+            for ((rows, _), sources) in tables.iter().zip(sources.chunks(count)) {
+                for (source, sorted) in sources[own.clone()].iter().zip(&mut sorted) {
+                    sorted.sort(source.slots, rows.stride(), threads);
+                }
+            }
+        });
+        let sorted = Vec::from_iter(updaters.iter_mut().map(|it| std::mem::take(&mut it.sorted)));
+        team.each_os_thread(updaters, |thread, updater| {
+            for (table, ((rows, rule), sources)) in
+                tables.iter().zip(sources.chunks(count)).enumerate()
+            {
+                let of_table = sorted.iter().flat_map(|all| {
+                    let len = all.len() / tables.len();
+                    &all[table * len..][..len]
+                });
+                let owned = sources.iter().zip(of_table.map(|sorted| sorted.of(thread)));
+                let (mut share, most_rows) = (
+                    std::mem::take(&mut updater.share),
+                    owned.clone().map(|(_, own)| own.len()).sum(),
+                );
+                share.slots.reset(most_rows);
+                updater.begin(most_rows);
+                for (source, own) in owned.filter(|(_, own)| !own.is_empty()) {
+                    let places = own.iter().map(|&(index, slot)| (index, share.slots.place(slot)));
+                    updater.collect(rows.width(), *source, places);
+                }
+                // SAFETY: a slot's owner depends on nothing but the slot, so no other thread has these.
+                updater.update(share.slots.values(), &mut unsafe { rows.alias() }, rule);
+                updater.share = share;
+            }
+        });
+        updaters.iter_mut().zip(sorted).for_each(|(updater, sorted)| updater.sorted = sorted);
     }
 
     fn apply_alone(&mut self, rows: &mut RowsMut, rule: &Rule, source: Gradients) {

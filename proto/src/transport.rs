@@ -160,6 +160,9 @@ impl CallError {
             (_, Code::PermissionDenied) => {
                 Self::Refused(Failure::input(format!("{peer} refused this process: {message}")))
             }
+            (_, Code::AlreadyExists) => {
+                Self::Refused(Failure::input(format!("on {peer}, {message}")))
+            }
             _ => Self::Refused(Failure::run(format!("{peer} refused a request: {message}"))),
         }
     }

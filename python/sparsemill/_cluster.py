@@ -26,11 +26,12 @@ class Connection:
     ) -> None:
         self.addresses, self.token = list(addresses), token
         self._options = ca, plaintext, timeout
-        self._servers = _native.Servers(self.addresses, token, *self._options)
+        self._servers: _native.Servers | None = _native.Servers(self.addresses, token, *self._options)
         self._closers: list[Callable[[], object]] = []
 
     def close(self) -> None:
         """Sends the servers what the tables' caches hold back, and closes the tables."""
+        self._servers = None
         with contextlib.ExitStack() as closing:
             while self._closers:
                 closing.callback(self._closers.pop(0))

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import filecmp
+import itertools
 import json
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
 
-from ._errors import InputError, RunError
+from ._errors import Error, InputError, RunError
 
 # PyArrow is imported late, since the commands need none of it.
 if TYPE_CHECKING:
@@ -32,7 +37,7 @@ class ArrowStream(Protocol):
 Location: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = Location | ArrowStream | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Settings: TypeAlias = Mapping[str, Any]
-Id: TypeAlias = str | SupportsIndex
+Id: TypeAlias = str | SupportsIndex | uuid.UUID
 Ids: TypeAlias = Id | Iterable[Id]
 
 
@@ -48,8 +53,8 @@ def id_list(ids: Any, argument: str) -> list[str]:
 
 def id_text(value: Any, argument: str) -> str:
     value = value.as_py() if hasattr(value, "as_py") else value
-    if isinstance(value, str):
-        return value
+    if isinstance(value, str | uuid.UUID):
+        return str(value)
     # A data frame turns a column of whole ids into floats when one is missing.
     is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     if is_whole_float or (isinstance(value, numbers.Integral) and not isinstance(value, bool)):
@@ -68,6 +73,10 @@ class Frames:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.written = folder, list[Path]()
+
+    def flags(self, data: Data | None, settings: Settings | None) -> list[str]:
+        source = [] if data is None else [f"--data={self.source(data)}"]
+        return source + [f"--set={assignment}" for assignment in self.assignments(settings)]
 
     def source(self, data: Data, key: str = "data.source") -> str:
         if isinstance(data, str):
@@ -97,38 +106,70 @@ class Frames:
         return json.dumps(self.write(value, key) if is_table else value, default=plain, ensure_ascii=False)
 
     def write(self, table: Any, key: str) -> Path:
-        import pyarrow as pa
-
-        path = self.folder / f"{key}.arrow"
+        """No file is ever replaced, since an earlier job may name it. One with the same rows is used again."""
+        names = (self.folder / f"{key}{f'.{at}' * (at > 1)}.arrow" for at in itertools.count(1))
         try:
-            reader = batches_of(table, key)
-            kept = [at for at, name in enumerate(reader.schema.names) if not UNNAMED_INDEX.fullmatch(name)]
+            path = next(name for name in names if not name.exists())
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(mode=0o600, exist_ok=False)
             self.written.append(path)
-            with pa.ipc.new_stream(str(path), pa.schema([reader.schema.field(at) for at in kept])) as writer:
-                for batch in reader:
-                    for first in range(0, batch.num_rows, BATCH_ROWS):
-                        writer.write_batch(batch.select(kept).slice(first, BATCH_ROWS))
+            write_batches(table, key, path)
+            return next(it for it in [*self.folder.glob(f"{key}.*"), path] if it is path or is_copy(it, path))
         except OSError as cause:
-            raise RunError(f"cannot write {path}: {cause}") from cause
-        except InputError:
-            raise
-        except (pa.ArrowException, ValueError, OverflowError) as cause:
-            problem = "; ".join(map(str, cause.args))
-            raise InputError(f"{key} is no table of typed columns: {problem}. Give each column one type") from cause
-        return path
+            raise RunError(f"cannot write {key} in {self.folder}: {cause}") from cause
 
 
-def batches_of(table: Any, key: str) -> pa.RecordBatchReader:
+def is_copy(one: Path, other: Path) -> bool:
+    return one != other and filecmp.cmp(one, other, shallow=False)
+
+
+@contextlib.contextmanager
+def temporary_frames() -> Iterator[Frames]:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield Frames(Path(folder))
+        except Error as error:
+            # The caller gave a table, and knows of no file.
+            raise type(error)(re.sub(rf"{re.escape(folder)}/\S+\.arrow", "the table", str(error))) from None
+
+
+def write_batches(table: Any, key: str, path: Path) -> None:
     import pyarrow as pa
 
-    if isinstance(table, Mapping):
-        table = pa.table(dict(table))
-    elif isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
-        table = pa.table({name: [row.get(name) for row in table] for name in {it: 0 for row in table for it in row}})
-    if not hasattr(table, "__arrow_c_stream__"):
+    is_rows = isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table)
+    if is_rows:
+        table = {name: [row.get(name) for row in table] for name in {it: 0 for row in table for it in row}}
+    if not (isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__")):
         raise InputError(
             f"{key} is of the type {type(table).__name__}; give a path, or a pandas, Polars or Arrow table"
         )
-    return pa.RecordBatchReader.from_stream(table)
+    try:
+        reader = pa.RecordBatchReader.from_stream(pa.table(dict(table)) if isinstance(table, Mapping) else table)
+        empty = pa.RecordBatch.from_pylist([], reader.schema)
+        with pa.ipc.new_stream(str(path), plain_columns(empty).schema) as writer:
+            for batch in reader:
+                for first in range(0, batch.num_rows, BATCH_ROWS):
+                    writer.write_batch(plain_columns(batch.slice(first, BATCH_ROWS)))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as cause:
+        problem = "; ".join(map(str, cause.args))
+        raise InputError(f"{key} must be a table whose columns each have one type: {problem}") from cause
+
+
+def plain_columns(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A list of words or whole numbers is joined with |, and a duration is in seconds."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    types, columns, names = pa.types, [], []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        is_list = types.is_list(column.type) or types.is_large_list(column.type)
+        if is_list and not (types.is_floating(column.type.value_type) or types.is_nested(column.type.value_type)):
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), "|")
+        elif types.is_duration(column.type):
+            column = pc.divide(
+                column.cast(pa.duration("us"), safe=False).cast(pa.int64()).cast(pa.float64(), safe=False), 1e6
+            )
+        if types.is_temporal(column.type) or not UNNAMED_INDEX.fullmatch(name):
+            columns.append(column)
+            names.append(name)
+    return pa.record_batch(columns, names)

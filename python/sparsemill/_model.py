@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native, _process
 from ._errors import InputError
-from ._inputs import Data, Frames, Ids, Location, Settings, id_list, whole_number
+from ._inputs import Data, Ids, Location, Settings, id_list, temporary_frames, whole_number
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -78,8 +77,7 @@ class Model:
         From a graph model, gives node and label for every node of the graph, which is by default the model's own.
         `settings` say how to read a file, or name another graph's `data.edges` and `data.nodes`.
         """
-        with tempfile.TemporaryDirectory() as folder:
-            frames = Frames(Path(folder))
+        with temporary_frames() as frames:
             source = None if data is None else frames.source(data)
             return table_of(self._model.predict(source, frames.assignments(settings)))
 
@@ -88,10 +86,8 @@ class Model:
 
         They are those of its own test split, or of the rows of `data` that it has not seen.
         """
-        with tempfile.TemporaryDirectory() as folder:
-            frames = Frames(Path(folder))
-            flags = [f"--set={assignment}" for assignment in frames.assignments(settings)]
-            flags += [] if data is None else [f"--data={frames.source(data)}"]
+        with temporary_frames() as frames:
+            flags = frames.flags(data, settings)
             figures: dict[str, Any] = json.loads(_process.run(["eval", str(self.path), "--json", *flags], False))
         return figures
 

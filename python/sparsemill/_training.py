@@ -1,9 +1,7 @@
 """`train` and `tune`."""
 
 import contextlib
-import filecmp
 import os
-import tempfile
 from pathlib import Path
 
 from . import _native, _process
@@ -74,34 +72,23 @@ def run_job(
         raise InputError("resume needs out, the folder of the run to go on with")
     is_new = out is None or not os.path.lexists(out)
     run = Path(_native.create_run_folder() if out is None else out).absolute()
-    own = run / _native.FRAMES_FOLDER
-    with tempfile.TemporaryDirectory() as elsewhere:
-        # Nothing is put in a folder that the job may yet refuse.
-        is_empty = is_new or (run.is_dir() and all(entry.name == "lost+found" for entry in run.iterdir()))
-        frames = Frames(own if is_empty else Path(elsewhere))
-        try:
-            flags = [f"--set={assignment}" for assignment in frames.assignments(settings)]
-            flags += [] if data is None else [f"--data={frames.source(data)}"]
-            flags += [] if config is None else [f"--config={os.fspath(config)}"]
-            if not is_empty and all(is_copy(path, own / path.name) for path in frames.written):
-                flags = [flag.replace(elsewhere, str(own)) for flag in flags]
-            _process.run([*command, f"--out={run}", *flags, *["--resume"] * resume], progress)
-        finally:
-            remove_unless_begun(run, frames, is_new)
+    _native.check_run_folder(run)
+    frames = Frames(run / _native.FRAMES_FOLDER)
+    try:
+        flags = frames.flags(data, settings) + ([] if config is None else [f"--config={os.fspath(config)}"])
+        _process.run([*command, f"--out={run}", *flags, *["--resume"] * resume], progress)
+    finally:
+        remove_unused(run, frames, is_new)
     return Model(run)
 
 
-def is_copy(given: Path, stored: Path) -> bool:
-    return stored.is_file() and filecmp.cmp(given, stored, shallow=False)
-
-
-def remove_unless_begun(run: Path, frames: Frames, is_new: bool) -> None:
+def remove_unused(run: Path, frames: Frames, is_new: bool) -> None:
     """A job that was refused leaves nothing behind."""
-    with contextlib.suppress(OSError):
-        if not (run / "logs").exists():
-            for path in frames.written:
-                path.unlink()
-            if frames.written:
-                frames.folder.rmdir()
-            if is_new:
-                run.rmdir()
+    stored = [run / "config.yaml", run / "tune.json", run / "model/model.json"]
+    named = b"".join(path.read_bytes() for path in stored if path.is_file())
+    for path in frames.written:
+        if path.name.encode() not in named:
+            path.unlink(missing_ok=True)
+    for folder in [frames.folder, *[run] * is_new]:
+        with contextlib.suppress(OSError):
+            folder.rmdir()

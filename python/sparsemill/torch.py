@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -26,11 +27,12 @@ class EmbeddingBag(torch.nn.Module):
 
     Args:
         cluster: From `sparsemill.Cluster` or `sparsemill.connect`.
-        name: The table's. Modules with the same name share their rows.
+        name: The table's. Modules with the same name share their rows, as far as their caches let them.
         embedding_dim: The width of a row.
         optimizer: As in `torch.optim`, where "adam" is `SparseAdam`. "rowwise_adagrad" keeps one sum for a row.
         lr: The learning rate. You may change the attribute `lr` at any time.
         mode: How the rows of a bag are pooled.
+        padding_idx: A key that is left out of every bag.
         cache: The size of a cache of rows in this process, such as "1GiB". With none, each step goes to the servers.
         bound: With a cache, how many of all the processes' updates to a row its copy may lack.
         init_std: New rows are normal with this deviation. They depend only on `seed`, the name and the key.
@@ -47,6 +49,7 @@ class EmbeddingBag(torch.nn.Module):
         optimizer: Literal["sgd", "momentum", "adagrad", "rowwise_adagrad", "adam"] = "adagrad",
         lr: float = 0.01,
         mode: Literal["sum", "mean"] = "mean",
+        padding_idx: int | None = None,
         cache: str | None = None,
         bound: int = 100,
         init_std: float = 0.01,
@@ -57,6 +60,8 @@ class EmbeddingBag(torch.nn.Module):
         world_size: int | None = None,
     ) -> None:
         super().__init__()
+        if cluster._servers is None:
+            raise InputError("the cluster is closed")
         if mode not in ("sum", "mean"):
             raise InputError(f'mode is {mode!r}, but it must be "sum" or "mean"')
         if not isinstance(cache, str | None):
@@ -79,7 +84,9 @@ class EmbeddingBag(torch.nn.Module):
             bound=whole_number(bound, "bound", 0, 2**32 - 1),
             writers=whole_number(world_size, "world_size", 1, 4096),
         )
-        self._cluster, self._pid = cluster, os.getpid()
+        self.padding_idx, self._cluster, self._pid = padding_idx, cluster, os.getpid()
+        # By autograd's number for each backward pass that is under way.
+        self._updates = weakref.WeakValueDictionary[int, Update]()
         self._own_table = _native.Table(cluster._servers, options)
         cluster._close_with(self, self._own_table.close)
 
@@ -102,6 +109,11 @@ class EmbeddingBag(torch.nn.Module):
         if per_sample_weights is not None and per_sample_weights.shape != input.shape:
             raise InputError("per_sample_weights must have the shape of the keys")
         offsets = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
+        if self.padding_idx is not None:
+            is_kept = input != self.padding_idx
+            kept_before = torch.nn.functional.pad(is_kept.flatten().cumsum(0), (1, 0))
+            input, offsets = input[is_kept], kept_before[offsets]
+            per_sample_weights = None if per_sample_weights is None else per_sample_weights[is_kept]
         # Autograd calls a backward pass only if some input needs a gradient.
         anchor = torch.empty(0, requires_grad=self.training)
         return Pool.apply(anchor, per_sample_weights, self, input, offsets)
@@ -109,7 +121,7 @@ class EmbeddingBag(torch.nn.Module):
     def prefetch(self, input: torch.Tensor) -> None:
         """Starts to fetch the rows of a coming `forward`, which will have these keys. It changes no result."""
         if self.training:
-            self._table.prefetch(key_buffer(input))
+            self._table.prefetch(key_buffer(input if self.padding_idx is None else input[input != self.padding_idx]))
 
     def flush(self) -> None:
         """Returns once the servers have every update from this module."""
@@ -139,7 +151,9 @@ class EmbeddingBag(torch.nn.Module):
             raise InputError(f"the state has {saved}, but the table has {self.embedding_dim} under {self.optimizer}")
         present = tensor_of(self._table.keys(), torch.int64)
         self._table.assign(key_buffer(keys), float_buffer(torch.cat([weights, state["state"]], 1)))
-        self._table.assign(key_buffer(present[~torch.isin(present, keys)]), None)
+        # A row cannot be removed, but one of zeros reads in `eval()` as if it had been.
+        later = present[~torch.isin(present, keys)]
+        self.assign(later, torch.zeros(len(later), self.embedding_dim))
         self.steps = state["steps"]
 
     def extra_repr(self) -> str:
@@ -147,6 +161,17 @@ class EmbeddingBag(torch.nn.Module):
 
     def __getstate__(self) -> None:
         raise InputError("an EmbeddingBag cannot be copied or pickled; save its state_dict(), or pass on its cluster")
+
+
+class Update:
+    """All of a module's gradients in one backward pass, which make one step of its optimizer when that ends."""
+
+    def __init__(self, bag: EmbeddingBag) -> None:
+        self.bag, self.passes = bag, list[tuple[_native.Pooled, Any]]()
+
+    def apply(self) -> None:
+        self.bag._table.update(self.passes, self.bag.steps + 1, checked_rate(self.bag.lr))
+        self.bag.steps += 1
 
 
 class Pool(torch.autograd.Function):
@@ -174,10 +199,14 @@ class Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, torch.Tensor | None, None, None, None]:
-        bag = ctx.bag
-        step = (bag.steps + 1, checked_rate(bag.lr)) if ctx.updates else None
-        found = bag._table.backward(ctx.pooled, float_buffer(gradients), step)
-        bag.steps += ctx.updates
+        bag, buffer = ctx.bag, float_buffer(gradients)
+        if ctx.updates:
+            update = bag._updates.setdefault(torch._C._current_graph_task_id(), Update(bag))
+            if not update.passes:
+                torch.autograd.Variable._execution_engine.queue_callback(update.apply)
+            # Autograd may add to this gradient's memory later in the pass.
+            update.passes.append((ctx.pooled, buffer.copy()))
+        found = bag._table.weight_gradients(ctx.pooled, buffer)
         return None, None if found is None else tensor_of(found).view_as(ctx.weights).to(ctx.weights), None, None, None
 
 

@@ -31,12 +31,19 @@ fn create_run_folder() -> PyResult<PathBuf> {
     sparsemill::create_run_folder().map_err(exception)
 }
 
+/// Refuses a folder that is neither absent, empty, nor a run's.
+#[pyfunction]
+fn check_run_folder(path: PathBuf) -> PyResult<()> {
+    sparsemill::check_run_folder(&path, true).map_err(exception)
+}
+
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("FRAMES_FOLDER", sparsemill::FRAMES_FOLDER)?;
+    module.add("FRAMES_FOLDER", sparsemill_family::folder::FRAMES_FOLDER)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(create_run_folder, module)?)?;
+    module.add_function(wrap_pyfunction!(check_run_folder, module)?)?;
     module.add_class::<model::Model>()?;
     module.add_class::<table::Servers>()?;
     module.add_class::<table::Table>()?;

@@ -213,30 +213,61 @@ impl Table {
         Ok((array(py, &pooled), Pooled { lookup, bags, rows }))
     }
 
-    /// Updates the rows, if there is a `step` with its number and rate. Returns the weights' gradients.
-    fn backward<'py>(
+    /// One update, from each pass with the gradients of its output.
+    fn update(
+        &self,
+        py: Python,
+        passes: Vec<(Py<Pooled>, PyBuffer<f32>)>,
+        step: u64,
+        lr: f64,
+    ) -> PyResult<()> {
+        let (width, mut gradients) = (self.spec.width, Vec::new());
+        for (pooled, of_pooled) in &passes {
+            let (Pooled { lookup, bags, .. }, of_pooled) = (pooled.get(), of_pooled.to_vec(py)?);
+            gradients.push(py.detach(|| {
+                bags.row_gradients(&of_pooled, &lookup.places, [lookup.distinct.len(), width])
+            }));
+        }
+        gradients.iter().try_for_each(|of_rows| check_finite(of_rows, "a gradient"))?;
+        let step = OptimizerStep { step, lr, samples: self.writers.into() };
+        let lookups = Vec::from_iter(passes.iter().map(|(pooled, _)| &pooled.get().lookup));
+        self.with_client(py, |client| {
+            if let [only] = lookups[..] {
+                return client.update(only, gradients.remove(0), step);
+            }
+            let all =
+                client.index(&Vec::from_iter(lookups.iter().map(|it| &it.distinct[..])).concat());
+            let each = Bags::new(
+                &Vec::from_iter(0..all.places.len() as i64),
+                all.places.len(),
+                None,
+                false,
+            )?;
+            client.update(
+                &all,
+                each.row_gradients(&gradients.concat(), &all.places, [all.distinct.len(), width]),
+                step,
+            )
+        })
+    }
+
+    /// `None` unless the pass has kept its rows.
+    fn weight_gradients<'py>(
         &self,
         py: Python<'py>,
         pooled: &Pooled,
         gradients: PyBuffer<f32>,
-        step: Option<(u64, f64)>,
     ) -> PyResult<Option<Array<'py>>> {
-        let (Pooled { lookup, bags, rows }, of_pooled, width) =
-            (pooled, gradients.to_vec(py)?, self.spec.width);
-        if let Some((step, lr)) = step {
-            let of_rows = py.detach(|| {
-                bags.row_gradients(&of_pooled, &lookup.places, [lookup.distinct.len(), width])
-            });
-            check_finite(&of_rows, "a gradient")?;
-            let step = OptimizerStep { step, lr, samples: self.writers.into() };
-            self.with_client(py, |client| client.update(lookup, of_rows, step))?;
-        }
-        Ok(rows.as_ref().map(|rows| {
-            array(
-                py,
-                &bags.weight_gradients(&of_pooled, &lookup.places, Rows::new(rows, width, width)),
-            )
-        }))
+        let (Pooled { lookup, bags, rows }, width) = (pooled, self.spec.width);
+        let Some(rows) = rows else { return Ok(None) };
+        Ok(Some(array(
+            py,
+            &bags.weight_gradients(
+                &gradients.to_vec(py)?,
+                &lookup.places,
+                Rows::new(rows, width, width),
+            ),
+        )))
     }
 
     fn flush(&self, py: Python) -> PyResult<()> {
@@ -256,14 +287,8 @@ impl Table {
         self.with_client(py, |client| client.read_rows(&keys)).map(|rows| array(py, &rows))
     }
 
-    /// With no `rows`, the keys get their first values again.
-    fn assign(&self, py: Python, keys: PyBuffer<u64>, rows: Option<PyBuffer<f32>>) -> PyResult<()> {
-        let (keys, stride) = (keys.to_vec(py)?, self.spec.stride());
-        let rows = rows.map(|rows| rows.to_vec(py)).transpose()?.unwrap_or_else(|| {
-            let (mut rows, initialize) = (vec![0.0; keys.len() * stride], self.spec.initializer());
-            keys.iter().zip(rows.chunks_mut(stride)).for_each(|(&key, row)| initialize(key, row));
-            rows
-        });
+    fn assign(&self, py: Python, keys: PyBuffer<u64>, rows: PyBuffer<f32>) -> PyResult<()> {
+        let (keys, rows) = (keys.to_vec(py)?, rows.to_vec(py)?);
         check_finite(&rows, "a weight")?;
         self.with_client(py, |client| client.assign(&keys, &rows))
     }

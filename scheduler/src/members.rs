@@ -159,7 +159,7 @@ impl MemberList {
         let crowding = self.check_vacancy(role, join.rank);
         let dead = self.with_role(role).find(is_replaced).filter(|_| crowding.is_err());
         if let Some(dead) = dead {
-            let death = format!("{} died, and has been started again", dead.name());
+            let death = format!("{} died", dead.name());
             return Admission::Succession(dead.node(), Failure::peer(death));
         }
         if let Err(reason) = self.check_rank(role, join.rank) {

@@ -77,9 +77,9 @@ impl Tables {
         match self.by_name.entry(spec.name.clone()) {
             Entry::Occupied(existing) if existing.get().spec == spec => Ok(()),
             Entry::Occupied(existing) => Err(Status::already_exists(format!(
-                "table {:?} exists with another description: {:?}",
+                "table {:?} exists with {}; describe it as it is, or choose another name",
                 spec.name,
-                existing.get().spec
+                difference(&existing.get().spec, &spec)
             ))),
             Entry::Vacant(place) => {
                 limits::TABLES.check(count + 1)?;
@@ -263,6 +263,20 @@ impl Contents {
 
     pub fn grow_counts(&mut self, counts_updates: bool) -> Result<()> {
         self.counts.grow(if counts_updates { self.table.slots() } else { 0 }).map_err(Failure::run)
+    }
+}
+
+fn difference(existing: &TableSpec, asked: &TableSpec) -> String {
+    let TableSpec { width, optimizer, weight_decay, init, lifetime, .. } = existing;
+    match asked {
+        _ if *width != asked.width => format!("the width {width}"),
+        _ if *optimizer != asked.optimizer => format!("the optimizer {optimizer:?}"),
+        _ if *init != asked.init => format!(
+            "other initial values, of the seed {} and the deviation {}",
+            init.seed, init.std
+        ),
+        _ if *lifetime != asked.lifetime => format!("another {lifetime:?}"),
+        _ => format!("the weight decay {weight_decay}"),
     }
 }
 

@@ -173,7 +173,8 @@ impl Job {
             && with_defaults(given, Purpose::Train, true)
                 .and_then(|raw| raw.resolve())
                 .is_ok_and(|alone| alone.train.refit);
-        let has_dropped_test = !settings.data.has_test() && !asks_for_test(given);
+        let has_dropped_test =
+            !settings.data.has_test() && !settings.data.follow && !asks_for_test(given);
         let limit = if would_refit {
             "; processes that are started apart cannot refit, so the measured model is saved"
         } else if has_dropped_test && !skips_evaluation(given) {

@@ -32,7 +32,7 @@ pub use self::live::{Progress, ProgressFile};
 pub use self::members::{announce_members, settings_of_members};
 use self::metrics::Metrics;
 pub use self::metrics::{epoch_json, read_metrics, write_metrics};
-pub use self::ownership::{FRAMES_FOLDER, is_own_file};
+pub use self::ownership::is_own_file;
 pub use self::privacy::{inputs, restrict};
 pub use self::processes::{
     check_shared, list_processes, not_shared, read_processes, wait_for_scheduler,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use sparsemill_core::{Failure, Result, profile};
-use sparsemill_family::folder;
+use sparsemill_family::folder::{self, FRAMES_FOLDER, is_name_of_frame};
 use sparsemill_store::checkpoint::{self, CheckpointDir, OwnFiles};
 
 use super::{
@@ -21,8 +21,6 @@ use crate::{families, logging, token};
 const MARKER_FILE: &str = "sparsemill.run";
 /// The root of an empty volume has this folder.
 const VOLUME_FOLDER: &str = "lost+found";
-/// Where the Python package puts the data frames that a job is given, before the job starts.
-pub const FRAMES_FOLDER: &str = "frames";
 const MAX_METRICS_LINE_BYTES: u64 = 16 << 20;
 /// The files of a run, and the folders of which all the contents are its own.
 const OWN_NAMES: [&str; 20] = [
@@ -109,11 +107,6 @@ pub fn unmark(run: &Path) {
 
 fn marker_of(run: &Path) -> PathBuf {
     run.join(logging::FOLDER).join(MARKER_FILE)
-}
-
-/// A frame is named after its setting.
-fn is_name_of_frame(name: &str) -> bool {
-    name.starts_with("data.") && name.ends_with(".arrow")
 }
 
 /// This holds on a machine that ran some of a job's processes without the scheduler's folder.

@@ -74,7 +74,7 @@ impl RunWriter {
             }
             FolderTask::Look(position) => {
                 let watch = self.watch.as_mut().ok_or(Failure::run("the job follows no folder"))?;
-                watch.look(&position).map(TaskResult::Looked)
+                Ok(TaskResult::Looked(watch.look(&position)))
             }
             FolderTask::Stop if self.events.is_none() => Ok(TaskResult::Done),
             FolderTask::Stop => self.write_report(None).map(|()| TaskResult::Done),

@@ -44,6 +44,36 @@ fn results(sandbox: &Sandbox, run: &str, settings: &[&str]) -> (Vec<u8>, Vec<[f6
 }
 
 #[test]
+fn the_threads_of_a_large_machine_give_the_bits_of_a_small_ones() {
+    let sandboxes = [false, true].map(|takes_turns| {
+        let mut sandbox = sandbox();
+        sandbox.set_variable("SPARSEMILL_THREADS_TAKE_TURNS", u8::from(takes_turns).to_string());
+        sandbox.write("log.csv", crate::clicks::log(0..2000));
+        sandbox
+    });
+    let cached = "cluster={workers: 1, cache: {policy: lru}}";
+    for (at, (data, job)) in [
+        ("ratings.csv", ["train.threads=12", "model.kind=neumf", "cluster=null"]),
+        ("ratings.csv", ["train.threads=64", "model.kind=pooled", cached]),
+        ("log.csv", ["train.threads=9", "model.kind=lr", "cluster=null"]),
+        ("log.csv", ["train.threads=16", "model.kind=deepfm", "cluster={servers: 2}"]),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let (run, job) =
+            (&format!("run{at}"), [&job[..], &["train={epochs: 2, batch_size: 200}"]].concat());
+        let [few, many] = sandboxes.each_ref().map(|sandbox| {
+            sandbox.train(run, data, &job);
+            sandbox.weights_file(run)
+        });
+        assert!(few == many, "{job:?}");
+    }
+    let log = std::fs::read_to_string(sandboxes[1].path("run0/logs/train.log")).unwrap();
+    assert!(log.contains("the slowest of those"), "{log}");
+}
+
+#[test]
 fn local_runs_repeat_bit_for_bit() {
     let sandbox = sandbox();
     let first = results(&sandbox, "first", &["train.threads=3"]);

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
@@ -49,7 +50,7 @@ def test_a_recommender_answers_alike_everywhere(trained, kind):
 
 
 def test_what_a_user_has_just_had_comes_after_their_history(trained, orders):
-    own = orders[orders.user_id == 7].item_id.tolist()
+    own = orders[orders.user_id == 7].item_id.unique().tolist()
     with served(trained("pooled")) as server:
         later = server.ask("/v1/recommend", {"user": 7, "history": [1200, own[0], 1201]})
         assert later["items"] == server.ask("/v1/recommend", {"history": [*own, 1200, own[0], 1201]})["items"]
@@ -74,6 +75,22 @@ def test_a_click_model_answers_alike_everywhere(trained, clicks, kind):
         assert server.ask("/v1/predict", {"rows": []}) == {"probabilities": []}
     assert model.predict(rows[:0]).num_rows == 0
     assert model.evaluate(clicks[:500])["rows"] == 500
+
+
+def test_times_lists_and_durations_in_a_frame_are_the_values_that_text_gives(clicks):
+    days = pd.Timestamp("2022-01-01") + pd.to_timedelta(clicks.site.str[1:].astype(int), unit="D")
+    typed = clicks[["label"]].assign(day=days, hour=(days + pd.Timedelta(hours=9)).dt.tz_localize("Europe/Paris"))
+    typed = typed.assign(tags=clicks.tags.str.split("|"), wait=pd.to_timedelta(clicks.price, unit="s"))
+    settings = {"model.kind": "lr", "data.features": {"categorical": ["day", "hour"], "multi": {"tags": "|"}}}
+    model = sparsemill.train(typed, settings, progress=False)
+    expected = model.predict(typed[:50])["probability"].to_numpy()
+    plain = typed[:50].assign(tags=clicks.tags, wait=clicks.price)
+    plain.to_csv("rows.csv", index=False)
+    assert np.std(expected) > 0.1
+    assert_close(model.predict("rows.csv")["probability"].to_numpy(), expected, 1e-5)
+    with served(model) as server:
+        rows = json.loads(plain.to_json(orient="records", date_format="iso"))
+        assert_close(server.ask("/v1/predict", {"rows": rows})["probabilities"], expected, 1e-5)
 
 
 def test_a_graph_model_answers_alike_everywhere(trained, graph):
@@ -107,7 +124,7 @@ def test_bad_questions_are_named(trained, clicks):
         (lambda: ranker.similar("none"), "does not know"),
         (lambda: ranker.predict(clicks), "use recommend"),
         (lambda: predictor.recommend(7), "use predict"),
-        (lambda: predictor.predict(clicks.drop(columns="site")), "site"),
+        (lambda: predictor.predict(clicks.drop(columns="site")), "the table: lacks the column .site"),
         (lambda: predictor.predict(3), "of the type int"),
         (lambda: predictor.embeddings("users"), "no users"),
     ]:

@@ -69,6 +69,20 @@ def test_it_follows_pytorch(cluster, cache, optimizer, mode, weighted):
 
 
 @pytest.mark.parametrize("cache", CACHES)
+def test_two_calls_with_padding_make_one_step(cluster, cache):
+    ours, theirs = twins(cluster, "mean", optimizer="adam", lr=0.05, cache=cache, padding_idx=-1)
+    theirs.padding_idx, step = KEYS.tolist().index(-1), torch.optim.SparseAdam(theirs.parameters(), lr=0.05)
+    for _ in range(20):
+        liked, others = torch.randint(30, (2, 16, 3))
+        step.zero_grad()
+        (ours(KEYS[liked]) - ours(KEYS[others]).square()).sin().sum().backward()
+        (theirs(liked) - theirs(others).square()).sin().sum().backward()
+        step.step()
+    assert ours.steps == 20
+    assert_close(rows_of(ours), theirs.weight.detach(), 1e-4)
+
+
+@pytest.mark.parametrize("cache", CACHES)
 def test_lookups_prefetches_and_backward_passes_may_come_in_any_order(cluster, cache):
     ours, _ = twins(cluster, optimizer="sgd", lr=0.5, cache=cache, bound=3)
     table, choose, pending, announced = rows_of(ours).clone(), random.Random(0), [], []
@@ -112,13 +126,15 @@ def test_a_state_dict_restores_onto_other_servers_and_onto_later_rows(cluster, c
         return bag(KEYS[:, None]).detach()
 
     first, batches = EmbeddingBag(cluster, "table", WIDTH, optimizer="adam", cache=cache), [batch() for _ in range(9)]
-    first(KEYS[:20, None]).sum().backward()
+    first(KEYS[:, None]).sum().backward()
     torch.save(first.state_dict(), "saved")
-    expected = train(first, batches)
+    expected, later = train(first, batches), torch.tensor([[12345]])
+    first(later).sum().backward()
     with sparsemill.Cluster(servers=3) as other:
         for bag in (first, EmbeddingBag(other, "table", WIDTH, optimizer="adam", cache=cache)):
             bag.load_state_dict(torch.load("saved"))
-            assert_close(train(bag, batches), expected, 1e-6)
+            assert bag.eval()(later).eq(0).all()
+            assert_close(train(bag.train(), batches), expected, 1e-6)
         with pytest.raises(sparsemill.InputError, match="under adam"):
             EmbeddingBag(other, "plain", WIDTH, optimizer="sgd").load_state_dict(torch.load("saved"))
 
@@ -147,10 +163,10 @@ def test_bad_arguments_change_nothing(cluster):
         (lambda: bag(KEYS[:, None]).mul(torch.nan).sum().backward(), "NaN"),
         (lambda: EmbeddingBag(cluster, "other", 4, optimizer="lion"), "adagrad"),
         (lambda: EmbeddingBag(cluster, "other", 4, cache="much"), "1GiB"),
-        (lambda: EmbeddingBag(cluster, "table", 4), "table"),
+        (lambda: EmbeddingBag(cluster, "table", 4), "the width 5"),
         (lambda: sparsemill.connect(cluster.addresses, token="wrong"), "token"),
     ]:
-        with pytest.raises(sparsemill.Error, match=named):
+        with pytest.raises(sparsemill.InputError, match=named):
             call()
     assert bag(KEYS[:, None]).equal(before)
 

@@ -15,6 +15,7 @@ from harness import DEADLINE, PROGRAM, run, wait_for
 import sparsemill
 
 JOB = {"model.kind": "mf", "train": {"epochs": 2, "threads": 1, "device": "cpu", "lr": 1e-02}}
+DIVERGING = {"model.kind": "mf", "train.optimizer": "sgd", "train.lr": 1e20}
 ENDLESS = {"model.kind": "mf", "train.epochs": 100_000, "train.device": "cpu", "train.refit": False}
 
 
@@ -29,6 +30,7 @@ def test_every_kind_of_table_trains_the_model_that_its_csv_does(orders):
     tables = [orders, orders.astype({"user_id": str, "item_id": "category", "rating": "float32"})]
     tables += [pl.from_pandas(orders).with_columns(pl.col("item_id").cast(str).cast(pl.Categorical))]
     tables += [pa.Table.from_pandas(orders).to_reader(1000), orders.to_dict("list")]
+    tables += [orders.drop(columns="timestamp").set_index(orders.timestamp.to_numpy().astype("datetime64[s]"))]
     for table in tables:
         assert weights(sparsemill.train(table, JOB, progress=False)) == expected
 
@@ -39,6 +41,19 @@ def test_a_cluster_trains_from_frames_which_stay_private(orders):
     assert model.evaluate()["users"] > 100 and model.path.stat().st_mode & 0o077 == 0
     later = sparsemill.train(orders, {"train.init_from": model, "train.epochs": 1}, progress=False)
     assert later.kind == "mf"
+
+
+def test_a_run_keeps_whichever_frame_it_was_trained_on_and_moves_with_it(orders, graph):
+    with pytest.raises(sparsemill.RunError):
+        sparsemill.train(orders, DIVERGING, out="run", progress=False)
+    sparsemill.train(orders[:4000], JOB, out="run", progress=False)
+    again = orders[:4000].astype({"user_id": "int32"})
+    figures = sparsemill.train(again, JOB | {"train.epochs": 3}, out="run", resume=True, progress=False).evaluate()
+    Path("run").rename("moved")
+    labels = sparsemill.train(None, graph | {"train.epochs": 1}, out="run", progress=False).predict()
+    assert sparsemill.load("moved").evaluate()["ndcg"] == figures["ndcg"] and figures["users"] == 250
+    sparsemill.train(None, {"train.epochs": 4}, out="moved", resume=True, progress=False)
+    assert sparsemill.load(Path("run").rename("graph")).predict().equals(labels)
 
 
 def test_tune_gives_the_winner_and_shows_its_lines(orders, capsys):
@@ -56,6 +71,8 @@ def test_a_refused_job_raises_and_leaves_nothing(orders):
         (orders, {"train.lr": object()}, "run", "train.lr"),
         (orders[["user_id"]], {}, "run", "column"),
         (mixed, {}, "run", "user_id"),
+        ({"train.epochs": 1}, {}, "run", "must be a table"),
+        (orders.user_id, {}, "run", "must be a table"),
         ("missing.csv", {}, "run", "missing.csv"),
         (orders, {}, "mine", "not empty"),
     ]:
@@ -63,7 +80,7 @@ def test_a_refused_job_raises_and_leaves_nothing(orders):
             sparsemill.train(data, settings, out=out, progress=False)
         assert sorted(map(str, Path().rglob("*"))) == ["mine", "mine/notes"]
     with pytest.raises(sparsemill.RunError, match="train.lr"):
-        sparsemill.train(orders, {"model.kind": "mf", "train.optimizer": "sgd", "train.lr": 1e20}, progress=False)
+        sparsemill.train(orders, DIVERGING, progress=False)
 
 
 def has_trained():

@@ -1,5 +1,7 @@
 //! Taking a range of steps, as far as the scheduler lets a worker go.
 
+use std::time::Instant;
+
 use sparsemill_core::Result;
 use sparsemill_core::orders::{EpochStats, Order, Report, StepRange};
 use sparsemill_core::profile::Phase;
@@ -112,6 +114,8 @@ fn take_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
     let mut between = store.timed(profiler, Phase::Pull, |store| {
         store.begin_range(|step, table, keys| batches.list_keys(1 + step, table, keys))
     })?;
+    team.take_turn_times();
+    let start = Instant::now();
     while has_step {
         let Resources { store, team, profiler } = resources;
         let step = range.step(range.steps.from.steps);
@@ -129,6 +133,13 @@ fn take_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
             store.release(resident, step.sent, step.of_job)
         })?;
         has_step = range.claim(1 + ahead as u64)?;
+    }
+    if let Some(times) = resources.team.take_turn_times() {
+        let [whole, all, slowest] =
+            [start.elapsed(), times.all_threads, times.slowest_threads].map(|it| it.as_secs_f64());
+        tracing::info!(
+            "the steps took {whole:.6} s, their threads {all:.6} s, and the slowest of those {slowest:.6} s"
+        );
     }
     let (Resources { store, profiler, .. }, done) = (resources, &mut range.steps.from);
     let (loss, traffic) = compute.finish(range.steps.epoch)?;

@@ -13,7 +13,7 @@ use sparsemill_core::{Failure, Notice, Result};
 use super::build::Sources;
 use super::log::{ClickLog, Description, Split};
 use super::splitter::unwritable;
-use super::watch::{FolderWatch, folder_of, is_as_found};
+use super::watch::{FolderWatch, folder_of, is_as_found, locate};
 use super::{LogSummary, Schema};
 use crate::read::sample::Files;
 use crate::{DataError, DatasetLoader, Observer};
@@ -63,9 +63,12 @@ impl DatasetLoader {
         let mut watch = FolderWatch::new(folder, None);
         observer.note(&format!("Waiting for the first file in {}", folder.display()));
         loop {
-            let Some(segment) = watch.look(&passed)?.next else { continue };
-            match self.build_file(settings, schema, (&folder.join(&segment.file), None)) {
-                Ok(log) if is_as_found(folder, &segment, true) => return Ok(log),
+            let findings = watch.look(&passed);
+            findings.warnings.iter().for_each(|warning| observer.note(warning));
+            let Some(segment) = findings.next else { continue };
+            let path = &folder.join(&segment.file);
+            match self.build_file(settings, schema, (path, None)) {
+                Ok(log) if is_as_found(path, &segment.state, true) => return Ok(log),
                 Ok(_) => continue,
                 Err(fault) if fault.is_bad_input() => {
                     observer.note(&format!("Waiting for a file that shows the columns: {fault}"));
@@ -84,12 +87,17 @@ impl DatasetLoader {
         schema: &Schema,
         segment: &Segment,
     ) -> Result<(Reading, Option<ClickLog>)> {
-        let (folder, Segment { file, skipped, rows, .. }) = (folder_of(settings)?, segment);
+        let Segment { file, state, skipped, rows, .. } = segment;
+        let path = &match (folder_of(settings), rows) {
+            (folder, Some(_)) => locate(folder?, segment),
+            (Ok(folder), None) => folder.join(file),
+            (Err(_), None) => return Ok((Reading::Changed, None)),
+        };
         let wanted = *skipped..rows.map_or(u64::MAX, |rows| skipped + rows);
-        let built = self.build_file(settings, Some(schema), (&folder.join(file), Some(wanted)));
+        let built = self.build_file(settings, Some(schema), (path, Some(wanted)));
         match built {
             // Once the rows have been counted, those that come after them do no harm.
-            _ if !is_as_found(folder, segment, rows.is_none()) => Ok((Reading::Changed, None)),
+            _ if !is_as_found(path, state, rows.is_none()) => Ok((Reading::Changed, None)),
             Ok(log) => {
                 let warning =
                     |note| if let Notice::Warning(text) = note { Some(text) } else { None };

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use sparsemill_columns::dates::{self, Date};
 use sparsemill_columns::{Batch, Cell, Table, listed, shown};
 use sparsemill_core::settings::{ColumnChoice, TableSettings};
 
@@ -192,7 +193,9 @@ impl<'a> Parser<'a> {
             cell => Ok(cell.text()),
         };
         for &(at, seed) in &self.categorical {
-            words.push(absorb(seed, value_of(&text_of(at)?)));
+            let text = text_of(at)?;
+            let value = value_of(&text);
+            words.push(absorb(seed, time_in(value).as_ref().map_or(value, String::as_bytes)));
         }
         for (&(at, seed), multi) in self.multi.iter().zip(&self.schema.multi) {
             let (cell, start) = (text_of(at)?, words.len());
@@ -233,6 +236,19 @@ fn value_of(cell: &[u8]) -> &[u8] {
         }
         text => text,
     }
+}
+
+/// One spelling for a time in ISO 8601, which a typed column and a text give differently: in UTC, and
+/// at midnight only the date.
+#[inline]
+fn time_in(value: &[u8]) -> Option<String> {
+    let [_, _, _, _, b'-', _, _, b'-', _, _, b'T' | b' ', _, _, b':', ..] = value else {
+        return None;
+    };
+    let Date::YearFirst(nanos) = dates::parse(str::from_utf8(value).ok()?, false)? else {
+        return None;
+    };
+    Some(dates::written(nanos).trim_end_matches("T00:00:00Z").into())
 }
 
 fn is_whole_number(text: &[u8]) -> bool {

@@ -269,7 +269,8 @@ impl<'a> JobProgress<'a> {
                 self.phase = phase;
                 Ok(next)
             }
-            (Phase::Looking, TaskResult::Looked(Findings { next, forgotten })) => {
+            (Phase::Looking, TaskResult::Looked(Findings { next, forgotten, warnings })) => {
+                self.events.extend(warnings.into_iter().map(Notice::Warning).map(Event::Note));
                 let files = &mut self.position.stream.get_or_insert_default().files;
                 forgotten.iter().for_each(|name| _ = files.remove(name));
                 self.following.iter_mut().for_each(|it| it.is_caught_up = next.is_none());

@@ -141,10 +141,11 @@ impl CheckpointDir {
             );
         }
         pieces.iter().try_for_each(|piece @ Piece { file, bytes, .. }| {
-            match sizes.get(&(folder_of(piece, home), file.clone())) {
-                None => Err(Fault::Damaged(format!("{file} is missing"))),
+            let folder = folder_of(piece, home);
+            match sizes.get(&(folder, file.clone())) {
+                None => Err(Fault::Damaged(format!("{folder}/{file} is missing"))),
                 Some(Some(found)) if found != bytes => {
-                    Err(Fault::Damaged(format!("{file} has {found} bytes, not {bytes}")))
+                    Err(Fault::Damaged(format!("{folder}/{file} has {found} bytes, not {bytes}")))
                 }
                 Some(_) => Ok(()),
             }

@@ -136,14 +136,14 @@ impl<'a> PieceReader<'a> {
         self.checksum.iter_mut().for_each(|checksum| checksum.update(&records));
         match self.checksum.take_if(|_| end == self.piece.rows).map(crc32fast::Hasher::finalize) {
             Some(crc32) if crc32 != self.piece.crc32 => {
-                Err(Fault::Damaged(format!("{} does not match its checksum", self.piece.file)))
+                Err(Fault::Damaged(format!("{} does not match its checksum", self.path)))
             }
             _ => Ok(Some(records)),
         }
     }
 
     fn read(&self, range: Range<u64>) -> Result<Vec<u8>, Fault> {
-        let Piece { file, bytes, .. } = self.piece;
+        let (file, bytes) = (&self.path, self.piece.bytes);
         match self.storage.read(&self.path, Some(range.clone()))? {
             None => Err(Fault::Damaged(format!("{file} is missing"))),
             Some(read) if read.len() as u64 == range.end - range.start => Ok(read),

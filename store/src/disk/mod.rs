@@ -2,7 +2,7 @@
 //!
 //! The files are only an extension of memory. They are never synced or opened again, so they need no
 //! log and no recovery; checkpoints are what lasts. They are read and written by position, which
-//! `docs/benchmarks.md` compares with a mapped file and with an embedded database.
+//! `docs/long-runs.md` compares with a mapped file and with an embedded database.
 
 mod file;
 mod index;

@@ -10,7 +10,7 @@ use crate::harness::{Sandbox, number};
 
 /// A checkpoint comes after each fiftieth of the rows.
 pub const JOB: [&str; 5] = [
-    "data.source=log.csv",
+    "data={source: log.csv, features: {categorical: [id]}}",
     "model={kind: fm, factors: 16}",
     EVERY_ROW,
     "train={epochs: 2, batch_size: 100, threads: 1}",

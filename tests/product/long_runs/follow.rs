@@ -177,3 +177,48 @@ fn the_shipped_job_follows_a_synthetic_log() {
     stop(job);
     sandbox.run(&["predict", "run", "--data=logs/first.tsv"], &[]).succeeded();
 }
+
+#[test]
+fn a_file_is_known_again_however_it_is_moved_or_mended() {
+    let (sandbox, mut rows) = (Sandbox::with_own_defaults(), 30_000);
+    let start = || follow(&sandbox, &[&COUNTING[..], &["checkpoint.every=200 steps"]].concat());
+    let shell = |script: &str| {
+        sandbox.spawn(sandbox.command("sh").args(["-ec", script])).finish().succeeded();
+    };
+    sandbox.write("logs/a.csv", own_keys(0..rows));
+    let job = start();
+    sandbox.wait_for_checkpoints("run", 2);
+    stop(job);
+    assert!(sandbox.metrics("run").is_empty(), "the file is to be half trained");
+    shell("mv logs/a.csv logs/moved.csv");
+    let job = start();
+    wait_for_rows(&sandbox, rows);
+    // Each moves a file that has just been trained, and adds the rows of `more`.
+    for (at, script) in [
+        "cat more >>F; mv F F-done",
+        "mv F F.1; (echo label,id; cat more) >F; sleep 0.6; echo >>F.1",
+        "cp F F.1; (echo label,id; cat more) >F",
+        "mkdir logs/old; cp -p F logs/old; rm F; (echo label,id; cat more) >F.next",
+        "mv logs away; sleep 0.5; mv away logs; cat more >>F",
+        "sed s/^0/x/ more >>F",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let file = format!("logs/{at}.csv");
+        sandbox.write(&file, own_keys(rows..rows + 100));
+        wait_for_rows(&sandbox, rows + 100);
+        sandbox.write("more", own_rows(rows + 100..rows + 110));
+        shell(&script.replace('F', &file));
+        if script.contains("sed") {
+            wait_to_hear(&job, "is set aside", 1);
+            shell(&format!("sed -i s/^x/0/ {file}"));
+        }
+        rows += 110;
+        wait_for_rows(&sandbox, rows);
+    }
+    sandbox.write("logs/z.csv", own_keys(rows..rows + 10));
+    wait_for_rows(&sandbox, rows + 10);
+    stop(job);
+    assert!(sandbox.times_trained("run", 0..rows + 10).iter().all(|&times| times == 1));
+}

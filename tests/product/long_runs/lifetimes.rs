@@ -5,7 +5,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use super::{EVERY_ROW, key, own_keys};
+use super::{COUNTING, EVERY_ROW, key, own_keys};
 use crate::clicks::log;
 use crate::harness::{Sandbox, signal, wait_for};
 
@@ -41,11 +41,15 @@ fn rows_that_are_no_longer_updated_are_freed_and_the_others_keep_their_weights()
     let jobs = PLACES.into_iter().enumerate().map(|(at, place)| {
         let (run, workers) = (format!("run{at}"), [1, 2, 2, 1, 3][at]);
         let train = format!("train={{batch_size: {}, optimizer: sgd, lr: 1e-3}}", 12 / workers);
-        let job = ["model.kind=lr", "data.follow=true", "tables.expire_after=30", &train, place];
+        let job =
+            [COUNTING[0], COUNTING[1], "data.follow=true", "tables.expire_after=30", &train, place];
         (sandbox.start(&["train", "--data=logs", "--out", &run], &job), run, workers, place)
     });
     for (job, run, workers, place) in Vec::from_iter(jobs) {
-        wait_for("the files", || (sandbox.metrics(&run).len() == 12).then_some(()));
+        wait_for("the files", || {
+            assert!(!job.stderr().contains("error: "), "{}", job.stderr());
+            (sandbox.metrics(&run).len() == 12).then_some(())
+        });
         signal(job.pid(), Signal::TERM);
         assert_eq!(job.finish().status, Some(143));
         let rows = sandbox.rows(&run);

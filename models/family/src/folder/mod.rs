@@ -3,12 +3,14 @@
 
 mod description;
 mod files;
+mod frames;
 mod read;
 mod replace;
 mod tensor_file;
 
 pub use self::description::describe;
 pub use self::files::ModelFiles;
+pub use self::frames::{FRAMES_FOLDER, find_frames, is_name_of_frame};
 pub use self::read::{Ids, SavedModel};
 pub use self::replace::{discard_partial, write_whole};
 pub use self::tensor_file::{Place, TensorFile};

@@ -56,7 +56,7 @@ impl SavedModel {
         sections.retain(|name, _| SAVED_SECTIONS.contains(&name.as_str()));
         let mut raw = RawSettings::new(families);
         raw.read_saved(&Value::Object(sections), &self.files.path(DESCRIPTION_FILE))?;
-        Ok(raw)
+        super::find_frames(&mut raw, &self.folder().join("..")).map(|()| raw)
     }
 
     /// If `raw` has this model's `data.min_rating: auto`, puts in its place what that decided. A

@@ -139,11 +139,12 @@ impl<S: RowSlab> Cache<S> {
     }
 
     /// The server must hear of an update well before the row could expire, and a copy must not outlive
-    /// its row.
+    /// its row. A step that was planned beyond the end of a range is planned again in the next.
     fn keep_up_with_expiry(&mut self, step: u64, push_pull: &mut PushPull) {
         let lifetime = self.spec.lifetime;
         if lifetime.expires()
-            && step - self.refreshed_at >= u64::from(lifetime.expire_after / REFRESHES_PER_LIFETIME)
+            && step.saturating_sub(self.refreshed_at)
+                >= u64::from(lifetime.expire_after / REFRESHES_PER_LIFETIME)
         {
             self.refreshed_at = step;
             (0..self.entries.len() as u32).for_each(|slot| self.flush(slot, push_pull));

@@ -206,7 +206,8 @@ impl TableClient {
         })
     }
 
-    fn index(&mut self, keys: &[u64]) -> Lookup {
+    /// For an update of several lookups together, give it all their distinct keys.
+    pub fn index(&mut self, keys: &[u64]) -> Lookup {
         let mut places = Vec::new();
         self.distinct.index(keys, &mut places);
         self.lookups += 1;
