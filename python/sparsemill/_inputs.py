@@ -145,7 +145,7 @@ def write_batches(table: Any, key: str, path: Path) -> None:
         )
     try:
         reader = pa.RecordBatchReader.from_stream(pa.table(dict(table)) if isinstance(table, Mapping) else table)
-        empty = pa.RecordBatch.from_pylist([], reader.schema)
+        empty = pa.record_batch([pa.nulls(0, field.type) for field in reader.schema], reader.schema.names)
         with pa.ipc.new_stream(str(path), plain_columns(empty).schema) as writer:
             for batch in reader:
                 for first in range(0, batch.num_rows, BATCH_ROWS):

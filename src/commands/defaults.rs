@@ -278,14 +278,14 @@ fn with_defaults(given: &RawSettings, purpose: Purpose, can_validate: bool) -> R
 
 /// A click or graph model is never refitted, so it sets rows aside only if it is going to be measured.
 fn for_labels(mut raw: RawSettings, purpose: Purpose) -> Result<RawSettings> {
-    if raw.is_settled {
-        return Ok(raw);
-    }
-    let is_none = |raw: &RawSettings, key| raw.value(key).is_some_and(|value| value == "none");
     let follows = raw.value("data.follow").is_some_and(|follow| *follow == true);
     if follows {
         raw.set_default("data.holdout", "none")?;
     }
+    if raw.is_settled {
+        return Ok(raw);
+    }
+    let is_none = |raw: &RawSettings, key| raw.value(key).is_some_and(|value| value == "none");
     if skips_evaluation(&raw) && purpose != Purpose::Tune {
         raw.set_default("data.holdout", "none")?;
     }

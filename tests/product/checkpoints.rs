@@ -284,29 +284,26 @@ fn two_jobs_cannot_share_a_folder_and_a_dead_ones_lock_does_not_last() {
 
 /// These settings leave every weight, and nearly all optimizer state, as it was loaded.
 #[test]
-fn the_checkpoints_and_models_of_every_format_version_open() {
-    for version in fs::read_dir(project_file("tests/fixtures")).unwrap() {
-        let sandbox = Sandbox::new();
-        sandbox.copy(version.unwrap().path().join("."), ".");
-        let (floats, weights) = (sandbox.newest_floats("run"), sandbox.tensors("run"));
-        let scored = sandbox.run(&["eval", "run", "--json"], &[]).json();
-        assert_eq!(scored["ndcg"], sandbox.metrics("run")[1]["ndcg"]);
-        sandbox.copy("run", "within");
-        let go_on = |run| {
-            let still = "train={epochs: 3, lr: 1e-30, betas: [0.9999999, 0.9999999]}";
-            sandbox
-                .run(&["train", "-c", "job.yaml", "--out", run, "--resume"], &[still])
-                .succeeded()
-                .stderr
-        };
-        go_on("run");
-        assert_eq!(sandbox.tensors("run"), weights);
-        let now = sandbox.newest_floats("run");
-        let is_close =
-            |(place, then): (_, &f32)| (now[place] - then).abs() <= 1e-3 * then.abs() + 1e-7;
-        assert!(floats.iter().all(is_close));
-        fs::remove_dir_all(sandbox.checkpoints("within").pop().unwrap()).unwrap();
-        assert!(go_on("within").contains("at step 3 of epoch 2"));
-        assert_eq!(sandbox.metrics("within")[1]["samples"], sandbox.metrics("run")[1]["samples"]);
-    }
+fn the_checkpoints_and_models_of_format_1_open() {
+    let sandbox = Sandbox::new();
+    sandbox.copy(project_file("tests/fixtures/format-1/."), ".");
+    let (floats, weights) = (sandbox.newest_floats("run"), sandbox.tensors("run"));
+    let scored = sandbox.run(&["eval", "run", "--json"], &[]).json();
+    assert_eq!(scored["ndcg"], sandbox.metrics("run")[1]["ndcg"]);
+    sandbox.copy("run", "within");
+    let go_on = |run| {
+        let still = "train={epochs: 3, lr: 1e-30, betas: [0.9999999, 0.9999999]}";
+        sandbox
+            .run(&["train", "-c", "job.yaml", "--out", run, "--resume"], &[still])
+            .succeeded()
+            .stderr
+    };
+    go_on("run");
+    assert_eq!(sandbox.tensors("run"), weights);
+    let now = sandbox.newest_floats("run");
+    let is_close = |(place, then): (_, &f32)| (now[place] - then).abs() <= 1e-3 * then.abs() + 1e-7;
+    assert!(floats.iter().all(is_close));
+    fs::remove_dir_all(sandbox.checkpoints("within").pop().unwrap()).unwrap();
+    assert!(go_on("within").contains("at step 3 of epoch 2"));
+    assert_eq!(sandbox.metrics("within")[1]["samples"], sandbox.metrics("run")[1]["samples"]);
 }

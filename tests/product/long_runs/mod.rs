@@ -3,6 +3,7 @@
 mod bucket;
 mod changes;
 mod disk;
+mod fixture;
 mod follow;
 mod lifetimes;
 mod replacement;
