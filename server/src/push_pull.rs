@@ -41,11 +41,14 @@ impl Tables {
         let mut counts = Vec::new();
         for pull in pulls {
             self.using(&Arc::clone(&pull.table), |contents| {
-                if !pull.table.has_fixed_slots {
-                    contents.fetch(&pull.keys, &mut pull.slots, pull.creates_rows)?;
+                match (pull.table.has_fixed_slots, pull.gives_zeros) {
+                    (true, _) => {}
+                    (false, true) => contents.table.find(&pull.keys, &mut pull.slots),
+                    (false, false) => {
+                        contents.fetch(&pull.keys, &mut pull.slots, pull.creates_rows)?
+                    }
                 }
-                contents.read(pull, &mut values, &mut counts);
-                Ok(())
+                contents.read(pull, &mut values, &mut counts)
             })?;
         }
         values.append(&mut counts);
@@ -132,8 +135,8 @@ impl Contents {
         }
     }
 
-    fn read(&self, pull: &Pull, values: &mut Vec<u8>, counts: &mut Vec<u8>) {
-        let (rows, spec) = (self.table.rows(), &pull.table.spec);
+    fn read(&self, pull: &Pull, values: &mut Vec<u8>, counts: &mut Vec<u8>) -> Result<()> {
+        let (rows, spec, start) = (self.table.rows(), &pull.table.spec, values.len());
         let (floats, mut first) = (if pull.with_state { spec.stride() } else { spec.width }, None);
         for (at, &slot) in pull.slots.iter().enumerate() {
             if let Some(&ahead) = pull.slots.get(at + PREFETCH_ROWS_AHEAD) {
@@ -154,6 +157,12 @@ impl Contents {
         if pull.with_updates {
             counts.extend(pull.slots.iter().flat_map(|&slot| self.counts.of(slot).to_le_bytes()));
         }
+        let row_bytes = floats * size_of::<f32>();
+        let put = |at: usize, row: &[f32]| {
+            values[start + at * row_bytes..][..row_bytes]
+                .copy_from_slice(bytemuck::cast_slice(&row[..floats]))
+        };
+        if pull.gives_zeros { self.table.peek(&pull.keys, &pull.slots, put) } else { Ok(()) }
     }
 }
 

@@ -47,7 +47,7 @@ fn results(sandbox: &Sandbox, run: &str, settings: &[&str]) -> (Vec<u8>, Vec<[f6
 fn the_threads_of_a_large_machine_give_the_bits_of_a_small_ones() {
     let sandboxes = [false, true].map(|takes_turns| {
         let mut sandbox = Sandbox::with_own_defaults();
-sandbox.write_ratings(&[30; 40], 90);
+        sandbox.write_ratings(&[30; 40], 90);
         sandbox.set_variable("SPARSEMILL_THREADS_TAKE_TURNS", u8::from(takes_turns).to_string());
         sandbox.write("log.csv", crate::clicks::log(0..2000));
         sandbox

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::*;
 use arrow_array::{
-    Array, RecordBatch, RecordBatchReader, downcast_integer_array, downcast_temporal_array,
+    Array, ArrayRef, RecordBatch, RecordBatchReader, downcast_integer_array,
+    downcast_temporal_array,
 };
 use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_schema::{ArrowError, DataType, FieldRef, Schema, TimeUnit};
@@ -23,6 +24,7 @@ use crate::batch::{Batch, Kind, MAX_ROW_BYTES, Span};
 use crate::bytes::{FREE_BYTES, MAX_EXPANSION};
 use crate::dates::{DAY_NANOS, SECOND_NANOS};
 use crate::error::{Error, guarded};
+use crate::numeric::NumericColumns;
 use crate::part::{Part, SizeCheck};
 use crate::records::{Split, too_long};
 
@@ -211,10 +213,23 @@ fn declared_bytes(file: &File) -> u64 {
 
 /// Each row has a cell for each of the `names`. A sample keeps only the start of a long value.
 pub(crate) fn split(arrays: &RecordBatch, names: &[&str], is_sample: bool) -> Split {
+    let columns = Vec::from_iter(names.iter().map(|name| arrays.column_by_name(name).cloned()));
+    let (numeric, lines) =
+        (NumericColumns::of(&columns, arrays.num_rows()), arrays.num_rows() as u32);
+    if is_sample || numeric.is_none() {
+        return as_text(&columns, arrays.num_rows(), is_sample);
+    }
+    let rows = (0..lines).map(|line| [0, columns.len() as u32, line]).collect();
+    Split { batch: Batch { numeric, rows, lines, ..Batch::default() }, rest: 0..0, fault: None }
+}
+
+/// A column that is missing counts as nested.
+pub(crate) fn as_text(columns: &[Option<ArrayRef>], rows: usize, is_sample: bool) -> Split {
     let nested = || -> Writer<'_> { Box::new(|_, _| Kind::Nested) };
-    let writer = |name: &&str| arrays.column_by_name(name).map_or_else(nested, |it| writer(it));
-    let (writers, mut batch) = (Vec::from_iter(names.iter().map(writer)), Batch::default());
-    for row in 0..arrays.num_rows() {
+    let writers =
+        Vec::from_iter(columns.iter().map(|column| column.as_deref().map_or_else(nested, writer)));
+    let mut batch = Batch::default();
+    for row in 0..rows {
         let (first, row_start) = (batch.cells.len(), batch.bytes.len());
         for write in &writers {
             let (start, kind) = (batch.bytes.len(), write(row, &mut batch.bytes));

@@ -5,6 +5,7 @@ use std::ops::AddAssign;
 use std::sync::Arc;
 
 use crate::Location;
+use crate::numeric::NumericColumns;
 
 pub(crate) const MAX_ROW_BYTES: usize = 1 << 20;
 
@@ -103,6 +104,8 @@ pub struct Batch {
     pub(crate) bytes: Vec<u8>,
     /// Row after row.
     pub(crate) cells: Vec<Span>,
+    /// It takes the place of `bytes` and `cells`.
+    pub(crate) numeric: Option<NumericColumns>,
     /// For each row, where its cells start and end, and its line in the batch from 0.
     pub(crate) rows: Vec<[u32; 3]>,
     /// Rows that could not be split into cells: each one's line in the batch, and what is wrong.
@@ -145,7 +148,11 @@ impl Batch {
         if column >= *first_constant && !constants.is_empty() {
             return Cell::Text(constants[column - first_constant].as_bytes());
         }
-        let span = self.cells[self.rows[row][0] as usize + slots.get(column).unwrap_or(&column)];
+        let slot = *slots.get(column).unwrap_or(&column);
+        if let Some(numeric) = &self.numeric {
+            return numeric.cell(row, slot);
+        }
+        let span = self.cells[self.rows[row][0] as usize + slot];
         let bytes = &self.bytes[span.start as usize..span.end as usize];
         match span.kind {
             Kind::Bare => Cell::Bare(bytes),
@@ -163,6 +170,9 @@ impl Batch {
             return vec![-1; self.rows()];
         }
         let slot = *self.shape.slots.get(column).unwrap_or(&column);
+        if let Some(numeric) = &self.numeric {
+            return numeric.scaled(slot, 1);
+        }
         let integer = |row: &[u32; 3]| {
             let Span { start, end, kind } = self.cells[row[0] as usize + slot];
             let (before, count) = (self.bytes[..end as usize].last_chunk::<16>()?, end - start);
@@ -173,6 +183,12 @@ impl Batch {
             Some(high * 100_000_000 + last_digits(*low, count.min(8))?)
         };
         self.rows.iter().map(|row| integer(row).unwrap_or(-1)).collect()
+    }
+
+    /// If the column is held as numbers: each in tenths, or -1 where that is no whole number.
+    pub fn tenths(&self, column: usize) -> Option<Vec<i64>> {
+        let numeric = self.numeric.as_ref().filter(|_| column < self.shape.first_constant)?;
+        Some(numeric.scaled(*self.shape.slots.get(column).unwrap_or(&column), 10))
     }
 
     /// A row's line in the batch.

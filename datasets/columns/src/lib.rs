@@ -13,6 +13,7 @@ mod dialect;
 mod error;
 mod json;
 pub mod numbers;
+mod numeric;
 mod parallel;
 mod part;
 mod records;

@@ -122,15 +122,19 @@ impl RowReader<'_> {
         let Columns { user, item, rating, time, .. } = self.columns;
         let (users, items) = (batch.integers(*user), batch.integers(*item));
         let times = time.first().filter(|_| self.reads_times()).map(|&at| batch.integers(at));
+        let typed_ratings = rating.and_then(|at| batch.tenths(at));
         let levels: [u8; 100] =
             std::array::from_fn(|tenths| parsed.ratings.level(tenths as f64 / 10.0));
         let (mut counts, mut known_unit) = ([0; 100], None);
         for (row, (&user, &item)) in users.iter().zip(&items).enumerate() {
             let unix =
                 times.as_ref().map(|times| Stamp::unix(times[row]).filter(|_| self.has_unix_times));
-            let rating = rating.map(|at| match batch.cell(row, at) {
-                Cell::Bare(text) | Cell::Text(text) => tenths(text),
-                _ => None,
+            let rating = rating.map(|at| match &typed_ratings {
+                Some(all) => usize::try_from(all[row]).ok().filter(|&it| it < levels.len()),
+                None => match batch.cell(row, at) {
+                    Cell::Bare(text) | Cell::Text(text) => tenths(text),
+                    _ => None,
+                },
             });
             let is_plain = (0..SMALL_IDS).contains(&user)
                 && (0..SMALL_IDS).contains(&item)

@@ -23,6 +23,8 @@ const SCAN_BYTES: usize = 1 << 20;
 /// A scan reads past this many bytes that it does not need, and does not make another call.
 const SCAN_GAP_BYTES: usize = 4096;
 const LOAD_ROWS: usize = 4096;
+/// The system would cache a larger write as one unit, which makes each later small write to it slower.
+const RUN_BYTES: usize = 16 << 10;
 
 /// Where one process keeps such files.
 #[derive(Clone)]
@@ -69,6 +71,10 @@ pub(crate) struct DiskRows {
     /// The rows that have no copy in memory.
     count: usize,
     buffer: Vec<u32>,
+    /// Records for consecutive places from `run_start` on, which are written together. They stay
+    /// until that has succeeded, which every read makes sure of first.
+    run: Vec<u32>,
+    run_start: u32,
 }
 
 impl DiskRows {
@@ -84,6 +90,8 @@ impl DiskRows {
             first_free: 0,
             count: 0,
             buffer,
+            run: Vec::new(),
+            run_start: 0,
         })
     }
 
@@ -95,14 +103,15 @@ impl DiskRows {
         self.changed.count()
     }
 
-    /// What its three sets take.
+    /// What its three sets and its index take.
     pub fn memory_bytes(&self) -> u64 {
-        3 * self.index.count() as u64 / 8
+        3 * self.index.count() as u64 / 8 + self.index.memory_bytes()
     }
 
     /// Gives `take` the row of each of these distinct keys that has one, with its place and whether it
     /// has changed. Those rows then count as being in memory.
     pub fn load(&mut self, keys: &[u64], mut take: impl FnMut(DiskRow, u32, bool)) -> Result<()> {
+        self.end_run()?;
         let len = self.record_words;
         for keys in keys.chunks(LOAD_ROWS.min(SCAN_BYTES.div_ceil(len))) {
             let mut places = self.index.find_all(keys)?;
@@ -119,15 +128,43 @@ impl DiskRows {
         Ok(())
     }
 
+    /// Gives `take` the row of each key that has one, with the key's index. None of them may be in memory.
+    pub fn peek(&self, keys: &[u64], mut take: impl FnMut(usize, &[f32])) -> Result<()> {
+        self.write_run()?;
+        let (len, places) = (self.record_words, self.index.find_all(keys)?);
+        let found = Vec::from_iter(
+            places.into_iter().enumerate().filter(|&(_, place)| place != KeyIndex::ABSENT),
+        );
+        for found in found.chunks(LOAD_ROWS.min(SCAN_BYTES.div_ceil(len))) {
+            let (mut words, places) =
+                (vec![0; found.len() * len], found.iter().map(|&(_, place)| place.into()));
+            self.records.read_each(places, 4 * len, bytemuck::cast_slice_mut(&mut words))?;
+            found
+                .iter()
+                .zip(words.chunks(len))
+                .for_each(|(&(at, _), record)| take(at, row_in(record).floats));
+        }
+        Ok(())
+    }
+
     /// Takes a row that leaves memory. `place` is the one that it came from, if any.
     pub fn store(&mut self, row: DiskRow, place: Option<u32>, has_changed: bool) -> Result<()> {
         let to = place.unwrap_or_else(|| self.live.first_absent(self.first_free));
         self.buffer.clear();
         self.buffer.extend(bytemuck::cast::<_, [u32; HEAD_WORDS]>([row.key, row.last_update]));
         self.buffer.extend_from_slice(bytemuck::cast_slice(row.floats));
-        self.records.write(self.offset(to), bytemuck::cast_slice(&self.buffer))?;
-        if place.is_none() {
+        let run_end = self.run_start + (self.run.len() / self.record_words) as u32;
+        let extends_run =
+            place.is_none() && to == run_end && size_of_val(&self.run[..]) < RUN_BYTES;
+        if !extends_run && (place.is_none() || (self.run_start..run_end).contains(&to)) {
+            self.end_run()?;
+        }
+        if place.is_some() {
+            self.records.write(self.offset(to), bytemuck::cast_slice(&self.buffer))?;
+        } else {
             self.index.insert(row.key, to)?;
+            self.run_start = if self.run.is_empty() { to } else { self.run_start };
+            self.run.extend(&self.buffer);
             self.live.insert(to);
             self.first_free = to;
         }
@@ -169,6 +206,7 @@ impl DiskRows {
         is_whole: bool,
         mut visit: impl FnMut(DiskRow, u32) -> Result<()>,
     ) -> Result<()> {
+        self.write_run()?;
         let len = self.record_words;
         let [most, gap] = [SCAN_BYTES, SCAN_GAP_BYTES].map(|bytes| bytes.div_ceil(4 * len) as u32);
         let wanted = if is_whole { &self.live } else { &self.changed }.iter();
@@ -197,6 +235,14 @@ impl DiskRows {
     /// As [`KeyIndex::part`], for the rows that are only here. It stops soon after `most`.
     pub fn part(&self, part: u64, parts: u64, most: usize) -> Result<Vec<u64>> {
         self.index.part((part, parts), most, |place| !self.in_memory.contains(place))
+    }
+
+    fn write_run(&self) -> Result<()> {
+        self.records.write(self.offset(self.run_start), bytemuck::cast_slice(&self.run))
+    }
+
+    fn end_run(&mut self) -> Result<()> {
+        self.write_run().map(|()| self.run.clear())
     }
 
     fn offset(&self, place: u32) -> u64 {

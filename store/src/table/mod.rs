@@ -108,6 +108,22 @@ impl Table {
         if creates { self.create_missing(keys, slots) } else { Ok(()) }
     }
 
+    /// Gives `take` the index and the row of each key that [`Self::find`] has not found, and that is on
+    /// disk. The rows stay there. Those that a listing gives have neighbouring hashes, so if they came
+    /// into memory they would crowd one part of the index, and push out the rows that are in use.
+    pub fn peek(
+        &self,
+        keys: &[u64],
+        slots: &[u32],
+        mut take: impl FnMut(usize, &[f32]),
+    ) -> Result<()> {
+        let Some(disk) = self.disk() else { return Ok(()) };
+        let missing = Vec::from_iter((0..keys.len()).filter(|&at| slots[at] == KeyIndex::ABSENT));
+        disk.peek(&Vec::from_iter(missing.iter().map(|&at| keys[at])), |at, row| {
+            take(missing[at], row)
+        })
+    }
+
     /// Gives a row and a slot to each key that has the slot [`KeyIndex::ABSENT`] and is not on disk.
     pub fn create_missing(&mut self, keys: &[u64], slots: &mut [u32]) -> Result<()> {
         let missing = slots.iter().filter(|&&slot| slot == KeyIndex::ABSENT).count();
