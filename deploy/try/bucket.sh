@@ -33,9 +33,9 @@ start_job() {
 }
 
 resumes_at_another_size() {
-    mkdir own kept
+    mkdir -p own kept/logs
     start_job first 1 2
-    wait_for "two epochs" grep -q 'epoch *2/' first.log
+    wait_for "two checkpoints" grep -q 'committed the checkpoint 000002' first.log
     for node in node1 node2 node3; do ip netns pids "$node"; done | xargs kill -KILL
     finish 137
     start_job second 3 1
@@ -51,7 +51,7 @@ resumes_at_another_size() {
 survives_a_full_disk() {
     mkdir small
     mount -t tmpfs -o size=16m tmpfs small
-    local job=(sparsemill train -c job.yaml --out small/run --resume --set 'cluster={servers: 1}')
+    local job=(sparsemill train -c job.yaml --out small/run --resume)
     "${job[@]}" --set train.epochs=2 &>disk.log
     head -c "$(($(df --output=avail -B1 small | tail -n 1) - 100000))" /dev/zero >small/filler
     ! "${job[@]}" &>>disk.log || fail "a full disk went unnoticed"

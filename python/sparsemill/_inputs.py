@@ -144,15 +144,26 @@ def write_batches(table: Any, key: str, path: Path) -> None:
             f"{key} is of the type {type(table).__name__}; give a path, or a pandas, Polars or Arrow table"
         )
     try:
-        reader = pa.RecordBatchReader.from_stream(pa.table(dict(table)) if isinstance(table, Mapping) else table)
-        empty = pa.record_batch([pa.nulls(0, field.type) for field in reader.schema], reader.schema.names)
+        whole = pa.table(dict(table) if isinstance(table, Mapping) else table)
+        schema = pa.schema([field.with_type(narrow_type(whole.column(at))) for at, field in enumerate(whole.schema)])
+        empty = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema.names)
         with pa.ipc.new_stream(str(path), plain_columns(empty).schema) as writer:
-            for batch in reader:
-                for first in range(0, batch.num_rows, BATCH_ROWS):
-                    writer.write_batch(plain_columns(batch.slice(first, BATCH_ROWS)))
+            for batch in whole.to_batches(BATCH_ROWS):
+                pairs = zip(batch.columns, schema.types, strict=True)
+                narrow = [column.cast(kind, safe=False) for column, kind in pairs]
+                writer.write_batch(plain_columns(pa.record_batch(narrow, schema.names)))
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as cause:
         problem = "; ".join(map(str, cause.args))
         raise InputError(f"{key} must be a table whose columns each have one type: {problem}") from cause
+
+
+def narrow_type(column: pa.ChunkedArray) -> pa.DataType:
+    """Most of the time of a hand-over goes to writing, so small whole numbers take half the bytes."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    ends = pc.min_max(column).as_py().values() if column.type == pa.int64() else [None]
+    return pa.int32() if all(end is not None and abs(end) < 2**31 for end in ends) else column.type
 
 
 def plain_columns(batch: pa.RecordBatch) -> pa.RecordBatch:

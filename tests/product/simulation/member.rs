@@ -224,6 +224,12 @@ impl Attempt<'_> {
         loop {
             let pause = self.processes[node].worker.as_mut().unwrap().resume();
             let (process, port) = (&self.processes[node], &self.processes[node].port);
+            // The job has gone on without it, and may have removed the checkpoint that it was to load.
+            if let (Err(failure), true) = (&pause, process.is_lost) {
+                port.borrow_mut().link.finish(Err(failure.clone()));
+                return true;
+            }
+            let pause = pause.unwrap();
             let Some((rank, request)) = port.borrow().to_create.clone() else {
                 return pause == Pause::Working;
             };

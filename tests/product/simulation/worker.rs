@@ -63,11 +63,11 @@ impl Worker {
         }))
     }
 
-    /// The simulation ends a process as soon as its job has ended, so the worker never returns.
-    pub fn resume(&mut self) -> Pause {
+    /// The simulation ends a process as soon as its job has ended, so the worker returns only to fail.
+    pub fn resume(&mut self) -> Result<Pause> {
         match self.0.resume(()) {
-            CoroutineResult::Yield(pause) => pause,
-            CoroutineResult::Return(end) => panic!("a worker has ended with {end:?}"),
+            CoroutineResult::Yield(pause) => Ok(pause),
+            CoroutineResult::Return(end) => Err(end.unwrap_err()),
         }
     }
 }
