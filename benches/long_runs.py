@@ -61,7 +61,7 @@ def publish(path: Path, text: bytes) -> None:
 
 def stream(args: argparse.Namespace) -> None:
     """Each row has a session that lasts 4 rows, an id that never comes again, and one of 1,000 sites."""
-    rows, head = [], ["MB after", "10 M rows", "25 M", "50 M", "75 M", "100 M", "Keys at the end", "Seconds"]
+    head = ["MB after", "10 M rows", "25 M", "50 M", "75 M", "100 M", "Keys at the end", "Seconds"]
     lines = (f"{row % 3 // 2},s#x{row // 4},r#x{row},w{row % 1000}\n" for row in range(10**6))
     text = ("label,session,request,site\n" + "".join(lines)).encode()
     settings = [
@@ -85,8 +85,7 @@ def stream(args: argparse.Namespace) -> None:
                         memory.append(f"{resident_megabytes(pid):.0f}")
                 job.stop()
                 keys = json.loads((job.run / "model/model.json").read_text())["keys"]
-        rows.append([name, *memory, str(keys), f"{seconds:.0f}"])
-    common.print_table(head, rows)
+        common.print_table(head, [[name, *memory, str(keys), f"{seconds:.0f}"]])
 
 
 def wait_for_epochs(job: common.Job, count: int) -> float:
