@@ -22,18 +22,19 @@ start_store() {
 }
 
 # start_job LOG SERVERS WORKERS. Each daemon has a run folder that no other can see, and that ends with it.
+# They copy theirs out in turn, as two copies that create the same file at once fail.
 start_job() {
     local role at=0
     for role in scheduler $(yes server | head -n "$2") $(yes worker | head -n "$3"); do
         # shellcheck disable=SC2016
-        start "$1" "node$((at++ % 3 + 1))" unshare --mount sh -c 'mount -t tmpfs tmpfs own && "$@" && cp -r own/run/. kept' - \
+        start "$1" "node$((at++ % 3 + 1))" unshare --mount sh -c 'mount -t tmpfs tmpfs own && "$@" && flock kept cp -r own/run/. kept' - \
             sparsemill "$role" -c job.yaml --out own/run --resume --set checkpoint.url=s3://runs/job \
             --set "cluster={servers: $2, workers: $3, scheduler: '10.77.0.1:7070'}"
     done
 }
 
 resumes_at_another_size() {
-    mkdir -p own kept/logs
+    mkdir own kept
     start_job first 1 2
     wait_for "two checkpoints" grep -q 'committed the checkpoint 000002' first.log
     for node in node1 node2 node3; do ip netns pids "$node"; done | xargs kill -KILL
