@@ -18,6 +18,7 @@ import graphs
 TIMES = re.compile(r"the steps took ([\d.]+) s, their threads ([\d.]+) s, and the slowest of those ([\d.]+) s")
 THREADS = (1, 4, 16, 64)
 OWN_TABLE = ["data={holdout: none, validation: none, min_rating: none}", "eval=null"]
+SMALL_CACHE = "cluster={workers: 1, cache: {policy: lru, capacity: 10%}}"
 
 
 def jobs(args: argparse.Namespace) -> dict[str, tuple[Path, list[str], str]]:
@@ -26,6 +27,8 @@ def jobs(args: argparse.Namespace) -> dict[str, tuple[Path, list[str], str]]:
         "neumf": (ratings, [], ""),
         "neumf, batch 16384": (ratings, ["train.batch_size=16384"], ""),
         "neumf, cached": (ratings, ["cluster={workers: 1, cache: {policy: lru}}", "train.batch_size=16384"], ""),
+        "neumf, cache of a tenth": (ratings, [SMALL_CACHE, "train.batch_size=16384"], ""),
+        "neumf, no cache": (ratings, ["cluster.workers=1", "train.batch_size=16384"], ""),
         "wide neumf": (ratings, ["model={factors: 64, layers: [256, 256, 128, 64]}", "train.batch_size=8192"], ""),
         "pooled": (ratings, [*OWN_TABLE, "model.kind=pooled"], ""),
         "sasrec": (ratings, [*OWN_TABLE, "model.kind=sasrec"], ""),
@@ -62,9 +65,9 @@ def main() -> None:
             found = [list(map(min, zip(*of_count, strict=True))) for of_count in zip(*rounds, strict=True)]
             alone = found[0][0]
             work = [f"{whole / alone:.2f}" for whole, _, _ in found[1:]]
-            serial = [f"{100 * outside / whole:.1f}%" for whole, outside, _ in (found[0], found[2])]
-            rows.append([name, *work, *serial, *(f"{alone / at_once:.1f}" for _, _, at_once in found[1:])])
-    head = ["Job", "Work at 4 threads", "16", "64", "Serial at 1", "16", "Speed-up at most, 4", "16", "64"]
+            serial = f"{100 * found[2][1] / alone:.1f}%"
+            rows.append([name, *work, serial, *(f"{alone / at_once:.1f}" for _, _, at_once in found[1:])])
+    head = ["Job", "Work at 4 threads", "16", "64", "Serial at 16", "Speed-up at most, 4", "16", "64"]
     common.print_table(head, rows)
 
 

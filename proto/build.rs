@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
     tonic_prost_build::configure()
         .codec_path("crate::codec::BoundedCodec")
+        .generate_default_stubs(true)
         .bytes(".")
         .btree_map(".")
         .compile_fds(compiler.file_descriptor_set())?;

@@ -33,7 +33,7 @@ pub use optimizer::{Method, Rule, reference_direction};
 pub use peak::fma_limit;
 pub use prefetch::{prefetch, prefetch_for_later};
 pub use prefetch_queue::PrefetchQueue;
-pub use rows::{Rows, RowsMut};
+pub use rows::{Rows, RowsMut, Stripe};
 pub use shared_slab::{Part, SharedSlab};
 pub use simd::SimdLevel;
 pub use slab::Slab;

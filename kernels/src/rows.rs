@@ -131,3 +131,34 @@ impl<'a> RowsMut<'a> {
         self.start.wrapping_add(slot as usize * self.stride) as usize
     }
 }
+
+/// The right to change the rows whose slots leave one remainder.
+pub struct Stripe<'a> {
+    rows: RowsMut<'a>,
+    mask: u32,
+    remainder: u32,
+}
+
+impl<'a> RowsMut<'a> {
+    /// Divides it by the slots' remainders. `count` is a power of two.
+    pub fn into_stripes(self, count: usize) -> impl Iterator<Item = Stripe<'a>> {
+        assert!(count.is_power_of_two());
+        let mask = count as u32 - 1;
+        (0..=mask).map(move |remainder| Stripe { rows: RowsMut { ..self }, mask, remainder })
+    }
+}
+
+impl Stripe<'_> {
+    #[inline(always)]
+    pub fn with_state(&mut self, slot: u32) -> &mut [f32] {
+        // This keeps the stripes of a slab from ever reaching the same row.
+        assert!(slot & self.mask == self.remainder);
+        self.rows.with_state(slot)
+    }
+
+    /// Starts loading the first `floats` of a row, or all that it has.
+    #[inline(always)]
+    pub fn prefetch(&self, slot: u32, floats: usize) {
+        self.rows.prefetch(slot, floats.min(self.rows.stride));
+    }
+}

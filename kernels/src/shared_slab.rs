@@ -73,12 +73,13 @@ pub struct Part<'a> {
     parts: usize,
 }
 
-impl Part<'_> {
-    fn own<'a>(&self, sorted: &'a ByOwner) -> &'a [(u32, u32)] {
-        assert!(sorted.is_for(self.rows.stride(), self.parts));
-        sorted.of(self.part)
-    }
+/// The rows of a list that belong to one of a slab's parts.
+fn own(sorted: &ByOwner, (part, parts): (usize, usize), stride: usize) -> &[(u32, u32)] {
+    assert!(sorted.is_for(stride, parts));
+    sorted.of(part)
+}
 
+impl Part<'_> {
     /// Gives `visit` each row's index in the list, and the row with its state. It leaves out a slot
     /// beyond the slab. Only the first `floats` of a row are prefetched.
     #[inline]
@@ -88,7 +89,7 @@ impl Part<'_> {
         floats: usize,
         mut visit: impl FnMut(usize, &mut [f32]),
     ) {
-        let own = self.own(sorted);
+        let own = own(sorted, (self.part, self.parts), self.rows.stride());
         let (first, later) = own.split_at(own.len().min(PREFETCH_ROWS_AHEAD));
         first.iter().for_each(|&(_, slot)| self.rows.prefetch(slot, floats));
         for (at, &(index, slot)) in own.iter().enumerate() {
@@ -105,11 +106,9 @@ impl Part<'_> {
         rule: &Rule,
         sources: impl Iterator<Item = (Gradients<'a>, &'a ByOwner)>,
     ) {
-        let own = Vec::from_iter(sources.map(|(source, sorted)| (source, self.own(sorted))));
-        self.updater.apply_some(
-            &mut self.rows,
-            rule,
-            own.iter().map(|&(source, own)| (source, own.iter().copied())),
-        );
+        let (part, parts, stride) = (self.part, self.parts, self.rows.stride());
+        let own = sources
+            .map(|(source, sorted)| (source, own(sorted, (part, parts), stride).iter().copied()));
+        self.updater.apply_some(&mut self.rows, rule, own);
     }
 }

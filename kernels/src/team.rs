@@ -97,6 +97,17 @@ impl Team {
         Ok(team)
     }
 
+    /// The calling thread, with no helpers.
+    pub fn alone() -> Self {
+        let shared = Arc::new(Shared {
+            phase: UnsafeCell::new(None),
+            phases_begun: AtomicUsize::new(0),
+            unfinished: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+        });
+        Self { shared, helpers: Vec::new(), threads: 1, os_threads: 1, times: None }
+    }
+
     /// How many of the system's threads run a team of `threads`.
     pub fn os_threads_for(threads: usize) -> usize {
         // A control group's quota can change, and all callers must get one answer.
@@ -105,19 +116,8 @@ impl Team {
     }
 
     pub fn on_os_threads(threads: usize, os_threads: usize) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            phase: UnsafeCell::new(None),
-            phases_begun: AtomicUsize::new(0),
-            unfinished: AtomicUsize::new(0),
-            panicked: AtomicBool::new(false),
-        });
-        let mut team = Self {
-            shared,
-            helpers: Vec::new(),
-            threads: threads.max(1),
-            os_threads: os_threads.max(1),
-            times: None,
-        };
+        let mut team = Self::alone();
+        (team.threads, team.os_threads) = (threads.max(1), os_threads.max(1));
         for index in 1..os_threads {
             let shared = Arc::clone(&team.shared);
             let builder = thread::Builder::new().name(format!("compute-{index}"));
@@ -147,6 +147,19 @@ impl Team {
     pub fn each<T: Send>(&mut self, states: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
         self.each_share(&mut vec![(); self.os_threads()], states, |share, (), states| {
             share.zip(states).for_each(|(thread, state)| work(thread, state));
+        });
+    }
+
+    /// Runs `work` for each of any number of items, with its index. A lone item wakes no thread.
+    pub fn each_item<T: Send>(&mut self, items: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
+        if items.len() < 2 {
+            return items.iter_mut().for_each(|item| work(0, item));
+        }
+        let (os_threads, items) = (self.os_threads, Each::of(items));
+        self.run(&|index| {
+            let share = share_of(index, os_threads, items.len);
+            // SAFETY: `run` calls this once for each index, and no two shares overlap.
+            share.clone().zip(unsafe { items.take(share) }).for_each(|(at, item)| work(at, item));
         });
     }
 

@@ -7,7 +7,7 @@ use sparsemill_core::settings::Loss;
 use sparsemill_kernels::Dropout;
 
 use crate::attention_ops::AttentionOps;
-use crate::layer_ops::LayerOps;
+use crate::layer_ops::{Bags, LayerOps};
 pub use crate::tensor::Tensor;
 
 /// A squared norm counts as at least this, so that a row of zeros can be normalized.
@@ -46,6 +46,35 @@ pub trait Backend: LayerOps + AttentionOps {
 
     /// Adds `l2` / 2 times the sum of the squares to the loss, and that term's part to `gradient`.
     fn penalize(&mut self, tensor: Tensor, l2: f32, gradient: Tensor) -> Result<()>;
+
+    /// Adds to each sample's logit the last column of its keys' rows, and the dot products of all pairs of
+    /// its fields, which have the other columns. `keys` has one bag for each sample, with all its fields'
+    /// entries. Returns what the backward pass needs.
+    fn factorization_machine(
+        &mut self,
+        [fields, keys]: [Bags; 2],
+        rows: Tensor,
+        logits: Tensor,
+    ) -> Result<Tensor> {
+        let factors = rows.columns - 1;
+        let (vectors, wide) =
+            (self.embed(fields, rows, 0..factors)?, self.embed(keys, rows, factors..factors + 1)?);
+        self.add_columns(wide, 0..1, logits, 0)?;
+        self.factorize(vectors, factors, logits).map(|()| vectors)
+    }
+
+    /// Takes the rows, what the forward pass returned, and the logits' gradients. Adds to the rows'.
+    fn factorization_machine_backward(
+        &mut self,
+        [fields, keys]: [Bags; 2],
+        [rows, vectors, of_logits]: [Tensor; 3],
+        of_rows: Tensor,
+    ) -> Result<()> {
+        let (factors, of_vectors) = (rows.columns - 1, self.zeros(vectors.rows, vectors.columns)?);
+        self.embed_backward(keys, of_logits, of_rows, factors..factors + 1)?;
+        self.factorize_backward(vectors, factors, of_logits, of_vectors)?;
+        self.embed_backward(fields, of_vectors, of_rows, 0..factors)
+    }
 
     /// Returns a row for each target. `gates` has a row for the mean, and then one for each decay.
     fn pool(&mut self, pooling: Pooling, rows: Tensor, gates: Tensor) -> Result<Tensor>;

@@ -23,6 +23,18 @@ pub trait LayerOps {
 
     fn transpose(&mut self, tensor: Tensor) -> Result<Tensor>;
 
+    /// What `unflatten` gives, and its transpose. They may be used only as the weights of `linear` and
+    /// `multiply`, so a backend may share them among its threads.
+    fn layer_weights(
+        &mut self,
+        flat: Tensor,
+        offset: usize,
+        size: [usize; 2],
+    ) -> Result<[Tensor; 2]> {
+        let weight = self.unflatten(flat, offset, size)?;
+        Ok([weight, self.transpose(weight)?])
+    }
+
     /// `input · weight + bias`, through a ReLU if it `rectifies`.
     fn linear(
         &mut self,

@@ -68,9 +68,8 @@ pub struct Layer {
 impl Layer {
     pub fn load(nn: &mut dyn Backend, dense: Tensor, shape: LayerShape) -> Result<Self> {
         let LayerShape { offset, inputs, outputs } = shape;
-        let weight = nn.unflatten(dense, offset, [outputs, inputs])?;
-        let forward =
-            [nn.transpose(weight)?, nn.unflatten(dense, shape.bias().start, [1, outputs])?];
+        let [weight, transposed] = nn.layer_weights(dense, offset, [outputs, inputs])?;
+        let forward = [transposed, nn.unflatten(dense, shape.bias().start, [1, outputs])?];
         Ok(Self {
             shape,
             weight,

@@ -4,6 +4,7 @@ use sparsemill_core::Result;
 use sparsemill_worker::Batch;
 
 use crate::backend::{Backend, Tensor};
+use crate::layers::LayerShape;
 
 pub struct Inputs<'a, B> {
     pub batch: &'a B,
@@ -23,6 +24,12 @@ impl<B> Copy for Inputs<'_, B> {}
 
 pub trait Network: Sync {
     type Batch: Batch;
+
+    /// Each layer with its table, in the order of the tables, so that the CPU's threads can share one copy.
+    /// Such a table may be read only through `Layer::load` and `unflatten`.
+    fn dense_layers(&self) -> Vec<(usize, LayerShape)> {
+        Vec::new()
+    }
 
     /// Adds the batch's summed loss to the backend's, and its summed gradients to `gradients`, which
     /// are shaped like the rows.

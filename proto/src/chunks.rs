@@ -1,13 +1,27 @@
 //! Cuts large requests and replies into parts that any gRPC client accepts by default.
 
+use bytes::Bytes;
+
+use crate::streaming::{encode, encode_with};
 use crate::wire::{ExchangeReply, ExchangeRequest, Pull, Push};
 
 const PART_BYTES: usize = 2 << 20;
 const KEY_BYTES: usize = size_of::<u64>();
 const COUNT_BYTES: usize = size_of::<u32>();
+const VALUES_TAG: u32 = 1;
 
 impl ExchangeReply {
-    pub fn into_parts(mut self) -> impl Iterator<Item = Self> {
+    /// The pieces of its messages. Several parts are copied one at a time, since the last to be written
+    /// would otherwise keep all the rows, after the budget has let them go.
+    pub fn encoded(mut self) -> Box<dyn Iterator<Item = Bytes> + Send> {
+        if !(1..=PART_BYTES).contains(&self.values.len()) {
+            return Box::new(self.into_parts().map(|part| encode(&part)));
+        }
+        let values = std::mem::take(&mut self.values);
+        Box::new(encode_with(&self, (VALUES_TAG, values)).into_iter())
+    }
+
+    fn into_parts(mut self) -> impl Iterator<Item = Self> {
         let len = self.values.len();
         (0..len.max(1)).step_by(PART_BYTES).map(move |start| {
             let end = len.min(start + PART_BYTES);
@@ -87,7 +101,6 @@ impl ExchangeRequest {
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

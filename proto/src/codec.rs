@@ -50,21 +50,25 @@ impl<U: Message + Default> Decoder for BoundedDecoder<U> {
     type Error = Status;
 
     fn decode(&mut self, message: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
-        let mut rest = message.chunk();
-        // The count ends at a malformed field too, which the decoder then reports.
-        let skip = || {
-            let (tag, wire_type) = rest.has_remaining().then(|| decode_key(&mut rest))?.ok()?;
-            skip_field(wire_type, tag, &mut rest, DecodeContext::default()).ok()
-        };
-        if std::iter::from_fn(skip).nth(MAX_FIELDS).is_some() {
-            return Err(Status::resource_exhausted(format!(
-                "a message has over {MAX_FIELDS} fields; send fewer and longer lists"
-            )));
-        }
+        check_field_count(message.chunk())?;
         self.0.decode(message)
     }
 
     fn buffer_settings(&self) -> BufferSettings {
         self.0.buffer_settings()
+    }
+}
+
+pub(crate) fn check_field_count(mut rest: impl Buf) -> Result<(), Status> {
+    // The count ends at a malformed field too, which the decoder then reports.
+    let skip = || {
+        let (tag, wire_type) = rest.has_remaining().then(|| decode_key(&mut rest))?.ok()?;
+        skip_field(wire_type, tag, &mut rest, DecodeContext::default()).ok()
+    };
+    match std::iter::from_fn(skip).nth(MAX_FIELDS) {
+        None => Ok(()),
+        Some(()) => Err(Status::resource_exhausted(format!(
+            "a message has over {MAX_FIELDS} fields; send fewer and longer lists"
+        ))),
     }
 }

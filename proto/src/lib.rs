@@ -10,6 +10,7 @@ pub mod listener;
 mod member;
 mod membership;
 pub mod prometheus;
+pub mod streaming;
 mod tls;
 mod token;
 pub mod transport;
@@ -29,6 +30,9 @@ pub mod wire {
 /// The most nodes in a request to the graph service, and the most bytes of numbers in its reply.
 pub const MAX_GRAPH_NODES: usize = 1 << 20;
 pub const MAX_GRAPH_REPLY_BYTES: usize = 64 << 20;
+
+/// The one call that goes through [`streaming`], and not through the generated code.
+pub const EXCHANGE_PATH: &str = "/sparsemill.v1.ParameterServer/Exchange";
 
 /// The version of the server's calls, which other programs make too.
 pub const PROTOCOL_VERSION: u32 = 1;

@@ -10,6 +10,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioIo;
 use socket2::SockRef;
 use sparsemill_core::{Failure, Result};
+use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -65,6 +66,16 @@ pub async fn serve(
     routes: Routes,
     access: Access,
 ) -> Result<()> {
+    serve_on_threads(listener, name, routes, (access, 1)).await
+}
+
+/// The same for callers that make one call at a time: each connection keeps to one of `threads`.
+pub async fn serve_on_threads(
+    listener: TcpListener,
+    name: &str,
+    routes: Routes,
+    (access, threads): (Access, usize),
+) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_service_status(name, ServingStatus::Serving).await;
     let reflection = || {
@@ -81,8 +92,11 @@ pub async fn serve(
         .add_service(health_service.max_decoding_message_size(HEALTH_MESSAGE_BYTES))
         .add_service(reflection().build_v1().map_err(Failure::run)?)
         .add_service(reflection().build_v1alpha().map_err(Failure::run)?);
-    let service =
-        Service { routes, open_paths: &["/grpc.health.v1.Health/"], kind: ServiceKind::Grpc };
+    let service = Service {
+        routes,
+        open_paths: &["/grpc.health.v1.Health/"],
+        kind: ServiceKind::Grpc { threads },
+    };
     listener::serve(listener, service, access).await
 }
 
@@ -126,10 +140,21 @@ async fn connect(
     tls: Encryption,
 ) -> Result<TokioIo<Box<dyn Socket>>, BoxError> {
     let mut tcp = HttpConnector::new();
-    tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(timeout));
     let stream = tcp.oneshot(uri.clone()).await?.into_inner();
+    tune(&stream)?;
     Ok(TokioIo::new(tls.secure(stream, uri.host().unwrap_or_default()).await?))
+}
+
+/// Has a message leave as soon as it is written.
+pub(crate) fn tune(stream: &TcpStream) -> std::io::Result<()> {
+    // Where BBR is the system's default, it spaces out a message's packets by a timer. That only delays
+    // them within a machine. The system may forbid the change, and then the default stays.
+    #[cfg(target_os = "linux")]
+    if stream.local_addr()?.ip() == stream.peer_addr()?.ip() {
+        let _ = rustix::net::sockopt::set_tcp_congestion(stream, "reno");
+    }
+    stream.set_nodelay(true)
 }
 
 /// Why a connection or a call failed.

@@ -16,6 +16,7 @@ use sparsemill_proto::{Access, HeartbeatTimer, transport};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::codegen::BoxStream;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -167,12 +168,10 @@ struct GrpcService {
 
 #[tonic::async_trait]
 impl Scheduler for GrpcService {
-    type AttendStream = ReceiverStream<Result<SchedulerMessage, Status>>;
-
     async fn attend(
         &self,
         request: Request<Streaming<MemberMessage>>,
-    ) -> Result<Response<Self::AttendStream>, Status> {
+    ) -> Result<Response<BoxStream<SchedulerMessage>>, Status> {
         let origin = request.remote_addr().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         let origin = (origin.ip().to_canonical(), origin.port()).into();
         let connection = self.connections.fetch_add(1, Ordering::Relaxed);
@@ -187,6 +186,6 @@ impl Scheduler for GrpcService {
             }
             inbox.send(InboxItem::Input(Input::Closed(connection))).await
         });
-        Ok(Response::new(ReceiverStream::new(outgoing)))
+        Ok(Response::new(Box::pin(ReceiverStream::new(outgoing))))
     }
 }

@@ -19,5 +19,5 @@ mod tests;
 pub use checkpoints::Share;
 pub use graph::GraphLoader;
 pub use server::{JobIdentity, Server};
-pub use service::{serve, serve_with_graph};
+pub use service::{serve, serve_with_graph, serve_workers};
 pub use tables::RowStorage;

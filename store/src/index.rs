@@ -60,6 +60,11 @@ impl KeyIndex {
         keys.filter(move |&key| scale_below(Self::hash_of(key), parts) == part)
     }
 
+    /// Puts keys in the order of their hashes, which is nearly the order in which `part` gives them.
+    pub fn sort_by_hash(keys: &mut [u64]) {
+        keys.sort_by_cached_key(|&key| Self::hash_of(key));
+    }
+
     /// No two keys have the same.
     #[inline]
     pub fn hash_of(key: u64) -> u64 {

@@ -5,6 +5,7 @@ mod bit_set;
 pub mod checkpoint;
 pub mod disk;
 mod index;
+mod keyed_rows;
 mod row_index;
 mod sightings;
 mod spec;
@@ -13,6 +14,7 @@ pub mod tensors;
 
 pub use bit_set::BitSet;
 pub use index::KeyIndex;
+pub use keyed_rows::KeyedRows;
 pub use row_index::RowIndex;
 pub use sightings::Sightings;
 pub use sparsemill_kernels::Slab;

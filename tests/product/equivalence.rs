@@ -159,6 +159,33 @@ fn a_lone_workers_cache_changes_only_the_rounding() {
     }
 }
 
+/// Steps of this size have their keys merged, and their cache planned, in 4 shards.
+#[test]
+fn threads_that_share_the_work_on_keys_change_no_result() {
+    let sandbox = Sandbox::new();
+    sandbox.write_ratings(&[40; 500], 20_000);
+    let job = [
+        "train={optimizer: adagrad, eps: 1e-4, threads: 5, batch_size: 5000, epochs: 2}",
+        "eval=null",
+    ];
+    let weights = |run: &str, cluster: &str| {
+        sandbox.train(run, "ratings.csv", &[&job[..], &[cluster]].concat());
+        Vec::from_iter(sandbox.tensors(run).into_values().flat_map(|(_, values)| values))
+    };
+    let local = weights("local", "cluster=null");
+    assert!(local == weights("pulled", "cluster.servers=2"));
+    for (policy, capacity) in [("lru", "100%"), ("lru", "9%"), ("lookahead", "20%"), ("lfu", "1")] {
+        let (run, cache) =
+            (format!("{policy}{capacity}"), format!("policy: {policy}, capacity: {capacity}"));
+        let cached =
+            weights(&run, &format!("cluster={{servers: 2, cache: {{{cache}, bound: 3}}}}"));
+        assert!(
+            local.iter().zip(cached).all(|(local, cached)| (local - cached).abs() < 1e-5),
+            "{run}"
+        );
+    }
+}
+
 #[test]
 fn messages_larger_than_grpcs_limit_are_sent_in_parts() {
     let sandbox = sandbox();

@@ -84,6 +84,12 @@ fn the_default_neumf_with_a_full_cache() {
 }
 
 #[test]
+fn the_default_neumf_with_a_small_cache() {
+    let cluster = "cluster={workers: 1, cache: {policy: lru, capacity: 1%, bound: 2}}";
+    assert_neumf_costs(&[cluster], ("claim_rows", 34), [7.0, 0.0, 1.19, 50e3, 96e3, 3.5e6]);
+}
+
+#[test]
 fn a_small_dlrm_with_tiled_products() {
     assert_dlrm_costs(
         256,

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
 use sparsemill_proto::transport::AuthChannel;
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
 use sparsemill_proto::wire::push::Kind;
-use sparsemill_proto::wire::{ExchangeReply, ExchangeRequest, Header, Step};
+use sparsemill_proto::wire::{ExchangeReply, ExchangeRequest, Header, ListKeysRequest, Push, Step};
 use sparsemill_proto::{Access, transport};
 use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
@@ -86,6 +86,11 @@ fn is_open(mut socket: &TcpStream) -> bool {
 /// Pulls the same row until the reply has `mebibytes`.
 fn large_pull(mebibytes: usize) -> ExchangeRequest {
     pull("t", &vec![1; mebibytes * MIB / (4 * WIDTH)])
+}
+
+/// Pushes zeros to one row, until the message has 50 MiB.
+fn large_push(kind: Kind, key: u64) -> Push {
+    push(kind, &vec![key; 50 * MIB / (4 * WIDTH)], &vec![0.0; 50 * MIB / 4])
 }
 
 /// Parts of 1 MiB, each with `more`, that push zeros.
@@ -289,31 +294,55 @@ fn a_message_of_countless_empty_lists_is_refused_before_it_is_decoded() {
 }
 
 #[test]
-fn idle_streams_give_up_their_buffers_and_a_request_sent_again_meanwhile_counts_once() {
+fn idle_streams_hold_no_memory() {
     let served = Served::new(ONE_GIB_OF_MEMORY, &[]);
-    let rows = 50 * MIB / (4 * WIDTH);
-    let large = push(Kind::Add, &vec![2; rows], &vec![0.0; rows * WIDTH]);
+    let request = ExchangeRequest { pushes: vec![large_push(Kind::Add, 2)], ..Default::default() };
     run(async {
-        let (idling, other, mut idle) =
-            (served.connect().await, served.connect().await, Vec::new());
-        for _ in 0..5 {
-            let request = ExchangeRequest { pushes: vec![large.clone()], ..Default::default() };
-            let mut replies = send(&idling, vec![request]).await;
+        let (line, mut idle) = (served.connect().await, Vec::new());
+        for _ in 0..12 {
+            let mut replies = send(&line, vec![request.clone()]).await;
             reply_bytes(&mut replies).await.unwrap();
             idle.push(replies);
         }
-        let request = ExchangeRequest {
-            header: Some(Header { protocol_version: 1, session: 1, ..Header::default() }),
-            pushes: vec![push(Kind::Add, &[1], &[1.0; WIDTH])],
-            ..large_pull(150)
-        };
-        while let Err(status) = reply_bytes(&mut send(&other, vec![request.clone()]).await).await {
-            assert_eq!(status.code(), Code::Unavailable, "{status}");
-            tokio::time::sleep(Duration::from_millis(200)).await;
-        }
-        assert_eq!(exchange(&other, pull("t", &[1])).await.unwrap(), [1.0; WIDTH]);
+        let mut replies = send(&served.connect().await, vec![large_pull(150)]).await;
+        assert_eq!(reply_bytes(&mut replies).await.unwrap(), 150 * MIB);
     });
-    assert!(served.lines_with("which stalled") > 0);
+    assert!(served.peak_bytes() < 450 * MIB, "{}", served.peak_bytes());
+}
+
+#[test]
+fn a_request_whose_reply_found_no_room_counts_once_when_it_is_sent_again() {
+    const WAITING: u32 = 5;
+    let served = Served::new(ONE_GIB_OF_MEMORY, &[&format!("--workers={}", WAITING + 1)]);
+    let header =
+        |rank, session| Some(Header { protocol_version: 1, rank, session, ..Header::default() });
+    let step = |rank, pushes| {
+        let step = Some(Step { number: 1, lr: 0.1, samples: 1, synchronous: true });
+        vec![ExchangeRequest { header: header(rank, 0), step, pushes, ..Default::default() }]
+    };
+    let pushes = vec![push(Kind::Add, &[1], &[1.0; WIDTH])];
+    let request = vec![ExchangeRequest { header: header(0, 1), pushes, ..large_pull(150) }];
+    run(async {
+        let (line, mut waiting) = (served.connect().await, Vec::new());
+        let mut client = ParameterServerClient::new(line.clone());
+        let count = ListKeysRequest { table: "t".into(), ..Default::default() };
+        for rank in 0..WAITING {
+            let pushes = vec![large_push(Kind::Gradient, 2 + u64::from(rank))];
+            waiting.push(send(&served.connect().await, step(rank, pushes)).await);
+            // Its row is made as it reaches the barrier, where it keeps its memory.
+            while client.list_keys(count.clone()).await.unwrap().into_inner().rows <= rank.into() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+        let refused = reply_bytes(&mut send(&line, request.clone()).await).await.unwrap_err();
+        assert_eq!(refused.code(), Code::Unavailable, "{refused}");
+        waiting.push(send(&line, step(WAITING, Vec::new())).await);
+        for replies in &mut waiting {
+            reply_bytes(replies).await.unwrap();
+        }
+        assert_eq!(reply_bytes(&mut send(&line, request).await).await.unwrap(), 150 * MIB);
+        assert_eq!(exchange(&line, pull("t", &[1])).await.unwrap(), [1.0; WIDTH]);
+    });
 }
 
 #[test]

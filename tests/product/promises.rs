@@ -63,7 +63,9 @@ impl Case {
             };
             stream.unit(key) < chance && kind != 0 && (kind != 1 || plan.row_group_of(key) == 0)
         };
-        all_keys().enumerate().filter(is_used).map(|(_, key)| key).collect()
+        let mut keys = Vec::from_iter(all_keys().enumerate().filter(is_used).map(|(_, key)| key));
+        keys.sort_by_key(|key| key % self.cache.map_or(1, |rules| rules.shards as u64));
+        keys
     }
 
     fn store(&self, rank: usize, addresses: &[String]) -> Result<ParameterStore, Failure> {
@@ -97,7 +99,7 @@ impl Case {
             Partners { remote: Some(remote), group: None },
             &(),
             SimdLevel::best(),
-            &mut Team::new(1)?,
+            &mut Team::alone(),
         )
     }
 
@@ -153,7 +155,7 @@ impl Case {
         rank: usize,
         first: usize,
     ) -> Result<BetweenSteps, Failure> {
-        store.begin_range(|ahead, table, keys| {
+        store.begin_range(&mut Team::alone(), |ahead, table, keys, _| {
             keys.extend(self.keys_ahead((rank, table), first, ahead))
         })
     }
@@ -169,7 +171,7 @@ impl Case {
         let announced = store.announce(between, |table, keys| {
             keys.extend(self.keys_ahead((rank, table), step, ahead))
         });
-        let resident = store.acquire(announced)?;
+        let resident = store.acquire(announced, &mut Team::alone())?;
         let slots = [0, 1].map(|table| store.slots(&resident, table).to_vec());
         for (table, rows) in store.rows(&resident).into_iter().enumerate() {
             for (key, &slot) in self.keys(rank, table, step).into_iter().zip(&slots[table]) {
@@ -197,7 +199,7 @@ impl Case {
             let gradients = Gradients { slots, values: bytemuck::cast_slice(&values) };
             Updater::new(SimdLevel::best()).apply(rows, rule, std::iter::once(gradients));
         }
-        store.release(resident, optimizer_step, optimizer_step)
+        store.release(resident, optimizer_step, optimizer_step, &mut Team::alone())
     }
 
     fn start_servers(&self) -> (tokio::runtime::Runtime, Vec<String>) {
@@ -332,8 +334,9 @@ fn case() -> impl Strategy<Value = Case> {
         select(vec![0, 2, 9, 30, 58, 99]),
         2..12usize,
         select(vec![1, 1, 2, 4]),
+        select(vec![1, 1, 2, 8]),
     )
-        .prop_map(|(policy, bound, capacity, horizon, round_steps)| CacheRules {
+        .prop_map(|(policy, bound, capacity, horizon, round_steps, shards)| CacheRules {
             policy,
             bound,
             writers: 1,
@@ -344,6 +347,7 @@ fn case() -> impl Strategy<Value = Case> {
             holds_all: capacity >= all_keys().count(),
             horizon,
             round_steps,
+            shards,
             is_measured: true,
         });
     let ssp = (0..4u32).prop_map(|staleness| Consistency::Ssp { staleness });
@@ -401,6 +405,7 @@ fn under_asp_a_cached_change_is_seen_within_the_limits() {
             holds_all: true,
             horizon: 2,
             round_steps,
+            shards: 2,
             is_measured: true,
         };
         let (sharding, consistency) = (Sharding::Grid { rows: 2, columns: 1 }, Consistency::Asp);

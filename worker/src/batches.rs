@@ -9,6 +9,7 @@ use sparsemill_core::Result;
 use sparsemill_core::settings::Mode;
 use sparsemill_kernels::{Distinct, Team};
 
+use crate::merge::{Merger, shards_for};
 use crate::model::{Batch, Sampler, SamplingCost, Table, TableKind};
 use crate::parameters::{ParameterStore, Placement, Resident, RowSlab};
 use crate::prefetch::Prefetcher;
@@ -48,6 +49,8 @@ struct Indexing {
     dense_rows: Option<u32>,
     /// For a held table, the key in slot 0.
     held_from: Option<u32>,
+    /// Into how many a step's keys are divided when they are merged.
+    shards: usize,
 }
 
 pub struct BatchQueue<'a, S: Sampler> {
@@ -62,6 +65,7 @@ pub struct BatchQueue<'a, S: Sampler> {
     sampled: Vec<Vec<Slice<S::Batch>>>,
     unused: Range<usize>,
     scratch: Vec<Distinct<<S::Batch as Batch>::Key>>,
+    merger: Merger<<S::Batch as Batch>::Key>,
     prefetcher: Option<Prefetcher<Slice<S::Batch>>>,
 }
 
@@ -84,6 +88,10 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
                 _ => table.rows as u32,
             }),
             held_from: placement.held_from().map(|key| key as u32),
+            shards: match placement {
+                Placement::Cached(rules) => rules.shards,
+                _ => shards_for(table, threads.min(slices)),
+            },
         };
         let slice =
             Slice { batch: S::Batch::default(), keys: vec![SliceKeys::default(); tables.len()] };
@@ -102,6 +110,7 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
             sampled: vec![step; steps_at_once],
             unused: 0..0,
             scratch: vec![Distinct::default(); threads],
+            merger: Merger::default(),
             prefetcher: None,
         }
     }
@@ -141,20 +150,14 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
 
     /// Lists the distinct keys in a table of the step that is `ahead` of the current one, and sets
     /// each of its slices' slots to places in that list.
-    pub fn list_keys(&mut self, ahead: usize, table: usize, keys: &mut Vec<u64>) {
-        let (slices, scratch) = (&mut self.steps[ahead], &mut self.scratch[0]);
-        if let [only] = &mut slices[..] {
-            let SliceKeys { distinct, slots, .. } = &mut only.keys[table];
-            keys.extend(distinct.iter().map(|&key| key.into()));
-            return slots.iter_mut().zip(0..).for_each(|(slot, place)| *slot = place);
+    pub fn list_keys(&mut self, ahead: usize, table: usize, keys: &mut Vec<u64>, team: &mut Team) {
+        let lists = self.steps[ahead].iter_mut().map(|slice| &mut slice.keys[table]);
+        if self.tables[table].dense_rows.is_some() {
+            // Each slice has all of the keys or none, and its slots are those keys.
+            return keys.extend(0..lists.map(|keys| keys.distinct.len() as u64).max().unwrap_or(0));
         }
-        scratch.reset(slices.iter().map(|slice| slice.keys[table].distinct.len()).sum());
-        for SliceKeys { distinct, slots, .. } in
-            slices.iter_mut().map(|slice| &mut slice.keys[table])
-        {
-            slots.iter_mut().zip(&*distinct).for_each(|(slot, &key)| *slot = scratch.place(key));
-        }
-        keys.extend(scratch.values().iter().map(|&key| key.into()));
+        let lists = &mut Vec::from_iter(lists.map(|keys| (&keys.distinct[..], &mut keys.slots)));
+        self.merger.merge(lists, self.tables[table].shards, keys, team);
     }
 
     /// The current step, with the slots that `store` has chosen for it.
@@ -165,7 +168,7 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
         team: &mut Team,
     ) -> Result<&[Slice<S::Batch>]> {
         let slices = &mut self.steps[0];
-        for (table, Indexing { held_from, .. }) in self.tables.iter().enumerate() {
+        for (table, Indexing { held_from, shards, .. }) in self.tables.iter().enumerate() {
             let (lists, step) =
                 (slices.iter_mut().map(|slice| &mut slice.keys[table]), store.step());
             if let Some(keyed) = store.keyed(table) {
@@ -173,8 +176,14 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
                 keyed.find_or_create(lists.collect(), step, team)?;
             } else if held_from.is_none() {
                 let slot_of_place = store.slots(resident, table);
-                let places = lists.flat_map(|keys| &mut keys.slots);
-                places.for_each(|place| *place = slot_of_place[*place as usize]);
+                let find_slots = |keys: &mut &mut SliceKeys<_>| {
+                    keys.slots.iter_mut().for_each(|place| *place = slot_of_place[*place as usize]);
+                };
+                let mut lists = Vec::from_iter(lists);
+                match shards {
+                    1 => lists.iter_mut().for_each(find_slots),
+                    _ => team.each_item(&mut lists, |_, keys| find_slots(keys)),
+                }
             }
             for SliceKeys { slots, places, .. } in slices.iter().map(|slice| &slice.keys[table]) {
                 store.note_uses(table, slots, places);

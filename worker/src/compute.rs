@@ -60,14 +60,18 @@ pub trait Compute {
 }
 
 /// One thread's kernels for a model, with their buffers.
-pub trait ThreadKernels: Send {
+pub trait ThreadKernels: Send + Sized {
     type Batch: Batch;
+
+    /// Lays out, on the whole team, what every thread's kernels are to read in a step. `slice` is any of
+    /// its slices that is not empty.
+    fn share(_all: &mut [Self], _slice: &Slice<Self::Batch>, _: &[Rows], _: &mut Team) {}
 
     /// Takes in what all the slices of a step share, such as the dense weights.
     fn begin_step(&mut self, _: &TrainStep, _: &Slice<Self::Batch>, _: &[Rows]) {}
 
     /// Returns the slice's summed loss, and writes a row of summed gradients for each of its slots
-    /// in each table.
+    /// in each table. The rows may be padded.
     fn compute(
         &mut self,
         slice: &Slice<Self::Batch>,
@@ -122,6 +126,9 @@ impl<K: ThreadKernels> Compute for CpuCompute<K> {
     ) -> Result<f64> {
         let Resources { store, team, profiler } = resources;
         let rows = &store.rows(resident);
+        if let Some(slice) = slices.iter().find(|slice| !slice.is_empty()) {
+            K::share(&mut self.kernels, slice, rows, team);
+        }
         team.each_share(&mut self.kernels, &mut self.outputs, |share, kernels, outputs| {
             let slices = &slices[share];
             if let Some(first) = slices.iter().find(|slice| !slice.is_empty()) {

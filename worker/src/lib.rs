@@ -8,6 +8,7 @@ mod compute;
 mod debug;
 mod gpu_ranks;
 mod layout;
+mod merge;
 mod model;
 mod parameters;
 mod pooling;
@@ -35,7 +36,7 @@ pub use crate::parameters::{
     WriteBack,
 };
 pub use crate::pooling::Bags;
-pub use crate::remote::{Contact, FRAMING_BYTES, GraphClient, Links, ServerClient, Transport};
+pub use crate::remote::{Contact, GraphClient, Links, ServerClient, Transport};
 pub use crate::schedule::TrainStep;
 pub use crate::steps::{ActiveRange, SchedulerLink, sampled_steps};
 pub use crate::trainer::Worker;

@@ -95,7 +95,13 @@ pub trait Model {
     fn tensors(&self, owned_keys: Range<u32>) -> Vec<Tensor>;
 
     /// Writes the model folder of the run folder `run`, with the weights of `epoch`.
-    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()>;
+    fn save(
+        &self,
+        run: &Path,
+        epoch: u32,
+        weights: &mut dyn ReadRows,
+        team: &mut Team,
+    ) -> Result<()>;
 }
 
 /// Everything that a worker needs to know.

@@ -112,7 +112,9 @@ fn take_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
     (0..ahead).for_each(|_| batches.advance(range.steps.until, team));
     profiler.lap(Phase::Sample);
     let mut between = store.timed(profiler, Phase::Pull, |store| {
-        store.begin_range(|step, table, keys| batches.list_keys(1 + step, table, keys))
+        store.begin_range(team, |step, table, keys, team| {
+            batches.list_keys(1 + step, table, keys, team)
+        })
     })?;
     team.take_turn_times();
     let start = Instant::now();
@@ -121,16 +123,17 @@ fn take_steps<S: Sampler, C: Compute<Batch = S::Batch>>(
         let step = range.step(range.steps.from.steps);
         batches.advance(range.steps.until, team);
         let announced =
-            store.announce(between, |table, keys| batches.list_keys(ahead, table, keys));
+            store.announce(between, |table, keys| batches.list_keys(ahead, table, keys, team));
         profiler.lap(Phase::Sample);
-        let resident = store.timed(profiler, Phase::Pull, |store| store.acquire(announced))?;
+        let resident =
+            store.timed(profiler, Phase::Pull, |store| store.acquire(announced, team))?;
         let (slices, done) = (batches.current(store, &resident, team)?, &mut range.steps.from);
         profiler.lap(Phase::Pull);
         done.loss_sum += compute.train(&step, slices, &resident, resources)?;
         done.samples += slices.iter().map(|slice| slice.batch.samples()).sum::<u64>();
         done.steps += 1;
         between = resources.store.timed(&mut resources.profiler, Phase::Push, |store| {
-            store.release(resident, step.sent, step.of_job)
+            store.release(resident, step.sent, step.of_job, &mut resources.team)
         })?;
         has_step = range.claim(1 + ahead as u64)?;
     }

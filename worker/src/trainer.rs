@@ -161,7 +161,7 @@ impl Worker<'_> {
                 }
                 // A job that is refitted gets its model from the refit.
                 Order::WriteModel { epoch } if node.rank == 0 && !model.settings().train.refit => {
-                    model.save(run, epoch, store).map(done)
+                    model.save(run, epoch, store, team).map(done)
                 }
                 Order::WriteModel { .. } | Order::Restore { .. } => Ok(Report::Done),
                 Order::Exit => return Ok(()),

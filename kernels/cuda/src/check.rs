@@ -101,8 +101,10 @@ pub fn cache(gpu: &Rc<Gpu>) -> Result<()> {
     rows.reserve(1000)?;
 
     let (mut found, mut expected) = (Vec::new(), vec![0.0; 2 * 50 * WIDTH]);
-    rows.take_changes(&mut synced, &slots, &mut found)?;
-    rows.take_changes(&mut synced, &slots, &mut found)?;
+    for _ in 0..2 {
+        rows.take_changes(&mut synced, &slots, &mut found)
+            .and_then(|()| synced.collect(&mut found))?;
+    }
     expected[..WIDTH].fill(5.0);
     rows.read(&slots[1..], 0..2 * WIDTH, &mut found)?;
     for (weights, row) in fetched.chunks(WIDTH).zip(whole.chunks(2 * WIDTH)).skip(1) {

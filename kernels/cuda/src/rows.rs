@@ -7,7 +7,8 @@ use sparsemill_core::Result;
 use sparsemill_kernels::Rule;
 
 use crate::Gpu;
-use crate::driver::{Buffer, Kernel, Ptr};
+use crate::driver::{Buffer, Kernel, Ptr, QueuedDownload};
+use crate::program::TableKernels;
 use crate::program::arguments::{Applying, RowList, Table};
 
 /// A table that a step reads.
@@ -31,12 +32,14 @@ pub struct DeviceRows {
     floats: Buffer<f32>,
     width: usize,
     stride: usize,
+    /// Made when it is first needed.
+    download: Option<QueuedDownload>,
 }
 
 impl DeviceRows {
     pub fn zeros(gpu: &Rc<Gpu>, width: usize, stride: usize, slots: usize) -> Result<Self> {
         let floats = Buffer::zeros(&gpu.context, slots.saturating_mul(stride))?;
-        Ok(Self { gpu: Rc::clone(gpu), floats, width, stride })
+        Ok(Self { gpu: Rc::clone(gpu), floats, width, stride, download: None })
     }
 
     /// Rows with no optimizer state. The last may be short.
@@ -59,7 +62,7 @@ impl DeviceRows {
             let slots = slots.max(self.slots() + self.slots() / 4);
             let grown = Self::zeros(&self.gpu, self.width, self.stride, slots)?;
             self.gpu.context.copy(self.floats.ptr(), grown.floats.ptr(), self.floats.len())?;
-            *self = grown;
+            self.floats = grown.floats;
         }
         Ok(())
     }
@@ -72,10 +75,22 @@ impl DeviceRows {
 
     /// Appends these columns of each row to `values`.
     pub fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
-        self.hand_out(&self.gpu.kernels.read_rows, self.list(self, slots, columns), slots, values)
+        self.hand_out(|kernels| &kernels.read_rows, self.list(self, slots, columns), slots, values)
     }
 
-    /// Appends what each row's weights have beyond `synced`, and makes `synced` equal to them.
+    /// The same, but the appending may be left to [`Self::collect`].
+    pub fn start_read(
+        &mut self,
+        slots: &[u32],
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<()> {
+        let list = self.list(self, slots, columns);
+        self.start_handing_out(|kernels| &kernels.read_rows, list, slots, values)
+    }
+
+    /// Appends what each row's weights have beyond `synced`, and makes `synced` equal to them. The
+    /// appending may be left to its [`Self::collect`].
     pub fn take_changes(
         &self,
         synced: &mut Self,
@@ -83,7 +98,12 @@ impl DeviceRows {
         changes: &mut Vec<f32>,
     ) -> Result<()> {
         let list = self.list(synced, slots, 0..self.width);
-        self.hand_out(&self.gpu.kernels.take_changes, list, slots, changes)
+        synced.start_handing_out(|kernels| &kernels.take_changes, list, slots, changes)
+    }
+
+    /// Appends the floats that were queued, if any were.
+    pub fn collect(&mut self, values: &mut Vec<f32>) -> Result<()> {
+        self.download.iter_mut().try_for_each(|download| download.collect(values))
     }
 
     /// Sets whole rows, and `synced` to their weights.
@@ -161,7 +181,7 @@ impl DeviceRows {
 
     fn hand_out(
         &self,
-        kernel: &Kernel<RowList>,
+        kernel: ListKernel,
         list: RowList,
         slots: &[u32],
         values: &mut Vec<f32>,
@@ -170,11 +190,24 @@ impl DeviceRows {
         if len == 0 {
             return Ok(());
         }
-        let [slots] = self.gpu.uploader.borrow_mut().send([bytemuck::cast_slice(slots)])?;
         values.resize(start + len, 0.0);
-        self.gpu.fetch(&mut values[start..], |values| {
-            kernel.launch(len, &RowList { slots: slots.cast(), values, ..list })
-        })
+        self.gpu.fetch(&mut values[start..], |to| launch(&self.gpu, kernel, list, slots, to))
+    }
+
+    fn start_handing_out(
+        &mut self,
+        kernel: ListKernel,
+        list: RowList,
+        slots: &[u32],
+        values: &mut Vec<f32>,
+    ) -> Result<()> {
+        let (gpu, len) = (&self.gpu, slots.len() * list.columns as usize);
+        if !(1..=QueuedDownload::MAX_FLOATS).contains(&len) {
+            return self.hand_out(kernel, list, slots, values);
+        }
+        let download =
+            self.download.take().map_or_else(|| QueuedDownload::new(&gpu.context), Ok)?;
+        self.download.insert(download).start(len, |to| launch(gpu, kernel, list, slots, to))
     }
 
     fn take_in(
@@ -193,4 +226,19 @@ impl DeviceRows {
         let [slots, values] = self.gpu.uploader.borrow_mut().send(parts)?;
         kernel.launch(len, &RowList { slots: slots.cast(), values: values.cast(), ..list })
     }
+}
+
+/// Picks a kernel that writes some columns of each listed row.
+type ListKernel = fn(&TableKernels) -> &Kernel<RowList>;
+
+fn launch(
+    gpu: &Gpu,
+    kernel: ListKernel,
+    list: RowList,
+    slots: &[u32],
+    values: Ptr<f32>,
+) -> Result<()> {
+    let len = slots.len() * list.columns as usize;
+    let [slots] = gpu.uploader.borrow_mut().send([bytemuck::cast_slice(slots)])?;
+    kernel(&gpu.kernels).launch(len, &RowList { slots: slots.cast(), values, ..list })
 }

@@ -1,5 +1,7 @@
 //! The padded matrix that products read and write.
 
+use std::ops::Range;
+
 use fearless_simd::prelude::*;
 
 use crate::Floats;
@@ -23,6 +25,20 @@ impl Matrix {
         // An odd number of cache lines per row spreads a panel over all of the cache's sets.
         let stride = if columns < 64 { columns } else { columns.next_multiple_of(16) | 16 };
         Self { floats: Floats::zeros(rows * stride), rows, columns, stride }
+    }
+
+    /// The same in the memory of `floats`.
+    pub fn zeros_in(floats: Floats, rows: usize, columns: usize) -> Self {
+        let mut matrix = Self { floats, ..Self::zeros(0, columns) };
+        matrix.set_rows(rows);
+        matrix.clear();
+        matrix
+    }
+
+    /// Its first `rows`, each with its padding.
+    pub fn into_floats(mut self, rows: usize) -> Floats {
+        self.floats.set_len(rows * self.stride);
+        self.floats
     }
 
     /// Changes the number of rows, and keeps the memory. Rows that come into use again have the
@@ -66,6 +82,17 @@ impl Matrix {
         unsafe { self.floats.get_unchecked_mut(start..start + self.columns) }.as_chunks_mut().0
     }
 
+    /// All its vectors, and how many of them each row takes. A loop can keep these in registers.
+    #[inline(always)]
+    pub fn vectors(&self) -> (&[[f32; LANES]], usize) {
+        (self.floats.as_chunks().0, self.stride / LANES)
+    }
+
+    #[inline(always)]
+    pub fn vectors_mut(&mut self) -> (&mut [[f32; LANES]], usize) {
+        (self.floats.as_chunks_mut().0, self.stride / LANES)
+    }
+
     pub fn set_row(&mut self, row: usize, values: &[f32]) {
         self.row_mut(row).as_flattened_mut()[..values.len()].copy_from_slice(values);
     }
@@ -80,9 +107,44 @@ impl Matrix {
     /// Sets this to the transpose of the first `rows` rows of `other`, with zeros up to a whole vector.
     #[inline(always)]
     pub fn transpose_from<S: Simd>(&mut self, simd: S, other: &Self, rows: usize) {
-        let columns = self.rows.min(other.columns);
+        let floats = &mut self.floats[..self.rows * self.stride];
+        Band { first: 0, floats, stride: self.stride }.transpose_from(simd, other, rows);
+    }
+
+    /// Cuts it into runs of rows that have about `floats` each.
+    pub fn bands(&mut self, floats: usize) -> impl Iterator<Item = Band<'_>> {
+        // Two vectors are a cache line of the matrix that a band is transposed from.
+        let (stride, rows) =
+            (self.stride, floats.div_ceil(self.stride).next_multiple_of(2 * LANES));
+        let bands = self.floats[..self.rows * stride].chunks_mut(rows * stride).enumerate();
+        bands.map(move |(at, floats)| Band { first: at * rows, floats, stride })
+    }
+}
+
+/// Some rows of a matrix, for one thread to set.
+pub struct Band<'a> {
+    first: usize,
+    floats: &'a mut [f32],
+    stride: usize,
+}
+
+impl Band<'_> {
+    pub fn rows(&self) -> Range<usize> {
+        self.first..self.first + self.floats.len() / self.stride.max(1)
+    }
+
+    /// By its number in the whole matrix, and with its padding.
+    #[inline(always)]
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.floats[(row - self.first) * self.stride..][..self.stride]
+    }
+
+    /// Its part of [`Matrix::transpose_from`].
+    #[inline(always)]
+    pub fn transpose_from<S: Simd>(&mut self, simd: S, other: &Matrix, rows: usize) {
+        let columns = self.rows().end.min(other.columns);
         for to_chunk in 0..rows.div_ceil(LANES) {
-            for chunk in 0..columns.div_ceil(LANES) {
+            for chunk in self.first / LANES..columns.div_ceil(LANES) {
                 let mut block = [Vector::splat(simd, 0.0); LANES];
                 for (vector, row) in block.iter_mut().zip(to_chunk * LANES..) {
                     if row < rows {
@@ -99,7 +161,7 @@ impl Matrix {
                 }
                 for (vector, row) in block.into_iter().zip(chunk * LANES..) {
                     if row < columns {
-                        vector.store_array(&mut self.row_mut(row)[to_chunk]);
+                        vector.store_array(&mut self.row_mut(row).as_chunks_mut().0[to_chunk]);
                     }
                 }
             }

@@ -17,7 +17,7 @@ use fearless_simd::{f32x8, f32x16, prelude::*};
 pub use self::bf16::Bf16;
 pub use self::fused::{AccumulateTransposed, Activate, Assign, Fused, WhereActive};
 use self::fused::{Place, read_at};
-pub use self::matrix::{Matrix, ROW_BLOCK};
+pub use self::matrix::{Band, Matrix, ROW_BLOCK};
 pub use crate::lanes::*;
 use crate::{PrefetchQueue, SimdLevel};
 

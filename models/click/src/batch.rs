@@ -1,5 +1,6 @@
 //! Rows of a log, as a network's input.
 
+use std::hint::select_unpredictable;
 use std::sync::{Arc, Mutex};
 
 use sparsemill_core::Failure;
@@ -93,14 +94,16 @@ impl NumericColumn {
         }
     }
 
-    /// `None` for a missing number.
+    /// Gives `gap` for a missing number. Gaps come at random, so they take no branch.
     #[inline]
-    fn scale(&self, number: f64) -> Option<f32> {
-        let count = number as u16;
-        match self.scaled_counts.get(usize::from(count)) {
-            Some(&scaled) if f64::from(count) == number => Some(scaled),
-            _ => (!number.is_nan()).then(|| self.scaling.apply(number) as f32),
-        }
+    fn scale(&self, number: f64, gap: f32) -> f32 {
+        let present = f64::from_bits(select_unpredictable(number.is_nan(), 0, number.to_bits()));
+        let count = present as u16;
+        let scaled = match self.scaled_counts.get(usize::from(count)) {
+            Some(&scaled) if f64::from(count) == present => scaled,
+            _ => self.scaling.apply(present) as f32,
+        };
+        f32::from_bits(select_unpredictable(number.is_nan(), gap.to_bits(), scaled.to_bits()))
     }
 }
 
@@ -121,21 +124,21 @@ impl Encoder {
     /// The fields are the numeric columns, the categorical ones, and then the multi-valued ones.
     pub fn append(&self, row: Row, batch: &mut Batch) {
         let first = batch.keys.len() as u32;
-        for (number, column @ NumericColumn { scaling, keys, .. }) in
-            row.numbers().zip(&self.numeric)
-        {
-            let scaled = column.scale(number);
-            if self.numbers_are_fields {
-                batch.keys.push(keys[usize::from(scaled.is_none())]);
-                batch.weights.push(scaled.unwrap_or(1.0));
-            } else {
-                batch.numbers.push(scaled.unwrap_or(0.0));
-                batch.numbers.extend(scaling.has_gaps.then_some(f32::from(scaled.is_none())));
+        let numbers = || row.numbers().zip(&self.numeric);
+        if self.numbers_are_fields {
+            batch.keys.extend(
+                numbers().map(|(number, column)| column.keys[usize::from(number.is_nan())]),
+            );
+            batch.weights.extend(numbers().map(|(number, column)| column.scale(number, 1.0)));
+        } else {
+            for (number, column) in numbers() {
+                batch.numbers.push(column.scale(number, 0.0));
+                batch.numbers.extend(column.scaling.has_gaps.then_some(f32::from(number.is_nan())));
             }
         }
         batch.keys.extend_from_slice(row.keys);
         batch.weights.resize(batch.keys.len(), 1.0);
-        batch.starts.extend(first + 1..=batch.keys.len() as u32);
+        batch.starts.extend(first + 1..batch.keys.len() as u32 + 1);
         row.lists().for_each(|keys| batch.add_bag(keys, 1.0 / keys.len() as f32));
         batch.end_sample(row.is_positive);
     }

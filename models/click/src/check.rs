@@ -114,6 +114,7 @@ mod tests {
             Sizes { factors: 16, fields: 3, numbers: 2, samples: most_samples, layers: &[19, 8] },
             Sizes { factors: 1, fields: 2, numbers: 0, samples: 1, layers: &[] },
             Sizes { factors: 11, fields: 5, numbers: 9, samples: 13, layers: &[70] },
+            Sizes { factors: 32, fields: 2, numbers: 1, samples: 9, layers: &[4] },
         ] {
             for kind in KINDS {
                 let step = RandomStep::new(kind, sizes).unwrap();

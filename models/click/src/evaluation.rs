@@ -101,15 +101,20 @@ pub fn evaluate(
             }
             let len = (positions.end - first).min(count * CHUNK_ROWS);
             let boundary = |thread: usize| first + len * thread as u64 / count;
-            team.each(threads, |thread, Thread { scorer, end, .. }| {
+            let table = weights.in_memory(EMBEDDING);
+            team.each(threads, |thread, Thread { scorer, rows, end, .. }| {
                 let own = (split, boundary(thread)..boundary(thread + 1));
                 scorer.batch.clear();
                 let append = |row: Row| encoder.append(row, &mut scorer.batch);
                 *end = log.for_each_row(own, |block| block, &mut Vec::new(), append);
                 scorer.index();
+                table.iter().for_each(|table| *rows = table.look_up(scorer.keys()));
             });
-            for Thread { scorer, rows, end, .. } in threads.iter_mut() {
-                *rows = end.clone().and_then(|()| weights.look_up(EMBEDDING, scorer.keys()))?;
+            threads.iter().try_for_each(|thread| thread.end.clone())?;
+            if table.is_none() {
+                for Thread { scorer, rows, .. } in threads.iter_mut() {
+                    *rows = weights.look_up(EMBEDDING, scorer.keys())?;
+                }
             }
             team.each(threads, |_, Thread { scorer, rows, counts, end }| {
                 let logits = scorer.logits(architecture, [rows, dense]);

@@ -48,6 +48,7 @@ struct Tile<'a> {
 /// What a forward pass leaves for the backward pass.
 #[derive(Default)]
 struct Trace {
+    /// In `fm`, whatever the backend keeps of them.
     fields: Option<Tensor>,
     bottom: Vec<Tensor>,
     /// In `dlrm`, the vectors that are paired.
@@ -60,6 +61,11 @@ struct Trace {
 
 impl Network for Architecture {
     type Batch = Batch;
+
+    fn dense_layers(&self) -> Vec<(usize, LayerShape)> {
+        let layers = self.layers().filter(|_| self.kind.is_deep());
+        layers.map(|(_, shape)| (DENSE, shape)).collect()
+    }
 
     fn backward(
         &self,
@@ -164,10 +170,17 @@ impl Architecture {
         tile: &Tile,
     ) -> Result<(Tensor, Trace)> {
         let (factors, mut trace) = (self.factors, Trace::default());
+        let bias = |nn: &mut dyn Backend| nn.gather(weights.bias, &vec![0; tile.labels.len()]);
+        if self.kind == Kind::Fm {
+            let logits = bias(nn)?;
+            trace.fields =
+                Some(nn.factorization_machine([tile.fields, tile.keys], weights.rows, logits)?);
+            return Ok((logits, trace));
+        }
         trace.fields =
             (factors > 0).then(|| nn.embed(tile.fields, weights.rows, 0..factors)).transpose()?;
         let logits = match weights.head.as_ref().zip(trace.fields) {
-            None => nn.gather(weights.bias, &vec![0; tile.labels.len()])?,
+            None => bias(nn)?,
             Some((head, fields)) => {
                 let input = match self.kind {
                     Kind::Dlrm => self.pair(nn, (weights, tile), fields, &mut trace)?,
@@ -199,46 +212,43 @@ impl Architecture {
         of_logits: Tensor,
         gradients: &[Tensor],
     ) -> Result<()> {
-        let factors = self.factors;
-        if self.kind.is_wide() {
-            nn.embed_backward(tile.keys, of_logits, gradients[EMBEDDING], factors..factors + 1)?;
-        }
+        let (factors, of_rows) = (self.factors, gradients[EMBEDDING]);
         if weights.head.is_none() {
             nn.scatter_add(of_logits, &vec![0; of_logits.rows], gradients[DENSE])?;
         }
-        let Some(fields) = trace.fields else { return Ok(()) };
-        let of_fields = match weights.head.as_ref().zip(trace.head_input) {
-            None => nn.zeros(fields.rows, fields.columns)?,
-            Some((head, top)) => {
-                let of_top = head.backward(nn, top, of_logits)?;
-                let deep = |nn: &mut dyn Backend, gradient| {
-                    weights.deep.backward(nn, (&trace.deep, tile.masks), gradient, true)
-                };
-                match self.kind {
-                    Kind::Dcn => {
-                        let of_deep = slice_columns(nn, of_top, fields.columns..top.columns)?;
-                        let of_crossed = slice_columns(nn, of_top, 0..fields.columns)?;
-                        let of_fields = deep(nn, of_deep)?;
-                        cross_backward(
-                            nn,
-                            (&weights.cross, trace),
-                            fields,
-                            [of_crossed, of_fields],
-                        )?;
-                        of_fields
-                    }
-                    Kind::Dlrm => {
-                        let of_input = deep(nn, of_top)?;
-                        self.pair_backward(nn, (weights, tile, trace), fields, of_input)?
-                    }
-                    _ => deep(nn, of_top)?,
-                }
+        if let Some(kept) = trace.fields.filter(|_| self.kind == Kind::Fm) {
+            let tensors = [weights.rows, kept, of_logits];
+            return nn.factorization_machine_backward([tile.fields, tile.keys], tensors, of_rows);
+        }
+        if self.kind.is_wide() {
+            nn.embed_backward(tile.keys, of_logits, of_rows, factors..factors + 1)?;
+        }
+        let (Some(head), Some(fields), Some(top)) = (&weights.head, trace.fields, trace.head_input)
+        else {
+            return Ok(());
+        };
+        let of_top = head.backward(nn, top, of_logits)?;
+        let deep = |nn: &mut dyn Backend, gradient| {
+            weights.deep.backward(nn, (&trace.deep, tile.masks), gradient, true)
+        };
+        let of_fields = match self.kind {
+            Kind::Dcn => {
+                let of_deep = slice_columns(nn, of_top, fields.columns..top.columns)?;
+                let of_crossed = slice_columns(nn, of_top, 0..fields.columns)?;
+                let of_fields = deep(nn, of_deep)?;
+                cross_backward(nn, (&weights.cross, trace), fields, [of_crossed, of_fields])?;
+                of_fields
             }
+            Kind::Dlrm => {
+                let of_input = deep(nn, of_top)?;
+                self.pair_backward(nn, (weights, tile, trace), fields, of_input)?
+            }
+            _ => deep(nn, of_top)?,
         };
         if self.kind.factorizes() {
             nn.factorize_backward(fields, factors, of_logits, of_fields)?;
         }
-        nn.embed_backward(tile.fields, of_fields, gradients[EMBEDDING], 0..factors)
+        nn.embed_backward(tile.fields, of_fields, of_rows, 0..factors)
     }
 
     /// The input of `dlrm`'s upper layers.

@@ -8,7 +8,7 @@ use sparsemill_datasets::clicks::{Record, Row, for_each_record, for_each_unlabel
 use sparsemill_family::{Names, Predictor, TakeVectors, Vectors};
 use sparsemill_kernels::SimdLevel;
 use sparsemill_store::tensors::ReadRows;
-use sparsemill_store::{KeyIndex, Slab};
+use sparsemill_store::{KeyIndex, KeyedRows, Slab};
 
 use crate::architecture::DENSE;
 use crate::batch::Encoder;
@@ -45,22 +45,13 @@ impl LoadedModel {
 
     fn probabilities(&self, scorer: &mut Scorer) -> Result<Vec<f64>> {
         scorer.index();
-        let weights = self.weights_of(scorer.keys());
+        let weights = self.table().look_up(scorer.keys());
         let logits = scorer.logits(&self.saved.architecture, [&weights, &self.dense])?;
         Ok(logits.into_iter().map(|logit| 1.0 / (1.0 + libm::exp(-logit))).collect())
     }
 
-    /// A key that the model does not have gives zeros.
-    fn weights_of(&self, keys: &[u64]) -> Vec<f32> {
-        let (rows, mut slots) = (self.rows.rows(), Vec::new());
-        self.index.find_all(keys, &mut slots);
-        let mut weights = vec![0.0; keys.len() * rows.width()];
-        let known = weights
-            .chunks_mut(rows.width())
-            .zip(slots)
-            .filter(|(_, slot)| *slot != KeyIndex::ABSENT);
-        known.for_each(|(to, slot)| to.copy_from_slice(rows.weights(slot)));
-        weights
+    fn table(&self) -> KeyedRows<'_> {
+        KeyedRows { index: &self.index, rows: self.rows.rows() }
     }
 }
 
@@ -80,7 +71,11 @@ impl ReadRows for LoadedModel {
     }
 
     fn look_up(&mut self, _: usize, keys: &[u64]) -> Result<Vec<f32>> {
-        Ok(self.weights_of(keys))
+        Ok(self.table().look_up(keys))
+    }
+
+    fn in_memory(&mut self, _: usize) -> Option<KeyedRows<'_>> {
+        Some(self.table())
     }
 }
 
@@ -155,7 +150,7 @@ impl Predictor for LoadedModel {
             take(Vectors {
                 names: Names::Keys(&keys),
                 width,
-                values: &self.weights_of(&keys),
+                values: &self.table().look_up(&keys),
                 biases: None,
             })
         })

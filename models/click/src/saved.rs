@@ -12,6 +12,8 @@ use sparsemill_datasets::clicks::Schema;
 use sparsemill_family::folder::{
     self, DESCRIPTION_FILE, Place, SavedModel, TensorFile, WEIGHTS_FILE, write_whole,
 };
+use sparsemill_kernels::Team;
+use sparsemill_store::KeyIndex;
 use sparsemill_store::tensors::{Output, ReadRows};
 
 use crate::architecture::{Architecture, EMBEDDING};
@@ -23,6 +25,8 @@ pub const EMBEDDING_NAME: &str = "embedding";
 const KEYS_NAME: &str = "keys";
 /// About how many rows are written or read at once.
 pub const RUN_ROWS: u64 = 1 << 15;
+/// It bounds the memory. With more threads, writing the file would take most of the time anyway.
+const MAX_RUNS_AT_ONCE: usize = 8;
 
 /// The family's own fields of `model.json`.
 #[derive(Serialize, Deserialize)]
@@ -47,6 +51,7 @@ pub fn write(
     (settings, architecture): (&Settings, &Architecture),
     (description, epoch): (&Description, u32),
     weights: &mut dyn ReadRows,
+    team: &mut Team,
 ) -> Result<()> {
     write_whole(run, &FILES, |folder| {
         let create = |name: &str| Output::create(folder.join(name));
@@ -57,11 +62,14 @@ pub fn write(
         let others = dense.iter().map(|it| (&*it.name, Dtype::F32, it.dimensions.clone()));
         file.tensor_header([rows].into_iter().chain(others))?;
         let (parts, mut written) = (description.keys.div_ceil(RUN_ROWS), 0);
-        for part in 0..parts {
-            let keys = weights.list_keys(EMBEDDING, part, parts)?;
-            keys_file.write(&keys)?;
-            file.write_weights(EMBEDDING_NAME, &weights.look_up(EMBEDDING, &keys)?)?;
-            written += keys.len();
+        let mut first = 0;
+        while first < parts {
+            for (keys, rows) in read_parts(weights, first, parts, team)? {
+                first += 1;
+                keys_file.write(&keys)?;
+                file.write_weights(EMBEDDING_NAME, &rows)?;
+                written += keys.len();
+            }
         }
         if written != count {
             return Err(Failure::run("the servers' rows changed while the model was written"));
@@ -72,6 +80,27 @@ pub fn write(
         keys_file.finish().and_then(|()| file.finish())?;
         create(DESCRIPTION_FILE)?.json(&folder::describe(settings, epoch, json!(description))?)
     })
+}
+
+/// The keys and the weights of one or more parts, from `first` on.
+fn read_parts(
+    weights: &mut dyn ReadRows,
+    first: u64,
+    parts: u64,
+    team: &mut Team,
+) -> Result<Vec<(Vec<u64>, Vec<f32>)>> {
+    let Some(table) = weights.in_memory(EMBEDDING) else {
+        let keys = weights.list_keys(EMBEDDING, first, parts)?;
+        return weights.look_up(EMBEDDING, &keys).map(|rows| vec![(keys, rows)]);
+    };
+    let numbers = (first..parts).take(team.os_threads().min(MAX_RUNS_AT_ONCE));
+    let mut found = Vec::from_iter(numbers.map(|_| (Vec::new(), Vec::new())));
+    team.each_item(&mut found, |at, (keys, rows)| {
+        keys.extend(table.index.part(first + at as u64, parts));
+        KeyIndex::sort_by_hash(keys);
+        *rows = table.look_up(keys);
+    });
+    Ok(found)
 }
 
 /// A model folder whose files have the sizes that its description calls for.

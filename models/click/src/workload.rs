@@ -168,7 +168,8 @@ impl Model for Job {
 
     fn gpu_bytes(&self) -> usize {
         let lists = 4 * self.tables[EMBEDDING].step_keys * KEY_BYTES;
-        (lists + self.tensor_bytes(1, self.settings.groups_per_step())) / 4 * 5
+        let floats = self.tensor_bytes(1, self.settings.groups_per_step()) / size_of::<f32>();
+        lists / 4 * 5 + sparsemill_nn::cuda::layer_bytes(&self.settings, floats)
     }
 
     fn first_rows(&self, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> Result<()> {
@@ -199,7 +200,13 @@ impl Model for Job {
         self.architecture.tensors()
     }
 
-    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
+    fn save(
+        &self,
+        run: &Path,
+        epoch: u32,
+        weights: &mut dyn ReadRows,
+        team: &mut Team,
+    ) -> Result<()> {
         let DataIdentity { fingerprint, size, .. } = self.log.identity();
         let description = Description {
             keys: weights.count_keys(EMBEDDING)?,
@@ -211,6 +218,12 @@ impl Model for Job {
             features: self.log.schema().clone(),
             followed: self.settings.data.follow,
         };
-        saved::write(run, (&self.settings, &self.architecture), (&description, epoch), weights)
+        saved::write(
+            run,
+            (&self.settings, &self.architecture),
+            (&description, epoch),
+            weights,
+            team,
+        )
     }
 }

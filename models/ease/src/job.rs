@@ -180,7 +180,7 @@ impl Model for Job {
         tensors(self.data.items(), self.width())
     }
 
-    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
+    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows, _: &mut Team) -> Result<()> {
         saved::write(run, (&self.settings, &self.data), epoch, (&self.tensors(0..0), weights))
     }
 }

@@ -109,7 +109,7 @@ impl Model for Job {
         self.model.shape.tensors([users, 0..self.data.items()])
     }
 
-    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
+    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows, _: &mut Team) -> Result<()> {
         let tensors = self.tensors(0..self.data.users());
         saved::write(run, (&self.settings, &self.data), epoch, (&tensors, weights))
     }

@@ -133,7 +133,7 @@ impl Model for Job {
         tensors(self.data.items(), self.width()).into_iter().take(BIASES).collect()
     }
 
-    fn save(&self, run: &Path, epoch: u32, trained: &mut dyn ReadRows) -> Result<()> {
+    fn save(&self, run: &Path, epoch: u32, trained: &mut dyn ReadRows, _: &mut Team) -> Result<()> {
         let (tensors, weights) = (
             tensors(self.data.items(), self.width()),
             &mut WithBiases { trained, table: BIASES, biases: self.biases() },

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use sparsemill_core::Result;
 use sparsemill_family::{Query, Ranked, Subject};
-use sparsemill_kernels::SimdLevel;
+use sparsemill_kernels::{SimdLevel, Team};
 
 use crate::model::Scorer;
 use crate::ranker::{Catalogue, Ranker, Request};
@@ -65,7 +65,7 @@ impl sparsemill_family::Catalogue for Offered {
                     let k = places.iter().map(|&at| queries[at].k).max().unwrap_or(0);
                     ranker.score(
                         requests,
-                        (searches.then(|| self.prepared(basis)), k),
+                        (searches.then(|| self.prepared(basis, level)), k),
                         |at, items, scores| {
                             let scored =
                                 items.iter().copied().zip(scores.iter().map(|&score| score.into()));
@@ -89,9 +89,16 @@ impl Offered {
         if basis == Basis::Model { &*self.recommender.model } else { self.recommender.cosine() }
     }
 
-    fn prepared(&self, basis: Basis) -> &Catalogue {
+    fn prepared(&self, basis: Basis, level: SimdLevel) -> &Catalogue {
         let count = self.recommender.ids[ITEMS].count();
-        let prepare = || Catalogue::new(self.scorer(basis), count, self.items.clone());
+        let prepare = || {
+            Catalogue::new(
+                self.scorer(basis),
+                count,
+                self.items.clone(),
+                (level, &mut Team::alone()),
+            )
+        };
         if basis == Basis::Model { &self.for_model } else { &self.for_cosine }.get_or_init(prepare)
     }
 

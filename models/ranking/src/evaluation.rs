@@ -84,8 +84,10 @@ impl<'a> Evaluation<'a> {
         let all_users = users.len();
         if let Some(len) = self.eval.users.filter(|&len| (len as usize) < all_users) {
             let stream = Stream::new(self.seed, "evaluated users");
-            users.sort_by_cached_key(|&user| stream.fork_text(data.user_id(user)).bits(0));
-            users.truncate(len as usize);
+            let hash = |user| (stream.fork_text(data.user_id(user)).bits(0), user);
+            let mut hashed = Vec::from_iter(users.into_iter().map(hash));
+            users =
+                hashed.select_nth_unstable(len as usize).0.iter().map(|&(_, user)| user).collect();
             users.sort_unstable();
         }
         Self { target, users, all_users, ..self.clone() }
@@ -158,7 +160,8 @@ impl<'a> Evaluation<'a> {
         team: &mut Team,
     ) -> Counts {
         let (items, k) = (self.data.items(), self.eval.largest_k());
-        let prepare = || Catalogue::new(model, items as usize, Vec::from_iter(0..items));
+        let prepare =
+            || Catalogue::new(model, items as usize, Vec::from_iter(0..items), (level, team));
         let catalogue = self.ranks_all().then(|| self.catalogue.get_or_init(prepare));
         let block_len = Ranker::block_len(if self.ranks_all() { k } else { self.list_len() });
         let (users, mut recorders) = (self.users_in(users), self.recorders(team.threads()));

@@ -1,8 +1,8 @@
 //! Scores, for a block of users, the items that can be among their best. Evaluation and
 //! recommendation both go through it.
 
-use sparsemill_kernels::SimdLevel;
 use sparsemill_kernels::matmul::Matrix;
+use sparsemill_kernels::{SimdLevel, Team};
 
 use crate::model::{ListScorer, Query, Scorer, VectorModel};
 use crate::shortlist::{Panels, Search, Shortlist, TILE_USERS};
@@ -23,10 +23,16 @@ pub struct Catalogue {
 }
 
 impl Catalogue {
-    pub fn new(model: &dyn Scorer, items: usize, offered: Vec<u32>) -> Self {
+    pub fn new(
+        model: &dyn Scorer,
+        items: usize,
+        offered: Vec<u32>,
+        (level, team): (SimdLevel, &mut Team),
+    ) -> Self {
         let mut places = vec![NOT_OFFERED; items];
         (0..).zip(&offered).for_each(|(place, &item)| places[item as usize] = place);
-        let panels = model.vectors().map(|vectors| Panels::new(vectors.items(), &offered));
+        let panels =
+            model.vectors().map(|vectors| Panels::new(vectors.items(), &offered, level, team));
         Self { offered, places, panels }
     }
 }

@@ -4,7 +4,7 @@
 use fearless_simd::{f32x16, prelude::*};
 use sparsemill_kernels::matmul::{Activate, Matrix, Product};
 use sparsemill_kernels::simd::with_simd;
-use sparsemill_kernels::{PrefetchQueue, SimdLevel};
+use sparsemill_kernels::{PrefetchQueue, SimdLevel, Team};
 
 use crate::model::ItemVectors;
 
@@ -24,20 +24,23 @@ pub struct Panels {
 }
 
 impl Panels {
-    pub fn new(vectors: &ItemVectors, offered: &[u32]) -> Self {
-        let (width, mut rows) = (vectors.width(), Matrix::zeros(TILE_ITEMS, vectors.width()));
-        let panels = offered.chunks(TILE_ITEMS).map(|items| {
+    pub fn new(vectors: &ItemVectors, offered: &[u32], level: SimdLevel, team: &mut Team) -> Self {
+        let (width, mut panels) =
+            (vectors.width(), vec![<[Matrix; 2]>::default(); offered.len().div_ceil(TILE_ITEMS)]);
+        team.each_item(&mut panels, |at, panel| {
+            let items = offered.chunks(TILE_ITEMS).nth(at).unwrap_or_default();
             let [mut columns, mut biases] = [width, 1].map(|rows| Matrix::zeros(rows, TILE_ITEMS));
-            let own_biases = biases.row_mut(0).as_flattened_mut();
+            let (own_biases, mut rows) =
+                (biases.row_mut(0).as_flattened_mut(), Matrix::zeros(items.len(), width));
             own_biases.fill(f32::NEG_INFINITY);
             for (place, &item) in items.iter().enumerate() {
                 rows.set_row(place, vectors.row(item));
                 own_biases[place] = vectors.bias(item);
             }
-            with_simd!(SimdLevel::best(), simd => columns.transpose_from(simd, &rows, items.len()));
-            [columns, biases]
+            with_simd!(level, simd => columns.transpose_from(simd, &rows, items.len()));
+            *panel = [columns, biases];
         });
-        Self { width, panels: panels.collect() }
+        Self { width, panels }
     }
 }
 

@@ -6,7 +6,7 @@ use sparsemill_core::metrics::Counts;
 use sparsemill_core::random::Stream;
 use sparsemill_core::settings::Holdout;
 use sparsemill_datasets::Dataset;
-use sparsemill_kernels::SimdLevel;
+use sparsemill_kernels::{SimdLevel, Team};
 
 use crate::candidates::{Candidates, Target};
 use crate::rank_counts::{RankCounts, Totals};
@@ -53,7 +53,12 @@ fn the_product_finds_what_a_whole_sort_does() {
             excluded: (0..user * 40).map(|at| stream.below(at.into(), items as u32)).collect(),
             ..Request::default()
         }));
-        let catalogue = Catalogue::new(&model, items, offered.clone());
+        let catalogue = Catalogue::new(
+            &model,
+            items,
+            offered.clone(),
+            (SimdLevel::best(), &mut Team::on_os_threads(3, 3).unwrap()),
+        );
         for level in SimdLevel::available() {
             let mut answered = 0;
             Ranker::new(&model, level).score(

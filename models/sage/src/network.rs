@@ -106,6 +106,10 @@ impl Sage {
 impl Network for Sage {
     type Batch = Batch;
 
+    fn dense_layers(&self) -> Vec<(usize, LayerShape)> {
+        self.layers.iter().map(|&shape| (DENSE, shape)).collect()
+    }
+
     fn backward(
         &self,
         nn: &mut dyn Backend,

@@ -200,7 +200,8 @@ impl Model for Job {
             self.slice_floats(self.settings.groups_per_step().min(self.data.splits.training.len()));
         let rows =
             self.tables.iter().map(|table| 2 * table.step_keys * table.spec.width).sum::<usize>();
-        (2 * layers + 2 * inputs + rows + 6 * self.network.weights()) * size_of::<f32>() / 4 * 5
+        let floats = 2 * layers + 2 * inputs + rows + 6 * self.network.weights();
+        sparsemill_nn::cuda::layer_bytes(&self.settings, floats)
     }
 
     fn first_rows(&self, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> Result<()> {
@@ -221,7 +222,7 @@ impl Model for Job {
         saved::tensors(self)
     }
 
-    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows) -> Result<()> {
+    fn save(&self, run: &Path, epoch: u32, weights: &mut dyn ReadRows, _: &mut Team) -> Result<()> {
         saved::write(run, self, epoch, weights)
     }
 }

@@ -22,7 +22,7 @@ const LAYER_NAMES: [&str; 4] = ["projections", "output", "up", "down"];
 /// Its table has the layers, and then the bias.
 #[derive(Clone, Copy)]
 pub struct BlockShape {
-    layers: [LayerShape; 4],
+    pub layers: [LayerShape; 4],
     /// The heads, and the longest sequence.
     bias_size: [usize; 2],
 }

@@ -6,7 +6,9 @@ use std::ops::Range;
 
 use sparsemill_core::Result;
 use sparsemill_kernels::Dropout;
-use sparsemill_nn::{Backend, BlockNetwork, Contrast, Inputs, Masks, Network, Sequences, Tensor};
+use sparsemill_nn::{
+    Backend, BlockNetwork, Contrast, Inputs, LayerShape, Masks, Network, Sequences, Tensor,
+};
 
 use crate::block::{Block, BlockShape, Tile, runs_of};
 
@@ -126,6 +128,10 @@ pub struct SasRec {
 
 impl Network for SasRec {
     type Batch = Batch;
+
+    fn dense_layers(&self) -> Vec<(usize, LayerShape)> {
+        self.blocks.clone().flat_map(|table| self.shape.layers.map(|it| (table, it))).collect()
+    }
 
     fn backward(
         &self,

@@ -141,7 +141,7 @@ impl Model for Job {
             (&self.settings, &self.tables[..=ITEMS]),
             sizes,
             |positions| 6 * positions,
-        ) + blocks * size_of::<f32>() / 4 * 5
+        ) + sparsemill_nn::cuda::layer_bytes(&self.settings, blocks)
     }
 
     fn first_rows(&self, load: &mut dyn FnMut(usize, RowSource) -> Result<()>) -> Result<()> {
@@ -163,7 +163,7 @@ impl Model for Job {
         all.filter(|tensor| tensor.table < self.tables.len()).collect()
     }
 
-    fn save(&self, run: &Path, epoch: u32, trained: &mut dyn ReadRows) -> Result<()> {
+    fn save(&self, run: &Path, epoch: u32, trained: &mut dyn ReadRows, _: &mut Team) -> Result<()> {
         let weights = &mut WithBiases { trained, table: self.tables.len(), biases: self.biases() };
         let tensors = &tensors(&self.keys, self.data.items());
         write_with_repeats(run, (&self.settings, &self.data), epoch, (tensors, weights))

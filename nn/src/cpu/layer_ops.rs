@@ -95,7 +95,8 @@ impl LayerOps for Cpu {
         [rows, columns]: [usize; 2],
     ) -> Result<Tensor> {
         let tensor = self.allocate(rows, columns);
-        let [from, to] = pick(&mut self.matrices, [flat, tensor]);
+        let (own, to) = self.matrices.split_at_mut(tensor.index);
+        let (from, to) = (self.shared.read(own, flat), &mut to[0]);
         for_each_run(tensor, (flat.columns, offset), |own, of_flat| {
             copy_run(from, of_flat, to, own)
         });
@@ -117,6 +118,19 @@ impl LayerOps for Cpu {
         Ok(transposed)
     }
 
+    fn layer_weights(
+        &mut self,
+        flat: Tensor,
+        offset: usize,
+        size: [usize; 2],
+    ) -> Result<[Tensor; 2]> {
+        if let Some(shared) = self.shared.layer(flat, offset, size) {
+            return Ok(shared);
+        }
+        let weight = self.unflatten(flat, offset, size)?;
+        Ok([weight, self.transpose(weight)?])
+    }
+
     fn linear(
         &mut self,
         input: Tensor,
@@ -125,7 +139,9 @@ impl LayerOps for Cpu {
     ) -> Result<Tensor> {
         let (result, size) =
             (self.allocate(input.rows, weight.columns), [input.rows, input.columns]);
-        let [input, weight, offsets, out] = pick(&mut self.matrices, [input, weight, bias, result]);
+        let (own, out) = self.matrices.split_at_mut(result.index);
+        let ([input, weight, offsets], out) =
+            ([input, weight, bias].map(|it| self.shared.read(own, it)), &mut out[0]);
         let floor = if rectifies { 0.0 } else { f32::NEG_INFINITY };
         let offset_rows = &vec![0; size[0].next_multiple_of(ROW_BLOCK)];
         multiply(
@@ -145,7 +161,7 @@ impl LayerOps for Cpu {
     ) -> Result<Tensor> {
         let (result, size) = (self.allocate(left.rows, right.columns), [left.rows, left.columns]);
         let (inputs, out) = self.matrices.split_at_mut(result.index);
-        let (factors, out) = ([&inputs[left.index], &inputs[right.index]], &mut out[0]);
+        let (factors, out) = ([left, right].map(|it| self.shared.read(inputs, it)), &mut out[0]);
         match activations.map(|tensor| &inputs[tensor.index]) {
             Some(activations) => multiply(
                 (self.level, &mut self.masks),

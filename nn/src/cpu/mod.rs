@@ -3,12 +3,16 @@
 mod attention;
 mod attention_ops;
 mod contrast;
+mod factorization;
 mod fields;
 mod layer_ops;
 mod pool;
 mod sharded;
+mod shared;
 mod step;
 mod vector;
+
+use std::sync::Arc;
 
 use fearless_simd::prelude::*;
 use sparsemill_core::Result;
@@ -16,9 +20,11 @@ use sparsemill_kernels::matmul::Matrix;
 use sparsemill_kernels::{Dropout, SimdLevel, with_simd};
 
 pub use self::sharded::ShardedCpu;
+use self::shared::SharedWeights;
 pub use self::step::CpuKernels;
 use self::vector::{add_scaled, blend, dot, scale, set_scaled};
 use crate::backend::{Backend, Contrast, MIN_SQUARED_NORM, Pooling, Tensor};
+use crate::layer_ops::Bags;
 
 pub struct Cpu {
     level: SimdLevel,
@@ -27,6 +33,7 @@ pub struct Cpu {
     matrices: Vec<Matrix>,
     widths: Vec<usize>,
     in_use: usize,
+    shared: Arc<SharedWeights>,
     scratch: contrast::Scratch,
     attention: attention::Scratch,
     /// Room for a product to mark its zeros in.
@@ -36,8 +43,8 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(level: SimdLevel) -> Self {
-        let (matrices, widths, scratch, attention, masks) = Default::default();
-        Self { level, matrices, widths, in_use: 0, scratch, attention, masks, loss: 0.0 }
+        let (matrices, widths, shared, scratch, attention, masks) = Default::default();
+        Self { level, matrices, widths, in_use: 0, shared, scratch, attention, masks, loss: 0.0 }
     }
 
     /// Its values are left from earlier steps, but its padding is zeros.
@@ -151,6 +158,33 @@ impl Backend for Cpu {
         with_simd!(self.level, simd => for row in 0..tensor.rows {
             self.loss += f64::from(l2 / 2.0 * dot(simd, matrix.row(row), matrix.row(row)));
             add_scaled(simd, gradient.row_mut(row), l2, matrix.row(row));
+        });
+        Ok(())
+    }
+
+    fn factorization_machine(
+        &mut self,
+        [fields, _]: [Bags; 2],
+        rows: Tensor,
+        logits: Tensor,
+    ) -> Result<Tensor> {
+        let (kept, factors) = (self.allocate(fields.samples(), rows.columns), rows.columns - 1);
+        let [rows, sums, logits] = pick(&mut self.matrices, [rows, kept, logits]);
+        with_simd!(self.level, simd => factorization::forward(simd, fields, (rows, factors), sums, logits));
+        Ok(kept)
+    }
+
+    fn factorization_machine_backward(
+        &mut self,
+        [fields, _]: [Bags; 2],
+        [rows, kept, of_logits]: [Tensor; 3],
+        of_rows: Tensor,
+    ) -> Result<()> {
+        let factors = rows.columns - 1;
+        let [rows, sums, of_logits, of_rows] =
+            pick(&mut self.matrices, [rows, kept, of_logits, of_rows]);
+        with_simd!(self.level, simd => {
+            factorization::backward(simd, fields, (rows, factors), [sums, of_logits], of_rows)
         });
         Ok(())
     }

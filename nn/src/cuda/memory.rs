@@ -1,6 +1,6 @@
 //! How much of a GPU's memory a step takes.
 
-use sparsemill_core::settings::Settings;
+use sparsemill_core::settings::{Precision, Settings};
 use sparsemill_worker::{Table, TableKind};
 
 use super::contrast::{CHUNK_LOGITS, chunk_rows};
@@ -34,4 +34,10 @@ pub fn memory_bytes(
     let words = tensors + logits + STAGING_BUFFERS * queries * negatives.min(LISTED);
     // A buffer that grows takes up to a quarter more than it needs.
     (words + words / 4) * size_of::<f32>()
+}
+
+/// What so many floats of layers' tensors take, with their room to grow and any copies in bf16.
+pub fn layer_bytes(settings: &Settings, floats: usize) -> usize {
+    let float_bytes = if settings.train.precision == Precision::Bf16 { 6 } else { 4 };
+    (floats + floats / 4) * float_bytes
 }

@@ -20,6 +20,6 @@ mod sharded;
 
 pub use self::backend::Cuda;
 pub(crate) use self::compute::GpuCompute;
-pub use self::memory::memory_bytes;
+pub use self::memory::{layer_bytes, memory_bytes};
 pub use self::program::source;
 pub(crate) use self::sharded::ShardedGpu;

@@ -6,12 +6,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::ServiceKind;
 use super::connection::{Anonymous, Connection};
+use super::threads::ConnectionThreads;
 
 const MAX_ANONYMOUS: usize = 128;
 const MAX_HTTP_CONNECTIONS: usize = 4096;
@@ -26,6 +28,7 @@ pub struct Acceptor {
     anonymous: Anonymous,
     /// One for each connection.
     tasks: JoinSet<()>,
+    threads: ConnectionThreads,
     warned_at: Option<Instant>,
 }
 
@@ -34,7 +37,7 @@ impl Acceptor {
         listener.set_nonblocking(true)?;
         let max_descriptors = raise_descriptor_limit();
         let max_connections = match kind {
-            ServiceKind::Grpc => max_descriptors / 4 * 3,
+            ServiceKind::Grpc { .. } => max_descriptors / 4 * 3,
             ServiceKind::Metrics => max_descriptors / 10,
             ServiceKind::Http => (max_descriptors / 4 * 3).min(MAX_HTTP_CONNECTIONS),
         };
@@ -50,6 +53,10 @@ impl Acceptor {
             max_connections,
             anonymous: Anonymous::new(max_anonymous),
             tasks: JoinSet::new(),
+            threads: ConnectionThreads::new(match kind {
+                ServiceKind::Grpc { threads } => threads,
+                _ => 0,
+            }),
             warned_at: None,
         })
     }
@@ -70,7 +77,16 @@ impl Acceptor {
             }
             let connection = Arc::new(Connection::new(peer));
             self.anonymous.add(&connection);
-            let task = self.tasks.spawn(serve(stream, Arc::clone(&connection)));
+            let (thread, count) = self.threads.choose();
+            // A socket wakes the runtime that it was registered with.
+            let Ok(stream) = stream.into_std().and_then(|stream| {
+                let _entered = thread.enter();
+                TcpStream::from_std(stream)
+            }) else {
+                continue;
+            };
+            let serving = serve(stream, Arc::clone(&connection)).map(move |()| drop(count));
+            let task = self.tasks.spawn_on(serving, &thread);
             connection.task.get_or_init(|| task);
             // Yielding lets the new connection be read, and a closed one free its descriptor.
             tokio::task::yield_now().await;

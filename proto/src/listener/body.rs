@@ -10,9 +10,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::Call;
-
-/// Before each gRPC message are a flag and its length.
-const PREFIX_BYTES: usize = 5;
+use crate::streaming::PREFIX_BYTES;
 
 /// A gRPC body is counted message by message, and any other as one request.
 pub fn metered(body: Incoming, call: Arc<Call>, is_grpc: bool) -> Body {
@@ -52,7 +50,12 @@ impl Reader {
             self.call.begin_message(bytes).await?;
         }
         self.call.note_received(len, ends_message);
-        Ok(Some(self.unread.split_to(len)))
+        // An empty rest would keep HTTP/2 from using its buffer again.
+        Ok(Some(if len < self.unread.len() {
+            self.unread.split_to(len)
+        } else {
+            std::mem::take(&mut self.unread)
+        }))
     }
 }
 

@@ -28,7 +28,6 @@ pub struct Budget {
     /// Each transfer that is waiting holds a clone.
     waiting: Arc<()>,
     has_refused: AtomicBool,
-    has_lacked_memory: AtomicBool,
 }
 
 /// Permission to transfer one request or reply.
@@ -53,18 +52,12 @@ impl Budget {
             oversize: Arc::new(Semaphore::new(1)),
             waiting: Arc::default(),
             has_refused: AtomicBool::new(false),
-            has_lacked_memory: AtomicBool::new(false),
         }
     }
 
     /// Whether a transfer is waiting, or one has been refused since this was last asked.
     pub fn take_pressure(&self) -> bool {
         self.has_refused.swap(false, Relaxed) || Arc::strong_count(&self.waiting) > 1
-    }
-
-    /// Whether memory, and not only a lease, has been refused since this was last asked.
-    pub fn take_lack_of_memory(&self) -> bool {
-        self.has_lacked_memory.swap(false, Relaxed)
     }
 
     /// Refuses a transfer that would not fit even alone.
@@ -177,7 +170,7 @@ impl Reservation {
         let add = |used: usize| Some(used + bytes).filter(|&sum| sum <= limit);
         budget.used_bytes.fetch_update(Relaxed, Relaxed, add).map_err(|used| {
             budget.has_refused.store(true, Relaxed);
-            budget.has_lacked_memory.store(true, Relaxed);
+
             exhausted(used + bytes, limit)
         })?;
         self.bytes += bytes;

@@ -26,7 +26,7 @@ pub struct Call {
 }
 
 struct State {
-    /// The decoder keeps a buffer as large as the largest message, until the call ends.
+    /// A message takes this while it is decoded. tonic keeps it until the call ends.
     buffer: Reservation,
     /// What the service holds: a gathered request, and then its reply.
     held: Reservation,
@@ -39,8 +39,6 @@ struct State {
     outgoing_bytes: usize,
     bytes_since_progress: usize,
     stalled_seconds: u32,
-    /// While the service waits for a request of which nothing has come, for how long.
-    idle_seconds: Option<u32>,
 }
 
 impl Call {
@@ -55,7 +53,6 @@ impl Call {
             outgoing_bytes: 0,
             bytes_since_progress: 0,
             stalled_seconds: 0,
-            idle_seconds: None,
         };
         Self { budget: Arc::clone(budget), connection: Arc::clone(connection), state: state.into() }
     }
@@ -69,12 +66,17 @@ impl Call {
     pub fn begin_request(&self) {
         let mut state = self.state();
         state.held.clear();
-        (state.lease, state.is_gathering, state.idle_seconds) = (Lease::Small, true, Some(0));
+        (state.lease, state.is_gathering) = (Lease::Small, true);
     }
 
     /// Releases the lease and ends the stall deadline. The request's bytes stay reserved.
     pub fn end_request(&self) {
-        self.stop_receiving(&mut self.state());
+        let state = &mut *self.state();
+        // A request that is gathered does not go through tonic.
+        if state.is_gathering {
+            state.buffer.clear();
+        }
+        self.stop_receiving(state);
     }
 
     /// Hands over `bytes` of the request, for a part of it that is freed sooner or later than the rest.
@@ -101,7 +103,7 @@ impl Call {
     pub(super) async fn begin_message(&self, bytes: usize) -> Result<(), Status> {
         let (total, has_lease) = {
             let mut state = self.state();
-            state.idle_seconds = None;
+
             let before = state.incoming_bytes.unwrap_or(0);
             let total = *state.incoming_bytes.insert(before + bytes);
             if before <= SMALL_BYTES && total > SMALL_BYTES {
@@ -149,7 +151,7 @@ impl Call {
         let incoming = state.incoming_bytes.filter(|_| !state.is_awaiting_lease);
         if incoming.is_none() && state.outgoing_bytes == 0 {
             state.stalled_seconds = 0;
-            state.idle_seconds = state.idle_seconds.map(|seconds| seconds.saturating_add(1));
+
             return false;
         }
         state.stalled_seconds += 1;
@@ -159,13 +161,6 @@ impl Call {
             _ => STALL_SECONDS_WHEN_LARGE,
         };
         state.stalled_seconds > allowed
-    }
-
-    /// Whether it keeps a large buffer from an earlier message, and has no use for it.
-    pub(super) fn is_idle_and_large(&self) -> bool {
-        let state = self.state();
-        state.idle_seconds > Some(STALL_SECONDS_UNDER_PRESSURE)
-            && state.buffer.bytes() > SMALL_BYTES
     }
 
     pub(super) fn connection(&self) -> &Connection {

@@ -6,6 +6,7 @@ mod body;
 mod budget;
 mod call;
 mod connection;
+mod threads;
 
 use std::convert::Infallible;
 use std::net::TcpListener;
@@ -33,9 +34,9 @@ use self::budget::Budget;
 pub use self::budget::Reservation;
 pub use self::call::Call;
 use self::connection::{Connection, Limited};
-use crate::Access;
 use crate::access::Caller;
 use crate::tls::Socket;
+use crate::{Access, transport};
 
 /// With the default windows and frames, a step's message would take several round trips.
 pub(crate) const WINDOW_BYTES: u32 = 16 << 20;
@@ -56,7 +57,8 @@ pub struct Service {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ServiceKind {
-    Grpc,
+    /// With several `threads`, each connection keeps to one of those, and not to the caller's runtime.
+    Grpc { threads: usize },
     /// A page beside a process's main work.
     Metrics,
     /// Small requests from many callers, who may open their connections ahead of need.
@@ -90,7 +92,7 @@ fn http_settings(kind: ServiceKind) -> auto::Builder<TokioExecutor> {
         .keep_alive_interval(PING_TIMEOUT)
         .keep_alive_timeout(PING_TIMEOUT)
         .max_concurrent_streams(STREAMS_PER_CONNECTION);
-    if kind != ServiceKind::Grpc {
+    if !matches!(kind, ServiceKind::Grpc { .. }) {
         http.http1().max_buf_size(HTTP_BUFFER_BYTES as usize);
         http.http2().initial_connection_window_size(HTTP_BUFFER_BYTES);
         return http;
@@ -124,7 +126,7 @@ impl Listener {
     }
 
     async fn serve_http(&self, stream: TcpStream, connection: &Arc<Connection>) -> Option<()> {
-        stream.set_nodelay(true).ok()?;
+        transport::tune(&stream).ok()?;
         let first_byte = connection.first_byte(&stream).await.ok()?;
         let stream = Limited::wrap(stream, Arc::clone(connection));
         let tls = self.access.tls.acceptor(first_byte).ok()?;
@@ -203,10 +205,8 @@ impl Listener {
             seconds.tick().await;
             let (is_under_pressure, mut calls) = (self.budget.take_pressure(), self.calls());
             calls.retain(|call| call.strong_count() > 0);
-            let lacks_memory = self.budget.take_lack_of_memory();
-            let stalled = calls.iter().filter_map(Weak::upgrade).filter(|call| {
-                call.tick(is_under_pressure) || (lacks_memory && call.is_idle_and_large())
-            });
+            let stalled =
+                calls.iter().filter_map(Weak::upgrade).filter(|call| call.tick(is_under_pressure));
             // HTTP/2 would queue a status behind the unread reply, so the connection has to go.
             let mut closed = Vec::from_iter(
                 stalled.filter(|call| call.connection().close()).map(|call| call.connection().peer),

@@ -44,19 +44,20 @@ pub fn run(daemon: &Daemon) -> Result<()> {
     let disk = open_disk(daemon, &member).map_err(|failure| member.fail(failure))?;
     let storage = RowStorage { memory_bytes: cluster.server_memory, disk, is_saved: true, threads };
     let server = Arc::new(Server::new(job, level, storage));
-    let (runtime, shutdown) = (
-        transport::runtime("server", threads.min(cluster.workers as usize))?,
-        daemon.shutdown.clone(),
-    );
+    // A worker has several calls of the graph service under way, which any thread may take.
+    let (has_graph, threads) =
+        (daemon.settings.task == Task::Nodes, threads.min(cluster.workers as usize));
+    let runtime = transport::runtime("server", if has_graph { threads } else { 1 })?;
+    let shutdown = daemon.shutdown.clone();
     let (served, access) = (Arc::clone(&server), daemon.access.clone());
     let fail = move |end: Result<()>| end.map_err(|failure| shutdown.fail(failure));
-    let loaded = if daemon.settings.task == Task::Nodes {
+    let loaded = if has_graph {
         let (serving, loader) = sparsemill_server::serve_with_graph(listener, served, access);
         runtime.spawn(async move { fail(serving.await) });
         load_parts(daemon, member.node.rank).map(|parts| loader.finish(parts))
     } else {
-        runtime
-            .spawn(async move { fail(sparsemill_server::serve(listener, served, access).await) });
+        let serving = sparsemill_server::serve_workers(listener, served, (access, threads));
+        runtime.spawn(async move { fail(serving.await) });
         Ok(())
     };
     let end = loaded.and_then(|()| follow_orders(daemon, &member, &server));

@@ -9,6 +9,7 @@ use safetensors::Dtype;
 use sparsemill_core::{Failure, Result};
 
 pub use self::output::Output;
+use crate::KeyedRows;
 
 const CHUNK_FLOATS: usize = 1 << 20;
 const NO_OPEN_KEYS: &str = "open keys were asked of weights that have none";
@@ -27,6 +28,11 @@ pub trait ReadRows {
     /// As `gather`, for a table with open keys. A key that has no row gives zeros, and gets none.
     fn look_up(&mut self, _table: usize, _keys: &[u64]) -> Result<Vec<f32>> {
         Err(Failure::run(NO_OPEN_KEYS))
+    }
+
+    /// Such a table, if it is in this process's memory.
+    fn in_memory(&mut self, _table: usize) -> Option<KeyedRows<'_>> {
+        None
     }
 
     /// How many rows a table with open keys has.

@@ -52,7 +52,7 @@ impl Output {
 
     /// Writes a part of the tensor `name`, and refuses weights that are not finite.
     pub fn write_weights(&mut self, name: &str, weights: &[f32]) -> Result<()> {
-        match weights.iter().all(|weight| weight.is_finite()) {
+        match weights.iter().fold(true, |all, weight| all & weight.is_finite()) {
             true => self.write(weights),
             false => Err(Failure::diverged(format_args!("{name} holds NaN or infinity"))),
         }

@@ -132,7 +132,7 @@ impl Model for Counter {
         Vec::new()
     }
 
-    fn save(&self, _: &Path, _: u32, weights: &mut dyn ReadRows) -> Result<()> {
+    fn save(&self, _: &Path, _: u32, weights: &mut dyn ReadRows, _: &mut Team) -> Result<()> {
         let mut read = |at: usize| {
             let rows = weights.read(at, 0..self.tables[at].rows as u32)?;
             Result::<Vec<f32>>::Ok(rows.into_iter().map(f32::round).collect())

@@ -4,6 +4,7 @@ use sparsemill_core::settings::{
     CachePolicy, CacheSettings, Capacity, ClusterSettings, Consistency, Optimizer, Settings,
 };
 
+use crate::merge::shards_for;
 use crate::model::{Model, Table, TableKind};
 use crate::parameters::{CacheRules, Placement, cached_row_bytes};
 
@@ -18,7 +19,7 @@ const MAX_LOOKAHEAD_STEPS: u32 = 64;
 pub fn place_on_servers(
     model: &dyn Model,
     cluster: &ClusterSettings,
-    table: &Table,
+    (table, threads): (&Table, usize),
     pulled_rows: &dyn Fn(&Table) -> usize,
 ) -> Placement {
     let Some(CacheSettings { policy, bound, capacity }) = cluster.cache else {
@@ -48,6 +49,7 @@ pub fn place_on_servers(
                 holds_all: true,
                 horizon,
                 round_steps,
+                shards: 1,
                 is_measured: false,
             }),
         };
@@ -76,6 +78,7 @@ pub fn place_on_servers(
         holds_all,
         horizon,
         round_steps: if fetches_ahead { round_steps } else { 1 },
+        shards: shards_for(table, threads),
         is_measured: true,
     })
 }

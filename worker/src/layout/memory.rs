@@ -37,7 +37,7 @@ impl Layout<'_> {
                 }
                 Placement::Cached(rules) => {
                     let beyond = if rules.holds_all { 0 } else { 2 * touched };
-                    in_flight + (rules.capacity as u64 + beyond) * cached_row_bytes(spec) as u64
+                    in_flight + (rules.slots() as u64 + beyond) * cached_row_bytes(spec) as u64
                 }
             };
             gradients + rows
@@ -67,10 +67,10 @@ impl Layout<'_> {
                     (touched, 0)
                 }
                 Placement::Cached(rules) if rules.holds_all => {
-                    (rules.capacity, spec.stride() + spec.width)
+                    (rules.slots(), spec.stride() + spec.width)
                 }
                 Placement::Cached(rules) => {
-                    (rules.capacity + 2 * touched, 2 * spec.stride() + spec.width)
+                    (rules.slots() + 2 * touched, 2 * spec.stride() + spec.width)
                 }
             };
             rows.push(slots);

@@ -90,7 +90,12 @@ fn place(Assignment { model, workers_here, .. }: Assignment, share: &Share) -> V
             _ if is_held(table) => {
                 Placement::Held(share.owned_keys.start.into()..share.owned_keys.end.into())
             }
-            _ => place_on_servers(model, cluster, table, &pulled_rows),
+            _ => place_on_servers(
+                model,
+                cluster,
+                (table, settings.training_threads(workers_here)),
+                &pulled_rows,
+            ),
         }
     };
     tables.iter().enumerate().map(place).collect()

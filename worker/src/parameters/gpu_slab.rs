@@ -7,6 +7,7 @@ use sparsemill_core::Result;
 use sparsemill_cuda::{DeviceRows, Gpu, Source, Target};
 use sparsemill_kernels::{Rule, Updater};
 
+use super::slab::ShardedSlots;
 use super::{CHUNK_FLOATS, RowSlab};
 
 impl RowSlab for DeviceRows {
@@ -40,16 +41,34 @@ impl RowSlab for DeviceRows {
         Self::read(self, slots, columns, values)
     }
 
-    fn take_changes(&self, synced: &mut Self, slots: &[u32], changes: &mut Vec<f32>) -> Result<()> {
-        Self::take_changes(self, synced, slots, changes)
+    fn start_read(
+        &mut self,
+        slots: ShardedSlots,
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<()> {
+        Self::start_read(self, slots.slots, columns, values)
     }
 
-    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<()> {
-        Self::admit(self, synced, slots, rows)
+    fn collect(&mut self, values: &mut Vec<f32>) -> Result<()> {
+        Self::collect(self, values)
     }
 
-    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<()> {
-        Self::renew(self, synced, slots, weights)
+    fn take_changes(
+        &mut self,
+        synced: &mut Self,
+        slots: ShardedSlots,
+        changes: &mut Vec<f32>,
+    ) -> Result<()> {
+        Self::take_changes(self, synced, slots.slots, changes)
+    }
+
+    fn admit(&mut self, synced: &mut Self, slots: ShardedSlots, rows: &[f32]) -> Result<()> {
+        Self::admit(self, synced, slots.slots, rows)
+    }
+
+    fn renew(&mut self, synced: &mut Self, slots: ShardedSlots, weights: &[f32]) -> Result<()> {
+        Self::renew(self, synced, slots.slots, weights)
     }
 
     fn clear(&mut self, slots: usize) -> Result<()> {

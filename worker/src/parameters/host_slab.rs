@@ -1,12 +1,15 @@
 //! Rows in the host's memory.
 
 use std::ops::Range;
+use std::slice::ChunksMut;
 
 use sparsemill_core::Result;
 use sparsemill_kernels::{Gradients, Rows, RowsMut, Rule, Updater};
 use sparsemill_store::Slab;
 
 use super::RowSlab;
+use super::slab::ShardedSlots;
+use crate::merge::range_of_shard;
 
 const PREFETCH_ROWS_AHEAD: usize = 8;
 
@@ -40,42 +43,62 @@ impl RowSlab for Slab {
 
     fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
         for (at, &slot) in slots.iter().enumerate() {
-            prefetch([self], slots, at);
+            slots
+                .get(at + PREFETCH_ROWS_AHEAD)
+                .into_iter()
+                .for_each(|&ahead| self.rows().prefetch(ahead));
             values.extend_from_slice(&self.rows().with_state(slot)[columns.clone()]);
         }
         Ok(())
     }
 
-    fn take_changes(&self, synced: &mut Self, slots: &[u32], changes: &mut Vec<f32>) -> Result<()> {
-        for (at, &slot) in slots.iter().enumerate() {
-            prefetch([self, synced], slots, at);
-            let (weights, mut synced) = (self.rows().weights(slot), synced.rows_mut());
-            let synced = synced.with_state(slot);
-            changes.extend(weights.iter().zip(&*synced).map(|(weight, synced)| weight - synced));
-            synced.copy_from_slice(weights);
-        }
+    fn start_read(
+        &mut self,
+        slots: ShardedSlots,
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<()> {
+        let values_of = room_in(values, slots.slots.len(), columns.len());
+        each_row(([self], columns.end), slots, values_of, |[row], to| {
+            to.copy_from_slice(&row[columns.clone()])
+        });
         Ok(())
     }
 
-    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<()> {
-        let (width, stride) = (self.rows().width(), self.rows().stride());
-        for (at, row) in rows.chunks(stride).enumerate() {
-            prefetch([self, synced], slots, at);
-            self.rows_mut().with_state(slots[at]).copy_from_slice(row);
-            synced.rows_mut().with_state(slots[at]).copy_from_slice(&row[..width]);
-        }
+    fn take_changes(
+        &mut self,
+        synced: &mut Self,
+        slots: ShardedSlots,
+        changes: &mut Vec<f32>,
+    ) -> Result<()> {
+        let width = self.rows().width();
+        let changes_of = room_in(changes, slots.slots.len(), width);
+        each_row(([self, synced], width), slots, changes_of, |[row, synced], change| {
+            for ((change, synced), &weight) in change.iter_mut().zip(synced).zip(&*row) {
+                *change = weight - std::mem::replace(synced, weight);
+            }
+        });
         Ok(())
     }
 
-    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<()> {
-        for (at, fetched) in weights.chunks(self.rows().width()).enumerate() {
-            prefetch([self, synced], slots, at);
-            let (mut rows, mut synced) = (self.rows_mut(), synced.rows_mut());
-            let pairs = rows.with_state(slots[at]).iter_mut().zip(synced.with_state(slots[at]));
-            for ((weight, synced), &fetched) in pairs.zip(fetched) {
+    fn admit(&mut self, synced: &mut Self, slots: ShardedSlots, rows: &[f32]) -> Result<()> {
+        let stride = self.rows().stride();
+        let rows_of = |own: Range<usize>| rows[own.start * stride..].chunks(stride);
+        each_row(([self, synced], stride), slots, rows_of, |[row, synced], fetched| {
+            row.copy_from_slice(fetched);
+            synced.copy_from_slice(&fetched[..synced.len()]);
+        });
+        Ok(())
+    }
+
+    fn renew(&mut self, synced: &mut Self, slots: ShardedSlots, weights: &[f32]) -> Result<()> {
+        let width = self.rows().width();
+        let weights_of = |own: Range<usize>| weights[own.start * width..].chunks(width);
+        each_row(([self, synced], width), slots, weights_of, |[row, synced], fetched| {
+            for ((weight, synced), &fetched) in row.iter_mut().zip(synced).zip(fetched) {
                 *weight = fetched + (*weight - std::mem::replace(synced, fetched));
             }
-        }
+        });
         Ok(())
     }
 
@@ -128,9 +151,41 @@ impl RowSlab for Slab {
     }
 }
 
-#[inline]
-fn prefetch<const N: usize>(slabs: [&Slab; N], slots: &[u32], at: usize) {
-    if let Some(&slot) = slots.get(at + PREFETCH_ROWS_AHEAD) {
-        slabs.iter().for_each(|slab| slab.rows().prefetch(slot));
+/// Appends room for `rows` of `width`, and hands it out a run of rows at a time.
+fn room_in<'a>(
+    floats: &'a mut Vec<f32>,
+    rows: usize,
+    width: usize,
+) -> impl FnMut(Range<usize>) -> ChunksMut<'a, f32> {
+    let start = floats.len();
+    floats.resize(start + rows * width, 0.0);
+    let mut rest = &mut floats[start..];
+    move |run| rest.split_off_mut(..run.len() * width).unwrap_or_default().chunks_mut(width)
+}
+
+/// Gives `work` each slot's row in the slabs, of which it uses the first `floats`, and that row's part of
+/// a message. `message_of` is called for one shard after another, with where its slots are in the list.
+fn each_row<const N: usize, M: Iterator + Send>(
+    (slabs, floats): ([&mut Slab; N], usize),
+    ShardedSlots { slots, shards, team }: ShardedSlots,
+    mut message_of: impl FnMut(Range<usize>) -> M,
+    work: impl Fn([&mut [f32]; N], M::Item) + Sync,
+) {
+    if slots.is_empty() {
+        return;
     }
+    let mut stripes = slabs.map(|slab| slab.rows_mut().into_stripes(shards));
+    let mut parts = Vec::from_iter((0..shards).map(|shard| {
+        let own = range_of_shard(slots, shard, shards);
+        let stripes = stripes.each_mut().map(|it| it.next().expect("each shard has a stripe"));
+        (stripes, &slots[own.clone()], message_of(own))
+    }));
+    team.each_item(&mut parts, |_, (stripes, slots, message)| {
+        for ((at, &slot), part) in slots.iter().enumerate().zip(message) {
+            if let Some(&ahead) = slots.get(at + PREFETCH_ROWS_AHEAD) {
+                stripes.iter().for_each(|stripe| stripe.prefetch(ahead, floats));
+            }
+            work(stripes.each_mut().map(|stripe| stripe.with_state(slot)), part);
+        }
+    });
 }

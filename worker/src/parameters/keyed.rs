@@ -2,9 +2,11 @@
 //! same rules as on a server.
 
 use sparsemill_core::{Failure, Result};
-use sparsemill_kernels::{Rule, Team};
+use sparsemill_kernels::{Rows, Rule, Team};
 use sparsemill_store::checkpoint::{Draft, SavedRows};
-use sparsemill_store::{BitSet, KeyIndex, OptimizerStep, RowIndex, Sightings, TableSpec};
+use sparsemill_store::{
+    BitSet, KeyIndex, KeyedRows, OptimizerStep, RowIndex, Sightings, TableSpec,
+};
 
 use super::RowSlab;
 use super::first_rows::initialize;
@@ -66,9 +68,7 @@ impl<S: RowSlab> Keyed<S> {
                 slots.clear();
                 index.slots_by_key().find_all(keys, slots);
                 index.note_changes(slots);
-                let absent =
-                    slots.iter().enumerate().filter(|(_, slot)| **slot == KeyIndex::ABSENT);
-                *missing = absent.map(|(at, _)| at).collect();
+                *missing = absent(slots);
             }
         });
         self.new_slots.clear();
@@ -91,8 +91,7 @@ impl<S: RowSlab> Keyed<S> {
 
     /// Adds the slots that it gives out to `new_slots`.
     fn give_slots(&mut self, keys: &[impl Copy + Into<u64>], slots: &mut [u32]) -> Result<()> {
-        let missing = Vec::from_iter((0..slots.len()).filter(|&at| slots[at] == KeyIndex::ABSENT));
-        self.give_slots_at(keys, slots, &missing)
+        self.give_slots_at(keys, slots, &absent(slots))
     }
 
     /// The same, given the places of the keys that are `missing`.
@@ -130,6 +129,11 @@ impl<S: RowSlab> Keyed<S> {
         }
         self.index.put_off_expiry(&self.new_slots, 0);
         self.slab.set(&self.new_slots, rows)
+    }
+
+    pub fn on_host(&mut self) -> Option<KeyedRows<'_>> {
+        let rows = Rows::new(self.slab.on_host()?, self.spec.width, self.spec.stride());
+        Some(KeyedRows { index: self.index.slots_by_key(), rows })
     }
 
     /// The weights of `keys`, with zeros for those that have no row.
@@ -182,6 +186,11 @@ impl<S: RowSlab> Keyed<S> {
         })?;
         self.sightings.iter_mut().try_for_each(|sightings| sightings.restore(saved, ONE_GROUP))
     }
+}
+
+/// Where the keys are that have no slot.
+fn absent(slots: &[u32]) -> Vec<usize> {
+    (0..slots.len()).filter(|&at| slots[at] == KeyIndex::ABSENT).collect()
 }
 
 impl<S: RowSlab> PlacedTable<S> for Keyed<S> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use sparsemill_core::Result;
-use sparsemill_kernels::{Rule, Updater};
+use sparsemill_kernels::{Rule, Team, Updater};
 use sparsemill_store::{OptimizerStep, TableSpec};
 
 use super::placed::{PlacedTable, Step};
@@ -63,7 +63,7 @@ impl<S: RowSlab> PlacedTable<S> for Mirrored<S> {
         (self.group.ranks().rank() == 0).then_some((0..self.rows as u64, &self.table))
     }
 
-    fn acquire(&mut self, step: &mut Step) -> Result<()> {
+    fn acquire(&mut self, step: &mut Step, _: &mut Team) -> Result<()> {
         self.keys[0] = step.keys.len() as u32;
         self.keys[1..].iter_mut().zip(&step.keys).for_each(|(slot, &key)| *slot = key as u32);
         step.slots.extend(0..self.keys[0]);

@@ -123,6 +123,7 @@ impl<S: RowSlab> ParameterStore<S> {
             group,
             steps_done: 0,
             planned: 0,
+
             reads_ahead: false,
         })
     }
@@ -146,18 +147,20 @@ impl<S: RowSlab> ParameterStore<S> {
     }
 
     /// Begins an epoch, or a part of one. `list_keys` gives the distinct keys of each of the first
-    /// [`Self::steps_ahead`] steps, counted from 0, in each table that is not held.
+    /// [`Self::steps_ahead`] steps, counted from 0, in each table that is not held. For a cache, they
+    /// are in the order of its shards.
     pub fn begin_range(
         &mut self,
-        mut list_keys: impl FnMut(usize, usize, &mut Vec<u64>),
+        team: &mut Team,
+        mut list_keys: impl FnMut(usize, usize, &mut Vec<u64>, &mut Team),
     ) -> Result<BetweenSteps> {
         (0..self.steps_ahead())
-            .for_each(|step| self.add_step(|table, keys| list_keys(step, table, keys)));
+            .for_each(|step| self.add_step(|table, keys| list_keys(step, table, keys, team)));
         // What evaluation and checkpoints moved is not training's.
         self.take_traffic();
         for _ in 0..self.steps_planned_ahead() {
-            self.receive()?;
-            self.plan_and_send(None)?;
+            self.receive(team)?;
+            self.plan_and_send(None, team)?;
         }
         Ok(BetweenSteps(()))
     }
@@ -186,12 +189,12 @@ impl<S: RowSlab> ParameterStore<S> {
     }
 
     /// Waits until the current step's rows are resident.
-    pub fn acquire(&mut self, _: Announced) -> Result<Resident> {
+    pub fn acquire(&mut self, _: Announced, team: &mut Team) -> Result<Resident> {
         if !self.remote.as_ref().is_some_and(ServerClient::overlaps) {
-            self.receive()?;
+            self.receive(team)?;
         }
         let mut tables = self.tables.iter_mut().zip(&mut self.windows);
-        tables.try_for_each(|(table, window)| table.acquire(&mut window[0])).map(Resident)
+        tables.try_for_each(|(table, window)| table.acquire(&mut window[0], team)).map(Resident)
     }
 
     pub fn rows(&self, _: &Resident) -> Vec<S::Source<'_>> {
@@ -251,8 +254,9 @@ impl<S: RowSlab> ParameterStore<S> {
         _: Resident,
         sent: OptimizerStep,
         of_job: OptimizerStep,
+        team: &mut Team,
     ) -> Result<BetweenSteps> {
-        self.receive()?;
+        self.receive(team)?;
         for ((table, window), push_pull) in
             self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.push_pull)
         {
@@ -262,13 +266,13 @@ impl<S: RowSlab> ParameterStore<S> {
         }
         self.steps_done += 1;
         self.planned = self.planned.saturating_sub(1);
-        self.plan_and_send(Some(sent))?;
+        self.plan_and_send(Some(sent), team)?;
         self.tables.iter_mut().try_for_each(|table| table.reduce(of_job)).map(BetweenSteps)
     }
 
     /// Returns once the servers have every change to a cached row.
     pub fn end_range(&mut self, _: BetweenSteps) -> Result<()> {
-        self.receive()?;
+        self.receive(&mut Team::alone())?;
         self.windows.iter_mut().for_each(|window| self.spare_steps.extend(window.drain(..)));
         self.planned = 0;
         self.tables.iter_mut().for_each(|table| table.end_range());
@@ -307,33 +311,33 @@ impl<S: RowSlab> ParameterStore<S> {
         traffic
     }
 
-    fn plan_and_send(&mut self, finished: Option<OptimizerStep>) -> Result<()> {
+    fn plan_and_send(&mut self, finished: Option<OptimizerStep>, team: &mut Team) -> Result<()> {
         let Some(remote) = &mut self.remote else { return Ok(()) };
         for ((table, window), push_pull) in
             self.tables.iter_mut().zip(&mut self.windows).zip(&mut self.push_pull)
         {
             let (step, later) = window.make_contiguous()[self.planned..].split_at_mut(1);
-            table.plan(Planning { step: &mut step[0], later }, push_pull)?;
+            table.plan(Planning { step: &mut step[0], later }, push_pull, team)?;
             if let Some(next) = later.first().filter(|_| self.reads_ahead) {
                 table.list_coming(&next.keys, &mut push_pull.read_ahead);
             }
         }
         self.planned += 1;
-        remote.send(
-            &mut self.push_pull,
-            ExchangeKind::Step { finished, pulls_for: self.steps_done + self.planned as u64 },
-        );
+        let mut tables = self.tables.iter_mut().zip(&mut self.push_pull);
+        tables.try_for_each(|(table, push_pull)| table.collect(push_pull))?;
+        let pulls_for = self.steps_done + self.planned as u64;
+        remote.send(&mut self.push_pull, ExchangeKind::Step { finished, pulls_for });
         Ok(())
     }
 
-    fn receive(&mut self) -> Result<()> {
+    fn receive(&mut self, team: &mut Team) -> Result<()> {
         if let Some(remote) = &mut self.remote
             && remote.receive(&mut self.push_pull)?
         {
             self.tables
                 .iter_mut()
                 .zip(&mut self.push_pull)
-                .try_for_each(|(table, push_pull)| table.receive(push_pull))?;
+                .try_for_each(|(table, push_pull)| table.receive(push_pull, team))?;
         }
         Ok(())
     }

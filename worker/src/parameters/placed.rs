@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sparsemill_core::Result;
 use sparsemill_core::traffic::Traffic;
-use sparsemill_kernels::Rule;
+use sparsemill_kernels::{Rule, Team};
 use sparsemill_store::BitSet;
 use sparsemill_store::OptimizerStep;
 
@@ -23,7 +23,7 @@ pub struct Step {
 
 pub struct Planning<'a> {
     pub step: &'a mut Step,
-    pub later: &'a mut [Step],
+    pub later: &'a [Step],
 }
 
 /// What a worker may have that the servers lack, and has to send them at some point.
@@ -61,7 +61,12 @@ pub trait PlacedTable<S: RowSlab> {
     }
 
     /// Gives a step its slots, and asks for the rows that it lacks.
-    fn plan(&mut self, _planning: Planning, _push_pull: &mut PushPull) -> Result<()> {
+    fn plan(&mut self, _: Planning, _: &mut PushPull, _: &mut Team) -> Result<()> {
+        Ok(())
+    }
+
+    /// Completes the pushes of `plan`, once every table has been planned. So a GPU is waited for only once.
+    fn collect(&mut self, _: &mut PushPull) -> Result<()> {
         Ok(())
     }
 
@@ -69,12 +74,12 @@ pub trait PlacedTable<S: RowSlab> {
     fn list_coming(&self, _keys: &[u64], _coming: &mut Vec<u64>) {}
 
     /// Takes in what the last `plan` asked for.
-    fn receive(&mut self, _push_pull: &mut PushPull) -> Result<()> {
+    fn receive(&mut self, _: &mut PushPull, _: &mut Team) -> Result<()> {
         Ok(())
     }
 
     /// Gives the current step its slots, where nothing needs to be planned ahead.
-    fn acquire(&mut self, _step: &mut Step) -> Result<()> {
+    fn acquire(&mut self, _: &mut Step, _: &mut Team) -> Result<()> {
         Ok(())
     }
 

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use sparsemill_core::Result;
-use sparsemill_kernels::{Distinct, Gradients, RowsMut, Rule, SimdLevel, Updater};
+use sparsemill_kernels::{Distinct, Gradients, RowsMut, Rule, SimdLevel, Team, Updater};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::{OptimizerStep, TableSpec};
 
@@ -61,7 +61,12 @@ impl Pulled {
 }
 
 impl<S: RowSlab> PlacedTable<S> for Pulled {
-    fn plan(&mut self, Planning { step, .. }: Planning, push_pull: &mut PushPull) -> Result<()> {
+    fn plan(
+        &mut self,
+        Planning { step, .. }: Planning,
+        push_pull: &mut PushPull,
+        _: &mut Team,
+    ) -> Result<()> {
         let mut stage = std::mem::take(&mut self.spare);
         let earlier = self.stages.back().map_or(&[][..], |stage| &stage.keys);
         self.earlier_keys.index(earlier, &mut stage.earlier_slots);
@@ -91,7 +96,7 @@ impl<S: RowSlab> PlacedTable<S> for Pulled {
         coming.extend(keys);
     }
 
-    fn receive(&mut self, push_pull: &mut PushPull) -> Result<()> {
+    fn receive(&mut self, push_pull: &mut PushPull, _: &mut Team) -> Result<()> {
         let Some(stage) = self.stages.back_mut() else { return Ok(()) };
         if self.gradients.is_empty() && !stage.earlier_slots.is_empty() {
             // The step range has ended without the step before this one.

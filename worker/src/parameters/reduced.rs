@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use sparsemill_core::Result;
 use sparsemill_core::settings::Dense;
-use sparsemill_kernels::{Rule, Updater};
+use sparsemill_kernels::{Rule, Team, Updater};
 use sparsemill_store::{OptimizerStep, TableSpec};
 
 use super::placed::{PlacedTable, Step};
@@ -90,7 +90,7 @@ impl<S: RowSlab> PlacedTable<S> for Reduced<S> {
         (self.gathered.is_some() || self.group.ranks().rank() == 0).then_some((keys, &self.own))
     }
 
-    fn acquire(&mut self, step: &mut Step) -> Result<()> {
+    fn acquire(&mut self, step: &mut Step, _: &mut Team) -> Result<()> {
         step.slots.extend(step.keys.iter().map(|&key| key as u32));
         self.gradients.clear(self.padded_rows)
     }

@@ -3,7 +3,14 @@
 use std::ops::Range;
 
 use sparsemill_core::Result;
-use sparsemill_kernels::{Rule, Updater};
+use sparsemill_kernels::{Rule, Team, Updater};
+
+/// Slots in the order of a cache's shards, and the threads that may each take a shard's.
+pub struct ShardedSlots<'a> {
+    pub slots: &'a [u32],
+    pub shards: usize,
+    pub team: &'a mut Team,
+}
 
 /// Rows of weights, each followed by its optimizer state. No list of slots has a repeat.
 pub trait RowSlab: Sized + 'static {
@@ -61,14 +68,32 @@ pub trait RowSlab: Sized + 'static {
     /// Appends these columns of each row to `values`.
     fn read(&self, slots: &[u32], columns: Range<usize>, values: &mut Vec<f32>) -> Result<()>;
 
-    /// Appends what each row's weights have beyond `synced`, and makes `synced` equal to them.
-    fn take_changes(&self, synced: &mut Self, slots: &[u32], changes: &mut Vec<f32>) -> Result<()>;
+    /// The same, but a GPU may leave the appending to [`Self::collect`].
+    fn start_read(
+        &mut self,
+        slots: ShardedSlots,
+        columns: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<()>;
+
+    fn collect(&mut self, _values: &mut Vec<f32>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Appends what each row's weights have beyond `synced`, and makes `synced` equal to them. A GPU may leave
+    /// the appending to the [`Self::collect`] of `synced`.
+    fn take_changes(
+        &mut self,
+        synced: &mut Self,
+        slots: ShardedSlots,
+        changes: &mut Vec<f32>,
+    ) -> Result<()>;
 
     /// Sets whole rows, and `synced` to their weights.
-    fn admit(&mut self, synced: &mut Self, slots: &[u32], rows: &[f32]) -> Result<()>;
+    fn admit(&mut self, synced: &mut Self, slots: ShardedSlots, rows: &[f32]) -> Result<()>;
 
     /// Sets `synced` to `weights`, and moves the rows by as much.
-    fn renew(&mut self, synced: &mut Self, slots: &[u32], weights: &[f32]) -> Result<()>;
+    fn renew(&mut self, synced: &mut Self, slots: ShardedSlots, weights: &[f32]) -> Result<()>;
 
     /// Zeroes the first `slots` rows.
     fn clear(&mut self, slots: usize) -> Result<()>;

@@ -7,7 +7,7 @@ use sparsemill_core::{Failure, Result};
 use sparsemill_proto::wire::push::Kind;
 use sparsemill_store::checkpoint::Draft;
 use sparsemill_store::tensors::ReadRows;
-use sparsemill_store::{BitSet, KeyIndex, TableSpec};
+use sparsemill_store::{BitSet, KeyIndex, KeyedRows, TableSpec};
 
 use super::placed::WriteBack;
 use super::{CHUNK_FLOATS, NOT_PLACED, ParameterStore, Placement, RowSlab, RowSource};
@@ -60,6 +60,10 @@ impl<S: RowSlab> ReadRows for ParameterStore<S> {
         }
     }
 
+    fn in_memory(&mut self, table: usize) -> Option<KeyedRows<'_>> {
+        self.keyed(table)?.on_host()
+    }
+
     fn count_keys(&mut self, table: usize) -> Result<u64> {
         match self.keyed(table) {
             Some(keyed) => Ok(keyed.slots_by_key().count() as u64),
@@ -72,7 +76,7 @@ impl<S: RowSlab> ReadRows for ParameterStore<S> {
             Some(keyed) => keyed.slots_by_key().part(part, parts).collect(),
             None => self.servers()?.list_keys(table, part, parts)?.keys,
         };
-        keys.sort_by_cached_key(|&key| KeyIndex::hash_of(key));
+        KeyIndex::sort_by_hash(&mut keys);
         Ok(keys)
     }
 }

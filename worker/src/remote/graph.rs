@@ -9,6 +9,7 @@ use prost::Message;
 use sparsemill_core::random::Stream;
 use sparsemill_core::traffic::Traffic;
 use sparsemill_core::{Failure, Result};
+use sparsemill_proto::streaming::PREFIX_BYTES;
 use sparsemill_proto::transport::{self, AuthChannel, Backoff, CallError};
 use sparsemill_proto::wire::graph_client::GraphClient as Stub;
 use sparsemill_proto::wire::{FeaturesRequest, SampleRequest};
@@ -17,7 +18,7 @@ use sparsemill_proto::{Access, MAX_GRAPH_NODES, MAX_GRAPH_REPLY_BYTES};
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
-use super::{Addresses, Contact, FRAMING_BYTES};
+use super::{Addresses, Contact};
 use crate::waiter::Waiter;
 
 const WORD_BYTES: usize = size_of::<u32>();
@@ -128,7 +129,7 @@ impl GraphClient {
             let own = Vec::from_iter(run.iter().map(|&place| nodes[place as usize]));
             let own = Bytes::copy_from_slice(bytemuck::cast_slice(&own));
             let reply = self.persist(server, |stub| call(stub, own.clone())).await?;
-            let bytes = (2 * FRAMING_BYTES + own.len() + reply.encoded_len()) as u64;
+            let bytes = (2 * PREFIX_BYTES + own.len() + reply.encoded_len()) as u64;
             self.count(Traffic { bytes, requests: 1, ..Traffic::default() });
             Ok((run.to_vec(), reply))
         });

@@ -10,24 +10,25 @@ use futures_util::{StreamExt, stream};
 use prost::Message;
 use sparsemill_core::settings::{ClusterSettings, OnFailure};
 use sparsemill_core::{Failure, Result, machine};
+use sparsemill_proto::streaming::{self, Messages, PREFIX_BYTES};
 use sparsemill_proto::transport::{self, AuthChannel, Backoff, CallError};
 use sparsemill_proto::wire::parameter_server_client::ParameterServerClient;
 use sparsemill_proto::wire::{
     CreateTableRequest, ExchangeReply, ExchangeRequest, Header, ListKeysReply, ListKeysRequest,
     Push,
 };
-use sparsemill_proto::{Access, Member, PROTOCOL_VERSION};
+use sparsemill_proto::{Access, EXCHANGE_PATH, Member, PROTOCOL_VERSION};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Response, Streaming};
+use tonic::Response;
 
 use super::{Addresses, Transport};
 use crate::waiter::Waiter;
 
-/// What gRPC puts before each message.
-pub const FRAMING_BYTES: usize = 5;
+/// Twice what a server puts in a part of a reply.
+const MAX_PART_BYTES: usize = 4 << 20;
 /// For a request that itself makes each connection fail.
 const MAX_SENDINGS: u32 = 100;
 
@@ -234,13 +235,15 @@ impl Route {
 
     async fn try_to_open(&self, name: &Arc<str>, address: &str) -> Result<Stream, CallError> {
         let channel = transport::dial(name, address, self.timeout, &self.access).await?;
-        let (mut client, (requests, queued)) =
-            (ParameterServerClient::new(channel), mpsc::channel(1));
+        let (client, (requests, queued)) =
+            (ParameterServerClient::new(channel.clone()), mpsc::channel(1));
         let parts = ReceiverStream::new(queued).flat_map(|request| {
             stream::iter(ExchangeRequest::into_parts(Arc::unwrap_or_clone(request)))
         });
-        let called = client.exchange(parts).await;
-        let replies = called.map_err(|status| CallError::of_call(name, &status))?.into_inner();
+        let parts = parts.map(|part| streaming::encode(&part));
+        let called = streaming::call(channel, EXCHANGE_PATH, parts).await;
+        let replies = called.map_err(|status| CallError::of_call(name, &status))?;
+        let replies = Messages::new(replies, MAX_PART_BYTES);
         let (whole, received) = mpsc::channel(1);
         let mut reader = JoinSet::new();
         reader.spawn(read_replies(replies, Arc::clone(name), whole));
@@ -269,11 +272,7 @@ impl Stream {
 }
 
 /// Reads replies as they come, so that a slow step does not keep a large one in the server's budget.
-async fn read_replies(
-    mut parts: Streaming<ExchangeReply>,
-    server: Arc<str>,
-    replies: mpsc::Sender<Received>,
-) {
+async fn read_replies(mut parts: Messages, server: Arc<str>, replies: mpsc::Sender<Received>) {
     loop {
         let reply = read_reply(&mut parts, &server).await;
         let has_failed = reply.is_err();
@@ -283,12 +282,12 @@ async fn read_replies(
     }
 }
 
-async fn read_reply(parts: &mut Streaming<ExchangeReply>, server: &str) -> Received {
+async fn read_reply(parts: &mut Messages, server: &str) -> Received {
     let (mut earlier, mut bytes) = (BytesMut::new(), 0);
     loop {
-        let part = parts.message().await.map_err(|status| CallError::of_call(server, &status))?;
-        let part = part.ok_or_else(CallError::closed)?;
-        bytes += (FRAMING_BYTES + part.encoded_len()) as u64;
+        let part = parts.next().await.map_err(|status| CallError::of_call(server, &status))?;
+        let part: ExchangeReply = part.ok_or_else(CallError::closed)?;
+        bytes += (PREFIX_BYTES + part.encoded_len()) as u64;
         if !part.more && earlier.is_empty() {
             return Ok((part, bytes));
         }

@@ -13,12 +13,13 @@ use sparsemill_core::Result;
 use sparsemill_core::settings::Consistency;
 use sparsemill_core::sharding::Sharding;
 use sparsemill_core::traffic::Traffic;
+use sparsemill_proto::streaming::PREFIX_BYTES;
 use sparsemill_proto::wire;
 use sparsemill_store::{OptimizerStep, TableSpec};
 
 pub use self::addresses::Addresses;
 pub use self::graph::GraphClient;
-pub use self::links::{Contact, FRAMING_BYTES, Links};
+pub use self::links::{Contact, Links};
 pub use self::push_pull::PushPull;
 use self::router::Router;
 
@@ -115,7 +116,7 @@ impl<T: Transport + ?Sized> ServerClient<T> {
                     Some(wire::Header { sequence: self.sequences[server], ..self.links.header() });
                 let request = wire::ExchangeRequest { header, step, await_step, ..request };
                 self.sequences[server] += 1;
-                self.traffic.bytes += (FRAMING_BYTES + request.encoded_len()) as u64;
+                self.traffic.bytes += (PREFIX_BYTES + request.encoded_len()) as u64;
                 self.links.send(server, request);
                 self.traffic.requests += 1;
                 self.asked.push(server);

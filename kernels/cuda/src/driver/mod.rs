@@ -51,7 +51,7 @@ pub use self::launch::{Graph, Kernel, Module, THREADS};
 pub use self::libraries::{Library, Search};
 pub use self::matrix::Matrix;
 pub use self::memory::{Buffer, Ptr};
-pub use self::transfer::{Download, Downloader, Uploader, download};
+pub use self::transfer::{Download, Downloader, QueuedDownload, Uploader, download};
 
 pub(crate) const HOW_TO_FIT: &str = "use a narrower model, a smaller batch or cache, servers \
                                      (cluster.mode ps), or train.device cpu";

@@ -132,6 +132,53 @@ impl Downloader {
     }
 }
 
+/// Floats that travel to the host while it queues other work, so that one wait serves several downloads.
+pub struct QueuedDownload {
+    context: Rc<Context>,
+    device: Buffer<f32>,
+    host: Pinned,
+    arrived: Event,
+    /// How many are on their way.
+    len: usize,
+}
+
+impl QueuedDownload {
+    /// It bounds the pinned memory. More floats go through a [`Downloader`].
+    pub const MAX_FLOATS: usize = CHUNK_BYTES / size_of::<f32>();
+
+    pub fn new(context: &Rc<Context>) -> Result<Self> {
+        let (device, host) = (Buffer::empty(context), Pinned::empty(context));
+
+        Ok(Self { context: Rc::clone(context), device, host, arrived: Event::new()?, len: 0 })
+    }
+
+    /// Sends for the `len` floats that the work which `queue` launches writes to the place it is given.
+    /// The last ones must have been collected.
+    pub fn start(&mut self, len: usize, queue: impl FnOnce(Ptr<f32>) -> Result<()>) -> Result<()> {
+        assert_eq!(self.len, 0, "one download at a time");
+        let (bytes, stream) = (len * size_of::<f32>(), &self.context.compute);
+        self.device.reserve(len)?;
+        self.host.reserve(bytes)?;
+        queue(self.device.ptr())?;
+
+        let (to, from) = (self.host.start.cast(), self.device.ptr().0);
+        // SAFETY: both sides have room for the bytes, and neither is used again before `arrived`.
+        unsafe { call!(cuda::cuMemcpyDtoHAsync_v2(to, from, bytes, stream.0)) }?;
+        stream.record(&self.arrived).map(|()| self.len = len)
+    }
+
+    /// Waits for them, but not for later work, and appends them to `values`.
+    pub fn collect(&mut self, values: &mut Vec<f32>) -> Result<()> {
+        if self.len > 0 {
+            self.context.wait(&self.arrived)?;
+            let bytes = std::mem::take(&mut self.len) * size_of::<f32>();
+            // SAFETY: the only copy to this memory came before `arrived`.
+            values.extend_from_slice(bytemuck::cast_slice(unsafe { &self.host.bytes()[..bytes] }));
+        }
+        Ok(())
+    }
+}
+
 pub fn download<T: Pod>(from: Ptr<T>, values: &mut [T]) -> Download<'_> {
     (from.cast(), bytemuck::cast_slice_mut(values))
 }

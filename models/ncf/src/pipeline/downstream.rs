@@ -9,11 +9,12 @@ use sparsemill_core::node::{NodeId, Role};
 use sparsemill_core::settings::{ClusterSettings, Stage};
 use sparsemill_core::traffic::Traffic;
 use sparsemill_core::{Failure, Result};
+use sparsemill_proto::streaming::PREFIX_BYTES;
 use sparsemill_proto::transport::{self, AuthChannel, Backoff, CallError};
 use sparsemill_proto::wire::stage_client::StageClient;
 use sparsemill_proto::wire::{MicroBatchGradients, MicroBatchMessage};
 use sparsemill_proto::{Access, Member};
-use sparsemill_worker::{FRAMING_BYTES, Waiter};
+use sparsemill_worker::Waiter;
 use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 
@@ -70,7 +71,7 @@ impl Downstream {
     pub fn send(&mut self, id: MicroBatchId, micro_batch: MicroBatch) {
         let (message, route) =
             (micro_batch.into_message(id, self.incarnation), Arc::clone(&self.routes[&id.worker]));
-        self.traffic.bytes += (FRAMING_BYTES + message.encoded_len()) as u64;
+        self.traffic.bytes += (PREFIX_BYTES + message.encoded_len()) as u64;
         let call = async move { Ok((id, route.pass(message).await?)) };
         self.calls.spawn_on(call, self.waiter.runtime.handle());
     }
@@ -89,8 +90,7 @@ impl Downstream {
             return std::future::pending().await;
         };
         let (id, returns) = joined.map_err(Failure::run)??;
-        self.traffic.bytes +=
-            (FRAMING_BYTES + returns.encoded_len()) as u64 + returns.network_bytes;
+        self.traffic.bytes += (PREFIX_BYTES + returns.encoded_len()) as u64 + returns.network_bytes;
         Ok((id, returns))
     }
 }

@@ -27,6 +27,7 @@ pub struct Weights {
     /// Those of the current step.
     slots: Vec<u32>,
     updater: Updater,
+    team: Team,
     is_synchronous: bool,
 }
 
@@ -58,16 +59,11 @@ impl Weights {
             if stage.processes == 1 { Placement::Held(keys.clone()) } else { Placement::Pulled };
         let (placements, partners) =
             (vec![Placement::Pulled, Placement::Pulled, own], Partners { remote, group: None });
-        let store = ParameterStore::new(
-            specs.into(),
-            placements,
-            partners,
-            &(),
-            level,
-            &mut Team::new(1)?,
-        )?;
+        let mut team = Team::alone();
+        let store = ParameterStore::new(specs.into(), placements, partners, &(), level, &mut team)?;
         Ok(Self {
             store,
+            team,
             step: None,
             keys,
             slots: Vec::new(),
@@ -89,15 +85,18 @@ impl Weights {
     pub fn begin_range(&mut self, first_step: u64, profiler: &mut Profiler) -> Result<()> {
         self.store.fetch_held(DENSE)?;
         self.store.start_after(first_step.saturating_sub(1))?;
-        let between = self.store.begin_range(|_, table, keys| list(&self.keys, table, keys))?;
+        let between = self
+            .store
+            .begin_range(&mut self.team, |_, table, keys, _| list(&self.keys, table, keys))?;
         self.begin_step(between, profiler)
     }
 
     fn begin_step(&mut self, between: BetweenSteps, profiler: &mut Profiler) -> Result<()> {
         let announced = self.store.announce(between, |table, keys| list(&self.keys, table, keys));
-        let step = self
-            .step
-            .insert(self.store.timed(profiler, Phase::Pull, |store| store.acquire(announced))?);
+        let step = self.step.insert(
+            self.store
+                .timed(profiler, Phase::Pull, |store| store.acquire(announced, &mut self.team))?,
+        );
         self.slots = match self.store.placements()[DENSE].held_from() {
             Some(_) => (0..(self.keys.end - self.keys.start) as u32).collect(),
             None => self.store.slots(step, DENSE).to_vec(),
@@ -133,8 +132,9 @@ impl Weights {
         };
         let (rows, rule) = &mut self.store.update_targets(&resident, applied).swap_remove(DENSE);
         self.updater.apply(rows, rule, std::iter::once(source));
-        let between =
-            self.store.timed(profiler, Phase::Push, |store| store.release(resident, sent, sent))?;
+        let between = self.store.timed(profiler, Phase::Push, |store| {
+            store.release(resident, sent, sent, &mut self.team)
+        })?;
         self.begin_step(between, profiler)
     }
 

@@ -172,8 +172,9 @@ proptest! {
     #[test]
     fn updates_sum_their_sources_and_have_the_same_bits_on_any_number_of_threads(
         optimizer in optimizer(),
-        width in 1..28usize,
-        sources in prop::collection::vec(prop::collection::vec(0..ROWS, 0..15), 1..6),
+        width in prop_oneof![4 => 1..28usize, 1 => 64..100usize],
+        padding in 0..3usize,
+        sources in prop::collection::vec(prop::collection::vec(0..ROWS, 0..15), 1..12),
         seed: u64,
     ) {
         let mut sources = sources;
@@ -186,12 +187,12 @@ proptest! {
             (0..len as u64).map(|n| Stream::new(seed, "update").fork(label as u64).unit(n) as f32).collect()
         };
         let start = floats(9, ROWS as usize * stride);
-        let values: Vec<_> = sources.iter().enumerate().map(|(n, slots)| floats(n, slots.len() * width)).collect();
+        let values: Vec<_> = sources.iter().enumerate().map(|(n, slots)| floats(n, slots.len() * (width + padding))).collect();
         let gradients = sources.iter().zip(&values).map(|(slots, v)| Gradients { slots, values: bytemuck::cast_slice(v) });
 
         let mut expected: Vec<f64> = start.iter().map(|&value| value.into()).collect();
         for (slot, column) in (0..ROWS).flat_map(|slot| (0..width).map(move |column| (slot, column))) {
-            let rows = sources.iter().zip(&values).flat_map(|(slots, v)| slots.iter().zip(v.chunks(width)));
+            let rows = sources.iter().zip(&values).flat_map(|(slots, v)| slots.iter().zip(v.chunks(width + padding)));
             let terms = rows.filter(|row| *row.0 == slot).map(|row| f64::from(row.1[column]));
             let Some(sum) = terms.reduce(|sum, term| sum + term) else { continue };
             let places: Vec<usize> = (column..stride).step_by(width).map(|at| slot as usize * stride + at).collect();
@@ -201,7 +202,7 @@ proptest! {
             places.into_iter().zip(row).for_each(|(at, value)| expected[at] = value);
         }
 
-        for (level, os_threads) in SimdLevel::available().into_iter().flat_map(|level| (1..=sources.len()).map(move |count| (level, count))) {
+        for (level, os_threads) in SimdLevel::available().into_iter().flat_map(|level| [1, 2, 5, 12].map(|count| (level, sources.len().min(count)))) {
             let (mut alone, mut shared) = (start.clone(), start.clone());
             let rule = Rule::new(optimizer, 0.01, 3, 0.1, 7);
             Updater::new(level).apply(&mut RowsMut::new(&mut alone, width, stride), &rule, gradients.clone());

@@ -91,9 +91,11 @@ fn write_seen(
     held_out_is_trained: bool,
     with_repeats: bool,
 ) -> Result<()> {
-    let (users, mut counts) = (0..data.users(), vec![0i64; data.items() as usize]);
+    let users = 0..data.users();
     let positives = users.clone().map(|user| data.positives_of(user));
-    positives.clone().flatten().for_each(|&item| counts[item as usize] += 1);
+    let held_out = |user| &data.positives_of(user)[data.history_of(user).len()..];
+    let mut counts = Vec::from_iter(data.item_counts().iter().copied().map(i64::from));
+    users.clone().flat_map(held_out).for_each(|&item| counts[item as usize] += 1);
     let disliked = users.clone().map(|user| data.disliked(user));
     let (offsets, disliked_offsets) = (offsets_of(positives.clone()), offsets_of(disliked.clone()));
     let [len, disliked_len] = [&offsets, &disliked_offsets].map(|ends| ends[users.len()] as usize);
@@ -123,9 +125,16 @@ fn write_seen(
     if with_repeats {
         file.write(&repeat_offsets)?;
     }
-    for mut items in positives.clone().map(Vec::from) {
-        items.sort_unstable();
-        file.write(&items)?;
+    for user in users.clone() {
+        // The training items are in order already, so only the few held-out ones are sorted.
+        let (mut rest, mut others) = (data.train_items_of(user), Vec::from(held_out(user)));
+        others.sort_unstable();
+        for item in others {
+            let (before, after) = rest.split_at(rest.partition_point(|&it| it < item));
+            file.write(before).and_then(|()| file.write(&[item]))?;
+            rest = after;
+        }
+        file.write(rest)?;
     }
     positives.chain(disliked).chain(repeats).try_for_each(|items| file.write(items))?;
     users

@@ -1,10 +1,11 @@
 //! Which row leaves a full cache.
 //!
 //! Every policy is a worth for each row, and the row of least worth goes. A hit usually raises a
-//! worth, so the heap is left alone then, and corrected only when the row comes to its top.
+//! worth, so the heap is left alone then, and corrected only when the row comes to its top. Under
+//! `lru` each new worth is the highest, so a queue keeps the order, at a fraction of the cost.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 
 use sparsemill_core::settings::CachePolicy;
 
@@ -18,7 +19,7 @@ const PINNED: u64 = u64::MAX;
 struct Standing {
     /// 0 for a slot that is free, or whose row has not been used yet.
     worth: u64,
-    /// The worth under which the slot is in the heap; 0 if it is not there.
+    /// The worth under which the slot is listed; 0 if it is not.
     listed_as: u64,
     uses: u32,
 }
@@ -26,9 +27,11 @@ struct Standing {
 pub struct Eviction {
     policy: CachePolicy,
     standings: Vec<Standing>,
+    /// Worths and slots. A policy uses one of the two.
     heap: BinaryHeap<Reverse<(u64, u32)>>,
-    /// Taken off the heap while a step was planned, because a step under way needs them.
-    passed_over: Vec<Reverse<(u64, u32)>>,
+    queue: VecDeque<(u64, u32)>,
+    /// Taken off those while a step was planned, because a step under way needs them.
+    passed_over: Vec<(u64, u32)>,
     pins_left: usize,
 }
 
@@ -38,6 +41,7 @@ impl Eviction {
             policy,
             standings: Vec::new(),
             heap: BinaryHeap::new(),
+            queue: VecDeque::new(),
             passed_over: Vec::new(),
             pins_left: capacity,
         }
@@ -74,7 +78,9 @@ impl Eviction {
 
     /// Picks a row to evict, and forgets it.
     pub fn choose(&mut self, is_needed: impl Fn(u32) -> bool) -> Option<u32> {
-        while let Some(listing @ Reverse((listed_as, slot))) = self.heap.pop() {
+        while let Some(listing @ (listed_as, slot)) =
+            self.queue.pop_front().or_else(|| Some(self.heap.pop()?.0))
+        {
             let standing = &mut self.standings[slot as usize];
             if standing.listed_as != listed_as || standing.worth == PINNED {
                 continue;
@@ -93,7 +99,13 @@ impl Eviction {
     }
 
     pub fn end_planning(&mut self) {
-        self.heap.extend(self.passed_over.drain(..));
+        if self.policy == CachePolicy::Lru {
+            self.passed_over.drain(..).rev().for_each(|listing| self.queue.push_front(listing));
+        }
+        if self.queue.len() > 4 * self.standings.len() {
+            self.queue.retain(|&(worth, slot)| self.standings[slot as usize].listed_as == worth);
+        }
+        self.heap.extend(self.passed_over.drain(..).map(Reverse));
         if self.heap.len() > 4 * self.standings.len() {
             let listed =
                 self.standings.iter().zip(0..).filter(|(standing, _)| standing.listed_as != 0);
@@ -105,7 +117,10 @@ impl Eviction {
     fn set_worth(&mut self, slot: u32, worth: u64) {
         let standing = &mut self.standings[slot as usize];
         standing.worth = worth;
-        if standing.listed_as == 0 || worth < standing.listed_as {
+        if self.policy == CachePolicy::Lru {
+            standing.listed_as = worth;
+            self.queue.push_back((worth, slot));
+        } else if standing.listed_as == 0 || worth < standing.listed_as {
             standing.listed_as = worth;
             self.heap.push(Reverse((worth, slot)));
         }
@@ -137,6 +152,17 @@ mod tests {
         assert_eq!(victims(CachePolicy::Lfu, &uses), [2, 3, 1, 0]);
         let lookahead = [(0, Some(4)), (1, Some(9)), (2, None), (0, Some(20)), (3, Some(6))];
         assert_eq!(victims(CachePolicy::Lookahead, &lookahead), [2, 0, 1, 3]);
+    }
+
+    #[test]
+    fn lru_keeps_its_order_in_bounded_room() {
+        let mut eviction = Eviction::new(CachePolicy::Lru, 4);
+        for step in 1..1000 {
+            eviction.touch(if step < 3 { step as u32 + 1 } else { step as u32 % 2 }, step, None);
+            eviction.end_planning();
+            assert!(eviction.queue.len() <= 16);
+        }
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| eviction.choose(|_| false))), [2, 3, 0, 1]);
     }
 
     #[test]

@@ -6,8 +6,6 @@ use std::num::NonZeroU64;
 use sparsemill_core::Result;
 use sparsemill_store::KeyIndex;
 
-use crate::parameters::placed::Step;
-
 /// Uses are numbered modulo this, which is more than are ever known at once.
 const NUMBERS: u32 = 1 << 31;
 
@@ -31,19 +29,20 @@ impl Lookahead {
         })
     }
 
-    /// Takes in a step unless it is known, and reports its rows that no known step uses earlier.
-    pub fn learn(&mut self, step: &Step, mut first_use: impl FnMut(u64)) -> Result<()> {
-        if step.number <= self.known_until {
-            return Ok(());
-        }
-        self.known_until = step.number;
-        self.last_uses.reserve(step.keys.len())?;
-        for &key in &step.keys {
+    pub fn knows(&self, step: u64) -> bool {
+        step <= self.known_until
+    }
+
+    /// Takes in the next step, and reports its rows that no known step uses earlier.
+    pub fn learn(&mut self, step: u64, keys: &[u64], mut first_use: impl FnMut(u64)) -> Result<()> {
+        self.known_until = step;
+        self.last_uses.reserve(keys.len())?;
+        for &key in keys {
             let number = (self.first + self.next_uses.len() as u32) % NUMBERS;
             match self.last_uses.insert(key, number) {
                 Some(last) => {
                     self.next_uses[(last.wrapping_sub(self.first) % NUMBERS) as usize] =
-                        NonZeroU64::new(step.number);
+                        NonZeroU64::new(step);
                 }
                 None => first_use(key),
             }

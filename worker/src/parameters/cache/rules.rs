@@ -26,6 +26,8 @@ pub struct CacheRules {
     pub horizon: usize,
     /// One message serves up to this many steps, if their rows fit with ease. At least 1.
     pub round_steps: usize,
+    /// How many threads may plan it at once. It is a power of two, and each has that share of the capacity.
+    pub shards: usize,
     /// Whether it counts towards the hit rate.
     pub is_measured: bool,
 }
@@ -33,6 +35,13 @@ pub struct CacheRules {
 impl CacheRules {
     pub(super) fn evicts_by_lookahead(&self) -> bool {
         self.policy == CachePolicy::Lookahead && !self.holds_all
+    }
+
+    /// The slots that it starts with. Hashed keys fill its shards unevenly, and all take as many slots as
+    /// the fullest, so each has room for five standard deviations more.
+    pub fn slots(&self) -> usize {
+        let share = self.capacity.div_ceil(self.shards);
+        if self.shards == 1 { share } else { self.shards * (share + 5 * share.isqrt()) }
     }
 
     pub fn lookahead_steps(&self) -> usize {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use sparsemill_core::Result;
 use sparsemill_core::settings::{CachePolicy, Optimizer};
-use sparsemill_kernels::{Gradients, Rows, SimdLevel, Updater};
+use sparsemill_kernels::{Gradients, Rows, SimdLevel, Team, Updater};
 use sparsemill_store::{OptimizerStep, Slab, TableSpec};
 
 use super::{Lookup, Remote};
@@ -27,6 +27,7 @@ pub struct CachedTable {
     cache: Cache<Slab>,
     rules: CacheRules,
     updater: Updater,
+    team: Team,
     /// At most two, each with its lookup's number. They must be finished in this order.
     planned: VecDeque<(u64, Step)>,
     steps: u64,
@@ -54,6 +55,7 @@ impl CachedTable {
             holds_all: false,
             horizon: 1,
             round_steps: 1,
+            shards: 1,
             is_measured: false,
         };
         let (cache, chunk_rows) =
@@ -63,6 +65,7 @@ impl CachedTable {
             cache,
             rules,
             updater: Updater::new(level),
+            team: Team::alone(),
             planned,
             steps,
             is_ahead,
@@ -146,7 +149,12 @@ impl CachedTable {
         (self.steps, self.is_ahead) = (self.steps + 1, [true; 2]);
         let mut step =
             Step { number: self.steps, keys: lookup.distinct.clone(), slots: Vec::new() };
-        self.cache.plan(Planning { step: &mut step, later: &mut [] }, &mut remote.push_pull)?;
+        self.cache.plan(
+            Planning { step: &mut step, later: &[] },
+            &mut remote.push_pull,
+            &mut self.team,
+        )?;
+        self.cache.collect(&mut remote.push_pull)?;
         self.planned.push_back((lookup.number, step));
         let pulls = remote.push_pull.rows_pulled() > 0;
         remote.send(ExchangeKind::Transfer);
@@ -154,14 +162,18 @@ impl CachedTable {
     }
 
     fn receive(&mut self, remote: &mut Remote) -> Result<()> {
-        if remote.receive()? { self.cache.receive(&mut remote.push_pull) } else { Ok(()) }
+        if remote.receive()? {
+            self.cache.receive(&mut remote.push_pull, &mut self.team)
+        } else {
+            Ok(())
+        }
     }
 
     /// The step's updates are counted only now. Planning the next step may send a row's change and
     /// reset its count, and an update after that must still be sent.
     fn finish_oldest(&mut self, remote: &mut Remote) -> Result<()> {
         let Some((_, mut step)) = self.planned.pop_front() else { return Ok(()) };
-        self.cache.acquire(&mut step)?;
+        self.cache.acquire(&mut step, &mut self.team)?;
         self.cache.finish_step(&step, &mut remote.push_pull)
     }
 }
