@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
 
 from ._errors import Error, InputError, RunError
+from ._native import FRAME_KEYS
 
 # PyArrow is imported late, since the commands need none of it.
 if TYPE_CHECKING:
     import pyarrow as pa
 
 BATCH_ROWS = 1 << 16
-TABLE_KEYS = ("data.source", "data.test", "data.validation", "data.edges", "data.nodes")
 # What pandas calls an index that has no name, such as the row numbers that a filter leaves.
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -102,7 +102,7 @@ class Frames:
                 return value.tolist()
             raise InputError(f"{key} cannot be a {type(value).__name__}")
 
-        is_table = hasattr(value, "__arrow_c_stream__") and key in TABLE_KEYS
+        is_table = hasattr(value, "__arrow_c_stream__") and key in FRAME_KEYS
         return json.dumps(self.write(value, key) if is_table else value, default=plain, ensure_ascii=False)
 
     def write(self, table: Any, key: str) -> Path:

@@ -10,6 +10,7 @@ _Answer = tuple[bytes, list[str]]
 
 VERSION: str
 FRAMES_FOLDER: str
+FRAME_KEYS: list[str]
 
 def main(subcommand: str | None, words: Sequence[str], launcher: Sequence[str], is_driven: bool) -> NoReturn: ...
 def create_run_folder() -> Path: ...

@@ -41,6 +41,7 @@ fn check_run_folder(path: PathBuf) -> PyResult<()> {
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("FRAMES_FOLDER", sparsemill_family::folder::FRAMES_FOLDER)?;
+    module.add("FRAME_KEYS", sparsemill_family::folder::FRAME_KEYS)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(create_run_folder, module)?)?;
     module.add_function(wrap_pyfunction!(check_run_folder, module)?)?;

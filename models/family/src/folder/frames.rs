@@ -8,16 +8,18 @@ use sparsemill_core::Result;
 use sparsemill_core::settings::RawSettings;
 
 pub const FRAMES_FOLDER: &str = "frames";
-const KEYS: [&str; 5] = ["data.source", "data.test", "data.validation", "data.edges", "data.nodes"];
+/// The settings that may name one.
+pub const FRAME_KEYS: [&str; 5] =
+    ["data.source", "data.test", "data.validation", "data.edges", "data.nodes"];
 
 /// A frame is named after its setting.
 pub fn is_name_of_frame(name: &str) -> bool {
-    KEYS.iter().any(|key| name.starts_with(key)) && name.ends_with(".arrow")
+    FRAME_KEYS.iter().any(|key| name.starts_with(key)) && name.ends_with(".arrow")
 }
 
 /// Points stored settings at the frames that `run` has now.
 pub fn find_frames(stored: &mut RawSettings, run: &Path) -> Result<()> {
-    for key in KEYS {
+    for key in FRAME_KEYS {
         let named = stored
             .value(key)
             .and_then(|value| value.as_str()?.rsplit_once(&format!("/{FRAMES_FOLDER}/")));

@@ -10,7 +10,7 @@ mod tensor_file;
 
 pub use self::description::describe;
 pub use self::files::ModelFiles;
-pub use self::frames::{FRAMES_FOLDER, find_frames, is_name_of_frame};
+pub use self::frames::{FRAME_KEYS, FRAMES_FOLDER, find_frames, is_name_of_frame};
 pub use self::read::{Ids, SavedModel};
 pub use self::replace::{discard_partial, write_whole};
 pub use self::tensor_file::{Place, TensorFile};
