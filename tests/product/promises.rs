@@ -64,8 +64,12 @@ impl Case {
             stream.unit(key) < chance && kind != 0 && (kind != 1 || plan.row_group_of(key) == 0)
         };
         let mut keys = Vec::from_iter(all_keys().enumerate().filter(is_used).map(|(_, key)| key));
-        keys.sort_by_key(|key| key % self.cache.map_or(1, |rules| rules.shards as u64));
+        keys.sort_by_key(|key| key % self.shards() as u64);
         keys
+    }
+
+    fn shards(&self) -> usize {
+        self.cache.map_or(1 << (self.seed % 3), |rules| rules.shards)
     }
 
     fn store(&self, rank: usize, addresses: &[String]) -> Result<ParameterStore, Failure> {
@@ -90,7 +94,7 @@ impl Case {
             self.sharding,
             self.consistency,
         )?;
-        let placement = self.cache.map_or(Placement::Pulled, |rules| {
+        let placement = self.cache.map_or(Placement::Pulled { shards: self.shards() }, |rules| {
             Placement::Cached(CacheRules { writers: self.workers as u32, ..rules })
         });
         ParameterStore::new(

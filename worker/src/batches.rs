@@ -90,6 +90,7 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
             held_from: placement.held_from().map(|key| key as u32),
             shards: match placement {
                 Placement::Cached(rules) => rules.shards,
+                Placement::Pulled { shards } => *shards,
                 _ => shards_for(table, threads.min(slices)),
             },
         };

@@ -1,5 +1,5 @@
 //! Lists the distinct keys of a step's slices. A large step's keys are divided into shards by their
-//! lowest bits, so that each thread can merge one shard, and plan one shard of a cache.
+//! lowest bits, so that each thread can merge one shard, and plan that shard's pulls.
 
 use std::ops::Range;
 

@@ -22,8 +22,9 @@ pub fn place_on_servers(
     (table, threads): (&Table, usize),
     pulled_rows: &dyn Fn(&Table) -> usize,
 ) -> Placement {
+    let shards = if table.kind == TableKind::Dense { 1 } else { shards_for(table, threads) };
     let Some(CacheSettings { policy, bound, capacity }) = cluster.cache else {
-        return Placement::Pulled;
+        return Placement::Pulled { shards };
     };
     let (settings, rows) = (model.settings(), pulled_rows(table));
     let horizon =
@@ -34,9 +35,9 @@ pub fn place_on_servers(
     if table.kind == TableKind::Dense {
         let has_rows = model.tables().iter().any(|table| table.kind != TableKind::Dense);
         return match cluster.consistency {
-            Consistency::Bsp => Placement::Pulled,
+            Consistency::Bsp => Placement::Pulled { shards },
             // The cache is then for what is only read, and a message for each step costs little.
-            _ if !has_rows => Placement::Pulled,
+            _ if !has_rows => Placement::Pulled { shards },
             // Each round sends their change, and with other workers fetches them again.
             _ => Placement::Cached(CacheRules {
                 policy: CachePolicy::Lru,
@@ -49,7 +50,7 @@ pub fn place_on_servers(
                 holds_all: true,
                 horizon,
                 round_steps,
-                shards: 1,
+                shards,
                 is_measured: false,
             }),
         };
@@ -78,7 +79,7 @@ pub fn place_on_servers(
         holds_all,
         horizon,
         round_steps: if fetches_ahead { round_steps } else { 1 },
-        shards: shards_for(table, threads),
+        shards,
         is_measured: true,
     })
 }

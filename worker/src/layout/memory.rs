@@ -27,7 +27,7 @@ impl Layout<'_> {
                 Placement::Keyed { rows } => {
                     (rows * Table::bytes_per_row(spec, true, false)) as u64
                 }
-                Placement::Pulled => in_flight,
+                Placement::Pulled { .. } => in_flight,
                 // Its gradients are in the buffer that such tables share.
                 Placement::Sharded { .. } => {
                     return bytes(floats_among_ranks(placement, spec, settings.workers()));
@@ -59,7 +59,7 @@ impl Layout<'_> {
             let (slots, floats_each) = match placement {
                 Placement::Held(keys) => ((keys.end - keys.start) as usize, spec.stride()),
                 Placement::Keyed { rows } => (*rows, spec.stride()),
-                Placement::Pulled => (touched, 3 * spec.width),
+                Placement::Pulled { .. } => (touched, 3 * spec.width),
                 Placement::Mirrored { .. }
                 | Placement::Reduced { .. }
                 | Placement::Sharded { .. } => {

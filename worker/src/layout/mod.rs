@@ -82,7 +82,7 @@ fn place(Assignment { model, workers_here, .. }: Assignment, share: &Share) -> V
                 Placement::Reduced { rows, dense }
             }
             // The later stages train them, and the first reads them only to evaluate.
-            (TableKind::Dense, Mode::Pipeline) => Placement::Pulled,
+            (TableKind::Dense, Mode::Pipeline) => Placement::PULLED_UNSHARDED,
             (_, Mode::AllReduce(_)) => {
                 let step_rows = rows.min(table.step_keys);
                 Placement::Mirrored { rows, step_rows }

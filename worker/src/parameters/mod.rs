@@ -147,8 +147,8 @@ impl<S: RowSlab> ParameterStore<S> {
     }
 
     /// Begins an epoch, or a part of one. `list_keys` gives the distinct keys of each of the first
-    /// [`Self::steps_ahead`] steps, counted from 0, in each table that is not held. For a cache, they
-    /// are in the order of its shards.
+    /// [`Self::steps_ahead`] steps, counted from 0, in each table that is not held. For a table on the
+    /// servers, they are in the order of its shards.
     pub fn begin_range(
         &mut self,
         team: &mut Team,

@@ -26,8 +26,8 @@ pub enum Placement {
     Held(Range<u64>),
     /// In this worker, for open keys, of which about `rows` will come.
     Keyed { rows: usize },
-    /// On the servers, and pulled for each step.
-    Pulled,
+    /// On the servers, and pulled for each step, whose keys come in this many shards.
+    Pulled { shards: usize },
     /// On the servers, behind a write-back cache.
     Cached(CacheRules),
     /// Whole in every rank. No rank's step touches more than `step_rows`.
@@ -39,6 +39,9 @@ pub enum Placement {
 }
 
 impl Placement {
+    /// For a dense table on the servers, or one whose keys one thread lists.
+    pub const PULLED_UNSHARDED: Self = Self::Pulled { shards: 1 };
+
     /// How many steps after the one being planned it wants to know.
     pub fn lookahead_steps(&self) -> usize {
         if let Self::Cached(rules) = self { rules.lookahead_steps() } else { 0 }
@@ -49,7 +52,9 @@ impl Placement {
         match *self {
             Self::Held(ref keys) => Some(keys.clone()),
             Self::Mirrored { rows, .. } | Self::Reduced { rows, .. } => Some(0..rows as u64),
-            Self::Keyed { .. } | Self::Pulled | Self::Cached(_) | Self::Sharded { .. } => None,
+            Self::Keyed { .. } | Self::Pulled { .. } | Self::Cached(_) | Self::Sharded { .. } => {
+                None
+            }
         }
     }
 
@@ -59,7 +64,7 @@ impl Placement {
     }
 
     pub fn is_on_servers(&self) -> bool {
-        matches!(self, Self::Pulled | Self::Cached(_))
+        matches!(self, Self::Pulled { .. } | Self::Cached(_))
     }
 
     pub fn is_among_ranks(&self) -> bool {
@@ -77,7 +82,7 @@ impl Placement {
         Ok(match *self {
             Self::Held(ref keys) => Box::new(Held::new(spec, keys.clone(), place, team)?),
             Self::Keyed { rows } => Box::new(Keyed::new(spec, rows, place)?),
-            Self::Pulled => Box::new(Pulled::new(spec, level)),
+            Self::Pulled { shards } => Box::new(Pulled::new(spec, shards, level)),
             Self::Cached(rules) => Box::new(Cache::new(spec, rules, place)?),
             Self::Mirrored { rows, step_rows } => {
                 let table = first_rows(&spec, &(0..rows as u64), place, team)?;
@@ -101,7 +106,7 @@ impl fmt::Display for Placement {
         match self {
             Self::Held(keys) => write!(f, "held ({})", keys.end - keys.start),
             Self::Keyed { rows } => write!(f, "held by key (about {rows})"),
-            Self::Pulled => f.write_str("pulled each step"),
+            Self::Pulled { .. } => f.write_str("pulled each step"),
             Self::Cached(rules) if rules.bound == 0 => {
                 write!(f, "cached (steps in a round: {})", rules.round_steps)
             }

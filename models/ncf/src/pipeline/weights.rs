@@ -55,10 +55,15 @@ impl Weights {
             cluster.sharding,
             consistency,
         )?);
-        let own =
-            if stage.processes == 1 { Placement::Held(keys.clone()) } else { Placement::Pulled };
-        let (placements, partners) =
-            (vec![Placement::Pulled, Placement::Pulled, own], Partners { remote, group: None });
+        let own = if stage.processes == 1 {
+            Placement::Held(keys.clone())
+        } else {
+            Placement::PULLED_UNSHARDED
+        };
+        let (placements, partners) = (
+            vec![Placement::PULLED_UNSHARDED, Placement::PULLED_UNSHARDED, own],
+            Partners { remote, group: None },
+        );
         let mut team = Team::alone();
         let store = ParameterStore::new(specs.into(), placements, partners, &(), level, &mut team)?;
         Ok(Self {
