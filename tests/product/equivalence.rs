@@ -159,7 +159,7 @@ fn a_lone_workers_cache_changes_only_the_rounding() {
     }
 }
 
-/// Steps of this size have their keys merged, and their cache planned, in 4 shards.
+/// Steps of this size have their keys merged, and their pulls or their cache planned, in 4 shards.
 #[test]
 fn threads_that_share_the_work_on_keys_change_no_result() {
     let sandbox = Sandbox::new();

@@ -90,7 +90,8 @@ impl<'a, S: Sampler> BatchQueue<'a, S> {
             held_from: placement.held_from().map(|key| key as u32),
             shards: match placement {
                 Placement::Cached(rules) => rules.shards,
-                Placement::Pulled { shards } => *shards,
+                // Only overlapping steps are planned by shard. A lone slice, as on a GPU, needs no merging.
+                Placement::Pulled { shards } if store.overlaps() => *shards,
                 _ => shards_for(table, threads.min(slices)),
             },
         };

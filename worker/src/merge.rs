@@ -22,6 +22,17 @@ pub fn range_of_shard(list: &[impl Copy + Into<u64>], shard: usize, shards: usiz
     if shards == 1 { 0..list.len() } else { end(shard)..end(shard + 1) }
 }
 
+/// Gives `slots` a place for each of `keys`, and divides those places by shard.
+pub fn slots_by_shard<'a>(
+    slots: &'a mut Vec<u32>,
+    keys: &'a [u64],
+    shards: usize,
+) -> impl Iterator<Item = &'a mut [u32]> {
+    slots.resize(keys.len(), 0);
+    let mut rest = &mut slots[..];
+    (0..shards).map_while(move |at| rest.split_off_mut(..range_of_shard(keys, at, shards).len()))
+}
+
 #[inline]
 pub fn shard_of(key: impl Into<u64>, shards: usize) -> usize {
     key.into() as usize & (shards - 1)

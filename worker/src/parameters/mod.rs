@@ -142,13 +142,18 @@ impl<S: RowSlab> ParameterStore<S> {
         self.steps_planned_ahead() + of_caches.max(self.reads_ahead.into())
     }
 
+    /// Whether a step is planned before the one before it has ended.
+    pub fn overlaps(&self) -> bool {
+        self.steps_planned_ahead() > 1
+    }
+
     fn steps_planned_ahead(&self) -> usize {
         self.remote.as_ref().map_or(0, |remote| 1 + usize::from(remote.overlaps()))
     }
 
     /// Begins an epoch, or a part of one. `list_keys` gives the distinct keys of each of the first
-    /// [`Self::steps_ahead`] steps, counted from 0, in each table that is not held. For a table on the
-    /// servers, they are in the order of its shards.
+    /// [`Self::steps_ahead`] steps, counted from 0, in each table that is not held. For a cache, and for
+    /// pulled rows if steps overlap, they are in the order of the table's shards.
     pub fn begin_range(
         &mut self,
         team: &mut Team,

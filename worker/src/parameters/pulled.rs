@@ -13,7 +13,7 @@ use sparsemill_store::{OptimizerStep, TableSpec};
 
 use super::RowSlab;
 use super::placed::{PlacedTable, Planning, Step};
-use crate::merge::range_of_shard;
+use crate::merge::{range_of_shard, slots_by_shard};
 use crate::remote::PushPull;
 
 /// With fewer, waking a thread would take longer than its share of the shared rows' update.
@@ -118,11 +118,10 @@ impl<S: RowSlab> PlacedTable<S> for Pulled {
                 team.each_item(&mut self.shards, |at, shard| {
                     shard.divide(&keys[range_of_shard(keys, at, count)], earlier, (at, count));
                 });
-                slots.resize(keys.len(), 0);
-                let mut rest = &mut slots[..];
-                let mut parts = Vec::from_iter(self.shards.iter().map(|shard| {
+                let parts = self.shards.iter().zip(slots_by_shard(slots, keys, count));
+                let mut parts = Vec::from_iter(parts.map(|(shard, slots)| {
                     stage.earlier_slots.extend(&shard.earlier_slots);
-                    (shard, rest.split_off_mut(..shard.is_shared.len()).unwrap_or_default(), [0; 2])
+                    (shard, slots, [0; 2])
                 }));
                 for kind in 0..2 {
                     for (shard, _, next_slots) in &mut parts {

@@ -25,7 +25,7 @@ pub use self::rules::CacheRules;
 use self::shard::Shard;
 use super::RowSlab;
 use super::placed::{PlacedTable, Planning, Step, WriteBack};
-use crate::merge::{range_of_shard, shard_of};
+use crate::merge::{shard_of, slots_by_shard};
 use crate::remote::PushPull;
 
 pub fn cached_row_bytes(spec: &TableSpec) -> usize {
@@ -101,12 +101,9 @@ impl<S: RowSlab> PlacedTable<S> for Cache<S> {
             round_steps = self.begin_round(&planning);
         }
         let Planning { step: Step { number, keys, slots }, later } = planning;
-        slots.resize(keys.len(), 0);
-        let (mut rest, count) = (&mut slots[..], self.shards.len());
-        let mut parts = Vec::from_iter(self.shards.iter_mut().enumerate().map(|(at, shard)| {
-            let slots = rest.split_off_mut(..range_of_shard(keys, at, count).len());
-            (shard, slots.unwrap_or_default(), Ok(()))
-        }));
+        let slots = slots_by_shard(slots, keys, self.shards.len());
+        let parts = self.shards.iter_mut().zip(slots).map(|(shard, slots)| (shard, slots, Ok(())));
+        let mut parts = Vec::from_iter(parts);
         team.each_item(&mut parts, |_, (shard, slots, end)| {
             *end = shard.plan(((*number, keys), later), round_steps, slots);
         });
