@@ -162,6 +162,8 @@ def ddp_process(rank: int, args: argparse.Namespace, folder: str, result: Tensor
     torch.manual_seed(rank)
     result[rank] = speed(args, partial(with_modules, is_adam=False, is_ddp=True), [1])
     torch.distributed.destroy_process_group()
+    # The interpreter's clean-up can abort while gloo's threads are still alive, which would lose the whole run.
+    os._exit(0)
 
 
 def ddp_speed(args: argparse.Namespace) -> float:
