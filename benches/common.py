@@ -22,7 +22,9 @@ NCF_PROTOCOL = ["model.kind=neumf", "data={holdout: last, min_rating: none}", "e
 Round = dict[str, float]
 # The rows that every family has on the scoreboard.
 BEST, TWO_THREADS = "PyTorch at its best", "Local, 2 threads"
-BF16, BF16_ROW = "train.precision=bf16", "Local, 2 threads, bf16"
+BF16 = "train.precision=bf16"
+# Without it, a job that asks for bf16 trains in f32.
+HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -30,6 +32,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     arguments.add_argument("--binary", type=Path, default=ROOT / "target/release/sparsemill")
     arguments.add_argument("--folder", type=Path, default=ROOT / "target/bench", help="where data is kept")
     return arguments
+
+
+def bf16_job(settings: list[str]) -> dict[str, list[str]]:
+    """The scoreboard's job in bf16, by the name of its row, if the processor can run it."""
+    return {f"{TWO_THREADS}, bf16": [*settings, BF16]} if HAS_BF16 else {}
 
 
 def ratings(args: argparse.Namespace) -> Path:

@@ -12,7 +12,7 @@ import graphs
 import histories
 import limits
 import peers
-from common import BEST, BF16, BF16_ROW, TWO_THREADS, Round
+from common import BEST, TWO_THREADS, Round
 from limits import Cost
 from sequences import ML_1M
 
@@ -51,7 +51,7 @@ def click_model(args: argparse.Namespace, kind: str, millions: float, model: lis
         "The first epoch, with parsing": first["samples"] / (reading + first["train_seconds"]),
     }
     if kind == "dlrm":
-        ours[BF16_ROW] = second_epoch(args, log, [*settings, BF16], "criteo.yaml")
+        ours |= {name: second_epoch(args, log, job, "criteo.yaml") for name, job in common.bf16_job(settings).items()}
     with log.open() as lines:
         keys = {key for line in islice(lines, CLICK_BATCH) for key in enumerate(line.split("\t")[-FIELDS:])}
     cost = Cost(flops, len(keys) / CLICK_BATCH * limits.row_bytes(FACTORS, 2) + 8 * (NUMBERS + FIELDS))
@@ -71,7 +71,7 @@ def fm(args: argparse.Namespace) -> Round:
 
 def sage(args: argparse.Namespace) -> Round:
     graph = graphs.synthetic(args, 0.1)
-    jobs = {TWO_THREADS: ["cluster=null"], BF16_ROW: ["cluster=null", BF16]}
+    jobs = {TWO_THREADS: ["cluster=null"]} | common.bf16_job(["cluster=null"])
     ours = {
         name: second_epoch(args, graph, [*graphs.UNMEASURED, *settings], "ogbn-products.yaml")
         for name, settings in jobs.items()
@@ -83,7 +83,7 @@ def sage(args: argparse.Namespace) -> Round:
 def sasrec(args: argparse.Namespace) -> Round:
     data, width, blocks, negatives = args.data / ML_1M, 64, 2, 256
     shape = ["model=null", "model={kind: sasrec, dropout: 0.1}", f"data.negatives={negatives}", "train.batch_size=null"]
-    jobs = {TWO_THREADS: shape, BF16_ROW: [*shape, BF16]}
+    jobs = {TWO_THREADS: shape} | common.bf16_job(shape)
     ours = {name: second_epoch(args, data, settings, "ml-1m-sasrec.yaml") for name, settings in jobs.items()}
     lengths = [min(count, 200) for count in Counter(user for user, _ in histories.words(data)).values()]
     attended = sum(length * length for length in lengths) / (2 * sum(lengths))

@@ -25,6 +25,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of test data")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     args, rows = parser.parse_args(), []
+    if not common.HAS_BF16:
+        parser.error("this processor lacks AVX-512 BF16, so both runs would be in f32")
     frappe, split = clicks.frappe_files(args.data)
     for name, data, settings, config, metric in [
         ("NeuMF on MovieLens-1M, HR@10", args.data / "ncf-ml-1m", WIDE_NEUMF, "", "hr"),

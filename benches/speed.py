@@ -9,7 +9,7 @@ from pathlib import Path
 
 import common
 import limits
-from common import BEST, BF16, BF16_ROW, GROUP, INTERACTIONS, TWO_THREADS, USERS, Round
+from common import BEST, GROUP, INTERACTIONS, TWO_THREADS, USERS, Round
 from limits import Cost
 
 ONE_THREAD = "Local, 1 thread"
@@ -83,7 +83,7 @@ def default_model(args: argparse.Namespace) -> Round:
 
 
 def wide_model(args: argparse.Namespace) -> Round:
-    figures, jobs = pytorch("--wide", "--batch=8192", "--threads=2"), LOCAL | {BF16_ROW: [*LOCAL[TWO_THREADS], BF16]}
+    figures, jobs = pytorch("--wide", "--batch=8192", "--threads=2"), LOCAL | common.bf16_job(LOCAL[TWO_THREADS])
     figures |= {name: sparsemill(args, [*WIDE, *settings]) for name, settings in jobs.items()}
     return figures | limits.of(args, WIDE_COST)
 
